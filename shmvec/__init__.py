@@ -1,0 +1,52 @@
+"""Step many reinforcement-learning envs in worker processes, through shared memory."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+if sys.platform == "win32":
+    raise ImportError(
+        "shmvec needs POSIX semaphores and fork, which Windows lacks. "
+        "Run it under WSL: https://learn.microsoft.com/windows/wsl/install"
+    )
+
+from shmvec.errors import (
+    ClosedError,
+    EnvError,
+    EnvTimeoutError,
+    SerializationError,
+    ShmVecError,
+    SpaceMismatchError,
+    WorkerDiedError,
+)
+from shmvec.pool import ShmEnvPool
+from shmvec.vector import ShmVectorEnv, make_vec
+
+# What needs an extra is imported on first use, and is left out of `import *`.
+__all__ = [
+    "ClosedError",
+    "EnvError",
+    "EnvTimeoutError",
+    "SerializationError",
+    "ShmEnvPool",
+    "ShmVecError",
+    "ShmVectorEnv",
+    "SpaceMismatchError",
+    "WorkerDiedError",
+    "make_vec",
+]
+
+if TYPE_CHECKING:
+    from shmvec import cluster as cluster
+    from shmvec import compiled as compiled
+    from shmvec import multiagent as multiagent
+    from shmvec import sb3 as sb3
+    from shmvec.sb3 import ShmVecEnv as ShmVecEnv
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "ShmVecEnv":
+            return importlib.import_module("shmvec.sb3").ShmVecEnv
+        if name in ("cluster", "compiled", "multiagent", "sb3"):
+            return importlib.import_module(f"shmvec.{name}")
+        raise AttributeError(f"module 'shmvec' has no attribute {name!r}")

@@ -1,0 +1,102 @@
+"""Gymnasium's conventions, which several faces follow."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmvec._engine import Engine, calls
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Seed = int | Sequence[int | None] | None
+
+
+def spread_seed(seed: Seed, count: int) -> list[int | None]:
+    if seed is None:
+        return [None] * count
+    if isinstance(seed, int | numbers.Integral):
+        return [int(seed) + i for i in range(count)]
+    if len(seed) != count:
+        raise ValueError(
+            f"If seeds are passed as a list the length must match num_envs={count} but got length={len(seed)}."
+        )
+    return [int(each) if isinstance(each, numbers.Integral) else each for each in seed]
+
+
+def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[list[int], Any]:
+    """The envs to reset, and their options. The caller's dict is left as it is."""
+    if options is None or "reset_mask" not in options:
+        return list(range(count)), options
+    rest = dict(options)
+    mask, name = rest.pop("reset_mask"), "`options['reset_mask']`"
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{name} must be a numpy array, got {type(mask)}")
+    if mask.shape != (count,):
+        raise ValueError(f"{name} must have shape `({count},)`, got {mask.shape}")
+    if mask.dtype != np.bool_:
+        raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
+    if not mask.any():
+        raise ValueError(
+            f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}"
+        )
+    return np.flatnonzero(mask).tolist(), rest
+
+
+class Closing:
+    """Gymnasium's vector envs have no `with`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self: Any, *_: object) -> None:
+        self.close()
+
+
+class Attributes:
+    """Calls on every env, as Gymnasium's vector envs make them."""
+
+    _engine: Engine
+
+    def _send_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name in ("reset", "step", "close", "_setattr", "_check_spaces"):
+            raise ValueError(
+                f"Trying to call function `{name}` with `call`, use `{name}` directly instead."
+            )
+        order = calls.call_or_get, name, args, kwargs
+        self._engine.send_call(dict.fromkeys(range(self._engine.num_envs), order))
+
+    def _collect_call(self) -> tuple[Any, ...]:
+        return tuple(self._engine.collect_call(range(self._engine.num_envs)))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env. An attribute that isn't callable is returned."""
+        self._send_call(name, args, kwargs)
+        return self._collect_call()
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or tuple has one value for each env; anything else is given to all."""
+        count = self._engine.num_envs
+        values = values if isinstance(values, list | tuple) else [values] * count
+        if len(values) != count:
+            raise ValueError(
+                "Values must be a list or tuple with length equal to the number of environments. "
+                f"Got `{len(values)}` values for {count} environments."
+            )
+        orders = {env: (calls.set_on_owner, name, value) for env, value in enumerate(values)}
+        self._engine.send_call(orders, attribute=name)
+        self._collect_call()
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def stats(self) -> dict[str, list[dict[str, Any]]]:
+        """Counters for each env and each worker."""
+        return self._engine.stats()

@@ -1,0 +1,9 @@
+"""The trainer side: send, collect, deadlines, restart, launch. Faces use what is named here."""
+
+from shmvec._engine.batch import Batch
+from shmvec._engine.columns import batch_infos, merge_infos
+from shmvec._engine.engine import Engine
+from shmvec._transport.ring import DONE, TRUNCATED
+from shmvec._worker import calls
+
+__all__ = ["DONE", "TRUNCATED", "Batch", "Engine", "batch_infos", "calls", "merge_infos"]

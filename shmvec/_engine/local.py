@@ -1,0 +1,343 @@
+"""The workers of one machine: handing out jobs, waiting for them, and restarting what fails."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from shmvec._engine import failure_files
+from shmvec._engine.crew import LOG, Crew, Plan, split_evenly, summary
+from shmvec._engine.diagnosis import Diagnosis
+from shmvec._engine.job import Job
+from shmvec._engine.launch import Launcher
+from shmvec._engine.stats import worker_stats
+from shmvec._engine.watch import INTERVAL, Watch
+from shmvec._engine.worker import Worker, stop
+from shmvec._transport import system
+from shmvec._transport.channel import HAS_MESSAGE, REPLY, RING_BELL
+from shmvec._transport.messages import Build, Description, Fault, Phase, Request
+from shmvec._transport.ring import RingSpec
+from shmvec._transport.spin import Spinner
+from shmvec.errors import ShmVecError
+
+import os
+
+_SPIN = float(os.environ.get("TS", 150e-6))
+
+
+class LocalCrew(Crew):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._launcher = Launcher(plan.setup.context, plan.start_method, plan.with_sb3)
+        self._diagnosis = Diagnosis(plan.first_env, plan.node, self.restarts)
+        self._watch, self._spinner = Watch(plan.options, self._diagnosis), Spinner(_SPIN)
+        self._workers: list[Worker] = []
+        self._owners: list[Worker] = []  # By env.
+        self._descriptions: dict[int, Description] = {}
+        self._usual = True  # No worker is down, and nothing is queued.
+        self._cancelling = False
+
+    def start(self, builds: dict[int, Build]) -> list[Description]:
+        count, wanted = len(builds), self.plan.options.workers
+        cores = system.usable_cores()
+        workers = {"auto": cores, "cores": cores, "per_env": count}.get(wanted, wanted)  # type: ignore[arg-type]
+        blocks = split_evenly(count, int(workers))
+        self._start_blocks(blocks, builds, only_if_packable=wanted == "auto")
+        # A worker that met an env which can't be packed has kept that one alone.
+        others = []
+        for worker, block in zip(self._workers, blocks, strict=True):
+            last = max(env for env in block if env in self._descriptions)
+            if wanted == "auto" and not self._descriptions[last].packable:
+                worker.envs = range(last, last + 1)
+                others += [range(block.start, last)] * (last > block.start)
+                others += [range(env, env + 1) for env in range(last + 1, block.stop)]
+        self._start_blocks(others, builds)
+        self._workers.sort(key=lambda worker: worker.envs.start)
+        self._owners = [worker for worker in self._workers for _ in worker.envs]
+        self._check_memory_limit()
+        return [self._descriptions[env] for env in range(count)]
+
+    def _start_blocks(self, blocks: list[range], builds: dict[int, Build], **request: Any) -> None:
+        for block in blocks:
+            self._workers.append(worker := Worker(block))
+            self._launch(worker, Job(Phase.START), {env: builds[env] for env in block}, **request)
+        self.wait_all()
+
+    def _launch(self, worker: Worker, job: Job, builds: dict[int, Build], **request: Any) -> None:
+        options = self.plan.options
+        try:
+            self._launcher.prepare(options.start_timeout)
+            worker.launch(self._launcher, self._ring_fd, with_tape=options.failure_dir is not None)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            raise OSError(
+                errno.EMFILE,
+                f"out of file descriptors at worker {len(self._workers)}: each needs up to 6. "
+                "Raise the limit with `ulimit -n 4096`, or use fewer workers",
+            ) from None
+        if job.phase is not Phase.START:
+            request.update(ring=self.results.ring.spec, home=self._home(worker))
+        self._send(worker, job, Request({}, builds, self.plan.setup, worker.envs, **request))
+
+    def _check_memory_limit(self) -> None:
+        limit = self.plan.options.max_worker_memory
+        if limit and (used := max(system.memory_of(x.process.pid) for x in self._workers)) > limit:
+            raise ValueError(
+                f"max_worker_memory is {limit:,} bytes, but a new worker holds {used:,}"
+            )
+
+    def attach(self, spec: RingSpec) -> None:
+        super().attach(spec)
+        for worker in self._workers:
+            worker.send(Job(Phase.START), Request(ring=spec, home=self._home(worker)))
+        self.wait_all()
+
+    def _home(self, worker: Worker) -> int | None:
+        return self._workers.index(worker) if len(self._workers) == system.usable_cores() else None
+
+    def submit(self, job: Job) -> None:
+        if job.envs is None and not job.payload and self._usual:
+            for worker in self._workers:
+                worker.post(job)
+            return
+        if job.envs is None:
+            parts = {worker: job.narrowed(worker.envs, whole=True) for worker in self._workers}
+        else:
+            by_worker: dict[Worker, list[int]] = {}
+            for env in job.envs:
+                by_worker.setdefault(self._owners[env], []).append(env)
+            parts = {worker: job.narrowed(envs) for worker, envs in by_worker.items()}
+        for worker, part in parts.items():
+            if not (worker.queue and worker.queue[-1].absorb(part)):
+                worker.queue.append(part)
+            self._advance(worker)
+        self._usual = self.plan.max_concurrency is None
+
+    def _advance(self, worker: Worker) -> None:
+        """Send the worker its next job, if it is free to take one."""
+        if worker.job is not None or not worker.queue:
+            return
+        limit = self.plan.max_concurrency
+        throttled = limit is not None and worker.queue[0].phase is not Phase.CALL
+        if throttled and sum(other.job is not None for other in self._workers) >= (limit or 0):
+            return
+        if worker.running:
+            self._send(worker, worker.queue.popleft())
+        else:
+            self._launch(worker, worker.queue.popleft(), self.recovery.afresh(worker.envs))
+
+    def _send(self, worker: Worker, job: Job, request: Request | None = None) -> None:
+        rings = job.pooled or (self.plan.max_concurrency and job.phase is not Phase.START)
+        worker.send(job, request, RING_BELL if rings else 0)
+
+    def wait_all(self, deadline: float | None = None) -> bool:
+        start, spin = monotonic(), self._spinner.spin
+        if not self._usual or deadline is not None:
+            return self._wait_for(self._is_idle, start, deadline)
+        for worker in self._workers:
+            while worker.job is not None:
+                words, sequence, replies = worker.words, worker.sequence, worker.replies
+                taken = spin(words, REPLY, sequence, start) and replies.take()
+                if (taken or replies.wait(INTERVAL)) and words[REPLY] >= sequence:
+                    self._settle(worker)
+                elif monotonic() >= self._watch.due:
+                    self._look(start)
+        self._spinner.learn(monotonic() - start)
+        return True
+
+    def wait_ready(self, count: int, deadline: float | None) -> None:
+        self._wait_for(lambda: len(self.ready) >= count or self._is_idle(), monotonic(), deadline)
+
+    def _is_idle(self) -> bool:
+        return all(worker.job is None and not worker.queue for worker in self._workers)
+
+    def _wait_for(self, done: Callable[[], bool], start: float, deadline: float | None) -> bool:
+        """Wait on all workers at once, serving each as soon as it replies."""
+        while True:
+            self._settle_replies()
+            if (now := monotonic()) >= self._watch.due:
+                self._look(start)
+            if done():
+                return True
+            if deadline is not None and now >= deadline:
+                return False
+            self._sleep(INTERVAL if deadline is None else min(INTERVAL, deadline - now))
+
+    def _sleep(self, timeout: float) -> None:
+        busy = [worker for worker in self._workers if worker.job is not None]
+        if not busy:
+            for worker in self._workers:
+                self._advance(worker)
+        elif all(worker.words[0] & RING_BELL for worker in busy):
+            self.results.ring.bell.wait(lambda: any(x.has_replied for x in busy), timeout)
+        elif busy[0].replies.wait(timeout) and busy[0].has_replied:
+            self._settle(busy[0])
+
+    def _settle_replies(self) -> None:
+        for worker in self._workers:
+            replied = worker.job is not None and worker.words[REPLY] >= worker.sequence
+            if replied and (worker.replies.take() or worker.replies.wait(0.001)):
+                self._settle(worker)
+
+    def _look(self, waiting_since: float) -> None:
+        """Check every busy worker. This also mends whatever a Ctrl-C left half done."""
+        if self._owner is None:
+            raise ShmVecError("the env was closed, or its process forked, while this call waited")
+        self._watch.begin_look(waiting_since)
+        try:
+            self._settle_replies()
+            for worker in self._workers:
+                if (job := worker.job) is None:
+                    continue
+                if not worker.running or not worker.was_posted:
+                    worker.job = None
+                elif worker.has_replied and self._watch.saw_before(worker):
+                    self._settle(worker)  # Its post was lost.
+                elif error := self._watch.check(worker, job.phase):
+                    self._on_loss(worker, job, error)
+                elif not worker.has_replied and worker.channel.activity() is None:
+                    worker.requests.post()
+        finally:
+            self._watch.end_look()
+
+    def _settle(self, worker: Worker) -> None:
+        """Take in a reply. The job is marked done last, so that doing this twice is safe."""
+        job = worker.job
+        assert job is not None
+        if worker.words[REPLY] & HAS_MESSAGE and (faults := self._take_report(worker, job)):
+            self._on_faults(worker, job, faults)
+            return
+        if job.word & 7 or job.pooled or self.recovery.enabled:
+            self._finish(job, worker.envs if job.envs is None else job.envs)
+        worker.job = None
+        if worker.queue:
+            self._advance(worker)
+        elif not self._usual:
+            for other in self._workers:
+                self._advance(other)
+
+    def _take_report(self, worker: Worker, job: Job) -> list[Fault]:
+        report = worker.report()
+        if job.phase is not Phase.START:
+            self.results.records.learn(report.forms, report.pickles)
+        self.answers.update(report.results)
+        self.endless += report.endless
+        self._descriptions.update(report.descriptions)
+        for env, description in report.descriptions.items():
+            self.plan.histories[env].monitor_files = description.monitor_files
+        return report.faults
+
+    def _on_faults(self, worker: Worker, job: Job, faults: list[Fault]) -> None:
+        """Envs raised, or the worker has outgrown its limit. It is alive, and the others are fine."""
+        errors = {x.env: self._diagnosis.fault(worker, x) for x in faults if x.error is not None}
+        envs, unbuilt = job.envs_in(worker.envs), any(x.phase is Phase.START for x in faults)
+        failed = envs if unbuilt else [fault.env for fault in faults]
+        self._finish(job, [env for env in envs if env not in failed])
+        if job.phase is Phase.CALL and not unbuilt:
+            self.answers.update(errors)
+            worker.job = None
+            return
+        replace = unbuilt or len(errors) < len(faults)
+        if not self._all_survive(worker, job, list(errors.values()), replace):
+            return
+        if replace:
+            stop([worker])
+        if errors:
+            reason = summary(next(iter(errors.values())))
+        else:
+            reason = f"The worker outgrew max_worker_memory ({self.plan.options.max_worker_memory:,} bytes)."
+            LOG.info("replacing the worker of env %d. %s", self.plan.first_env + failed[0], reason)
+        reasons = {env: None if env in failed and not errors else reason for env in worker.envs}
+        reasons.update({env: summary(error) for env, error in errors.items()})
+        ended = [x.env for x in faults if x.phase is Phase.RESET and self._resets_in_step(job)]
+        builds = {
+            env: self.recovery.rebuild(env, reasons[env], ended=env in ended)
+            for env in (worker.envs if replace else failed)
+        }
+        self._retry(worker, job.narrowed(failed), builds, list(errors))
+
+    def _on_loss(self, worker: Worker, job: Job, error: ShmVecError) -> None:
+        """The worker died or hung, and all its envs go with it."""
+        worker.kill()
+        activity = worker.channel.activity()
+        if not self._all_survive(worker, job, [error], replace=True):
+            return
+        envs = job.envs_in(worker.envs)
+        stepped = self._resets_in_step(job) and activity and activity[1] is not Phase.START
+        reason = summary(error)
+        builds = {
+            env: self.recovery.rebuild(
+                env, reason, ended=bool(stepped and env in envs), whole=False
+            )
+            for env in worker.envs
+        }
+        if job.phase is Phase.CALL and activity:  # The call itself may be to blame.
+            self.answers[self._culprit(error)] = error
+            envs.remove(self._culprit(error)) if self._culprit(error) in envs else None
+        self._retry(worker, job.narrowed(envs), builds, [self._culprit(error)] if activity else [])
+
+    def _resets_in_step(self, job: Job) -> bool:
+        return job.phase is Phase.STEP and self.plan.setup.autoreset is AutoresetMode.SAME_STEP
+
+    def _all_survive(
+        self, worker: Worker, job: Job, errors: list[ShmVecError], replace: bool
+    ) -> bool:
+        """Raise the first failure that a restart may not mend; during `cancel`, only say so."""
+        for error in errors:
+            failure_files.write(self.plan, worker, error)
+        fatal = (error for error in errors if self._cancelling or not self._survives(job, error))
+        error_to_raise = next(fatal, None)
+        if error_to_raise is None and not self._cancelling:
+            return True
+        if replace and job.phase is not Phase.START:
+            stop([worker])
+        worker.job, self._usual = None, False
+        if self._cancelling:
+            LOG.info("a failure in a step that a reset had cancelled: %s", error_to_raise)
+            return False
+        assert error_to_raise is not None
+        raise error_to_raise
+
+    def _retry(
+        self, worker: Worker, job: Job, builds: dict[int, Build], culprits: list[int]
+    ) -> None:
+        for env in culprits:
+            builds[env].force_seed = job.phase is Phase.RESET
+        if worker.running:
+            self._send(worker, job, Request(builds=builds))
+        else:
+            self._launch(worker, job, builds)
+
+    def cancel(self) -> None:
+        self._cancelling = True
+        try:
+            for worker in self._workers:
+                worker.queue.clear()
+            self.wait_all()
+        finally:
+            self._cancelling = False
+        self.ready.clear()
+        for worker in self._workers:
+            if worker.running and not worker.process.is_alive():
+                worker.kill()
+
+    def stats(self) -> dict[str, list[dict[str, Any]]]:
+        return worker_stats(self.plan, self._workers)
+
+    @property
+    def processes(self) -> list[Any]:
+        return [worker.process for worker in self._workers if worker.launches]
+
+    def _stop(self, limit: float | None) -> None:
+        try:
+            for env in stop(self._workers, limit):
+                LOG.warning("env %d did not finish close() in time", self.plan.first_env + env)
+        finally:
+            for worker in self._workers:
+                worker.release()
+            self._workers, self._owners = [], []

@@ -1,0 +1,1 @@
+"""What both sides share: memory layouts, signals, and the messages between them."""

@@ -1,0 +1,134 @@
+"""A space as a flat list of leaves: arrays that fit shared memory, and objects that don't."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from shmvec.errors import SpaceMismatchError
+
+Array = NDArray[Any]
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def mismatch(what: str, path: Sequence[Any], expected: str, found: str) -> SpaceMismatchError:
+    key = "".join(f"[{part!r}]" for part in path)
+    message = f"{what}{key}: expected {expected}, found {found}"
+    return SpaceMismatchError(message, key=key or None, expected=expected, found=found)
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    path: tuple[Any, ...]
+    shape: tuple[int, ...] = ()
+    dtype: str | None = None
+    """None for an object, which is pickled."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def fit(self, value: Any) -> Array:
+        """The observation as an array that can be stored with no broadcast and no change of value.
+
+        Only a float may lose precision.
+        """
+        dtype = np.dtype(self.dtype)
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise mismatch("observation", self.path, "an array", str(error)) from None
+        if array.shape != self.shape:
+            raise mismatch("observation", self.path, f"shape {self.shape}", f"shape {array.shape}")
+        if array.dtype == dtype or (dtype.kind == "f" and array.dtype.kind in "biuf"):
+            return array
+        found = f"{array.dtype} {value!r:.60}"
+        if array.dtype.kind in "biuf":
+            with np.errstate(invalid="ignore"):
+                cast = array.astype(dtype)
+            if (changed := cast != array).any():
+                found = f"{array.dtype} value {array[changed].flat[0]}"
+            else:
+                return cast
+        raise mismatch("observation", self.path, f"values that fit {dtype}", found)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    tree: Any
+    """Dicts and tuples nested like the space, with a Leaf at each end."""
+    leaves: tuple[Leaf, ...]
+
+    @classmethod
+    def of(cls, space: spaces.Space[Any]) -> Layout:
+        leaves: list[Leaf] = []
+
+        def walk(node: spaces.Space[Any], path: tuple[Any, ...]) -> Any:
+            if isinstance(node, spaces.Dict):
+                return {key: walk(sub, (*path, key)) for key, sub in node.spaces.items()}
+            if isinstance(node, spaces.Tuple):
+                return tuple(walk(sub, (*path, i)) for i, sub in enumerate(node.spaces))
+            if isinstance(node, _ARRAY_SPACES):
+                leaves.append(
+                    Leaf(path, tuple(map(int, node.shape or ())), np.dtype(node.dtype).str)
+                )
+            else:
+                leaves.append(Leaf(path))
+            return leaves[-1]
+
+        return cls(walk(space, ()), tuple(leaves))
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.tree, Leaf) and self.tree.dtype is not None
+
+    @property
+    def arrays(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.dtype is not None]
+
+    @property
+    def has_objects(self) -> bool:
+        return any(leaf.dtype is None for leaf in self.leaves)
+
+    def split(self, value: Any, what: str) -> list[Any]:
+        """The leaves of one value, or of one batch."""
+        parts: list[Any] = []
+        _split(self.tree, value, what, (), parts)
+        return parts
+
+    def join(self, parts: Sequence[Any]) -> Any:
+        return _join(self.tree, iter(parts))
+
+    def merge(self, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
+        """Like `join`, from the array leaves and the object leaves apart."""
+        next_array, next_object = iter(arrays), iter(objects)
+        return self.join([next(next_array if leaf.dtype else next_object) for leaf in self.leaves])
+
+
+def _split(node: Any, value: Any, what: str, path: tuple[Any, ...], parts: list[Any]) -> None:
+    if type(node) is Leaf:
+        parts.append(value)
+        return
+    if type(node) is tuple and not (hasattr(value, "__len__") and len(value) == len(node)):
+        raise mismatch(what, path, f"a tuple of {len(node)}", f"{value!r:.60}")
+    for key, sub in node.items() if type(node) is dict else enumerate(node):
+        try:
+            part = value[key]
+        except (KeyError, IndexError, TypeError):
+            has = f"only the keys {list(value)}" if hasattr(value, "keys") else f"{value!r:.60}"
+            raise mismatch(what, (*path, key), "this key", has) from None
+        _split(sub, part, what, (*path, key), parts)
+
+
+def _join(node: Any, parts: Iterator[Any]) -> Any:
+    if type(node) is dict:
+        return {key: _join(sub, parts) for key, sub in node.items()}
+    if type(node) is tuple:
+        return tuple([_join(sub, parts) for sub in node])
+    return next(parts)

@@ -1,0 +1,1 @@
+"""The worker side: build, step and autoreset a block of envs."""

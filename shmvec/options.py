@@ -1,0 +1,111 @@
+"""The keyword options that every class shares, defined and checked here alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import importlib.util
+import math
+import numbers
+import os
+import tempfile
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
+
+from shmvec.errors import _missing_extra
+
+__all__: list[str] = []
+
+
+class _Keywords(TypedDict, total=False):
+    """The options for type checkers, less `copy`, which Gymnasium's signature has by position."""
+
+    workers: int | Literal["auto", "cores", "per_env"]
+    step_timeout: float | None
+    reset_timeout: float | None
+    start_timeout: float | None
+    warn_after: float | None
+    on_failure: Literal["raise", "restart"]
+    max_restarts: int
+    max_worker_memory: int | None
+    failure_dir: str | os.PathLike[str] | None
+    serializer: Literal["cloudpickle", "dill"]
+    nodes: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    workers: int | str = "auto"
+    step_timeout: float | None = 600
+    reset_timeout: float | None = 600
+    start_timeout: float | None = 600
+    warn_after: float | None = 30
+    on_failure: str = "raise"
+    max_restarts: int = 10
+    max_worker_memory: int | None = None
+    failure_dir: str | None = None
+    serializer: str = "cloudpickle"
+    copy: bool = True
+    nodes: Any = None
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any]) -> _Options:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - names:
+            guess = difflib.get_close_matches(name, names, 1)
+            advice = f"Did you mean {guess[0]!r}?" if guess else f"Options: {', '.join(names)}."
+            raise TypeError(f"unknown option {name!r}. {advice}")
+        options = cls(**keywords)
+        for name, (holds, wanted) in _RULES.items():
+            if not holds(value := getattr(options, name)):
+                raise ValueError(f"{name} must be {wanted}, not {value!r}")
+        if options.serializer == "dill" and importlib.util.find_spec("dill") is None:
+            raise _missing_extra('serializer="dill"', "dill", "dill")
+        if options.failure_dir is not None:
+            options = dataclasses.replace(options, failure_dir=_writable(options.failure_dir))
+        return options
+
+
+def _is_count(value: Any, least: int = 1) -> bool:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return whole and bool(value >= least)
+
+
+def _is_amount(value: Any) -> bool:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value is None
+    return not math.isnan(value) and float(value) > 0
+
+
+def _writable(folder: str) -> str:
+    """Find out now, not when a failure is waiting to be written."""
+    folder = os.path.abspath(folder)
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"failure_dir {folder!r} can't be written to: {error.strerror}") from None
+    return folder
+
+
+_SECONDS = (_is_amount, "a positive number of seconds, or None")
+_RULES: dict[str, tuple[Any, str]] = {
+    "workers": (
+        lambda value: _is_count(value) or value in ("auto", "cores", "per_env"),
+        'a positive int, "auto", "cores" or "per_env"',
+    ),
+    "step_timeout": _SECONDS,
+    "reset_timeout": _SECONDS,
+    "start_timeout": _SECONDS,
+    "warn_after": _SECONDS,
+    "on_failure": (lambda value: value in ("raise", "restart"), '"raise" or "restart"'),
+    "max_restarts": (lambda value: _is_count(value, 0), "an int of 0 or more"),
+    "max_worker_memory": (_is_amount, "a positive number of bytes, or None"),
+    "failure_dir": (lambda value: isinstance(value, str | os.PathLike | None), "a path or None"),
+    "serializer": (lambda value: value in ("cloudpickle", "dill"), '"cloudpickle" or "dill"'),
+    "copy": (lambda value: value in (True, False), "True or False"),
+    "nodes": (
+        lambda value: value is None or hasattr(value, "_crew"),
+        "a shmvec.cluster.RayNodes or None",
+    ),
+}

@@ -1,0 +1,274 @@
+"""The Stable-Baselines3 face."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from shmvec._engine import DONE, TRUNCATED, Engine, calls
+from shmvec.errors import ShmVecError, _missing_extra
+
+try:
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+except ModuleNotFoundError as error:
+    raise _missing_extra("ShmVecEnv", "stable-baselines3", "sb3") from error
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+    from shmvec.options import _Keywords
+
+    # make_vec_env's annotation admits only SB3's own two classes and their subclasses.
+    _Base = SubprocVecEnv
+else:
+    _Base = VecEnv
+
+__all__ = ["ShmVecEnv", "as_vec_env"]
+
+_Indices = int | Iterable[int] | None
+_PATCH_ENV = "stable_baselines3.common.vec_env.patch_gym:_patch_env"
+
+
+class ShmVecEnv(_Base):
+    """A drop-in for `SubprocVecEnv`. The keyword options are described in docs/options.md.
+
+    :param env_fns: One function for each env. They run in the workers only.
+    :param start_method: A multiprocessing start method, or None to fork from a clean template.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        start_method: str | None = None,
+        *,
+        copy: bool = True,
+        **options: Unpack[_Keywords],
+    ) -> None:
+        self._engine = engine = Engine(
+            env_fns,
+            {**options, "copy": copy},
+            AutoresetMode.SAME_STEP,
+            start_method=start_method,
+            convert=_PATCH_ENV,
+        )
+        self.waiting = False
+        first = engine.facts[0]
+        try:
+            VecEnv.__init__(self, engine.num_envs, first.observation_space, first.action_space)
+        except BaseException:
+            engine.close()
+            raise
+        self.metadata = first.metadata
+
+    def reset(self) -> Any:
+        """Also cancels a pending step, mends a failure, and reopens a closed env with a warning."""
+        if self.closed:
+            self._engine.reopen()
+        self.waiting = False
+        arguments = {
+            env: {"seed": seed, **({"options": options} if options else {})}
+            for env, seed, options in zip(
+                range(self.num_envs), self._seeds, self._options, strict=True
+            )
+        }
+        self._engine.send_reset(arguments)
+        self._reset_seeds()
+        self._reset_options()
+        batch = self._engine.collect()
+        self.reset_infos = [batch.info(env, mark) for env, mark in enumerate(batch.marks.tolist())]
+        return batch.obs
+
+    def step_async(self, actions: Any) -> None:
+        if self.waiting:
+            raise ShmVecError("step_async() was called twice: call step_wait() or reset() first")
+        self._engine.send_step(actions, True)
+        self.waiting = True
+
+    def step_wait(
+        self,
+    ) -> tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], list[dict[str, Any]]]:
+        if not self.waiting:
+            self._engine.check_usable()
+            raise ShmVecError("step_wait() was called with no step_async() before it")
+        self.waiting = False
+        batch = self._engine.collect()
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in batch.envs]
+        for env, mark in batch.marked():
+            info = infos[env] = batch.info(env, mark)
+            info["TimeLimit.truncated"] = mark & DONE == TRUNCATED
+            if mark & DONE:
+                info["terminal_observation"] = batch.final_observation(env, mark)
+                self.reset_infos[env] = batch.reset_info(env, mark)
+        return batch.obs, batch.rewards, batch.done(), infos
+
+    def close(self) -> None:
+        self.waiting = False
+        self._engine.close()
+
+    def get_images(self) -> Sequence[np.ndarray[Any, Any] | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f"get_images() needs render_mode 'rgb_array', not {self.render_mode!r}",
+                stacklevel=2,
+            )
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._engine.call(range(self.num_envs), calls.has, attr_name))
+
+    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
+        envs = _chosen(indices, self.num_envs)
+        if attr_name == "render_mode" and self.closed and _wrapper_is_being_built():
+            return [self.render_mode] * len(envs)  # The reset that reopens this env is yet to come.
+        return self._engine.call(envs, calls.get, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
+        envs = _chosen(indices, self.num_envs)
+        self._engine.call(envs, calls.set_outermost, attr_name, value, attribute=attr_name)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        if method_name == "action_masks" and indices is None and not (method_args or method_kwargs):
+            return self._engine.action_masks()
+        envs = _chosen(indices, self.num_envs)
+        return self._engine.call(envs, calls.method, method_name, method_args, method_kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type[Any], indices: _Indices = None) -> list[bool]:
+        name = wrapper_class.__module__, wrapper_class.__qualname__
+        return self._engine.call(_chosen(indices, self.num_envs), calls.is_wrapped, *name)
+
+    def stats(self) -> dict[str, list[dict[str, Any]]]:
+        """Counters for each env and each worker."""
+        return self._engine.stats()
+
+    @property
+    def closed(self) -> bool:  # type: ignore[override]
+        return self._engine.closed_at is not None
+
+    @property
+    def processes(self) -> list[Any]:  # type: ignore[override]
+        """The workers, each with `pid`, `is_alive()`, `exitcode`, `join()`, `terminate()` and `kill()`."""
+        return self._engine.processes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _chosen(indices: _Indices, count: int) -> Sequence[int]:
+    if indices is None:
+        return range(count)
+    given: Any = [indices] if isinstance(indices, numbers.Integral) else indices
+    envs = [operator.index(index) for index in given]
+    for env in envs:
+        if not -count <= env < count:
+            raise IndexError(f"there is no env {env}: this vector env has {count}")
+    return [env % count for env in envs]
+
+
+def _wrapper_is_being_built() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is VecEnv.__init__.__code__ for frame, _ in frames)
+
+
+def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
+    """Let SB3 train on a multi-agent or compiled env that was made with `autoreset_mode="SameStep"`.
+
+    Finished episodes get Monitor's `info["episode"]`. The result owns `env`.
+    """
+    if env.metadata.get("autoreset_mode") is not AutoresetMode.SAME_STEP:
+        raise ValueError(
+            'SB3 resets within the last step: make the env with autoreset_mode="SameStep"'
+        )
+    return _Adapter(env)
+
+
+class _Adapter(VecEnv):
+    def __init__(self, env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> None:
+        self._env, self._start = env, time.time()
+        self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
+        self._acting: Any = True
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+        self.metadata = dict(env.metadata)
+
+    def reset(self) -> Any:
+        obs, infos = self._env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        self._reset_seeds()
+        self._reset_options()
+        self._returns[:], self._lengths[:] = 0, 0
+        self._acting = infos.get("agent_mask", True)
+        self.reset_infos = _by_row(infos, self.num_envs)
+        return obs
+
+    def step_async(self, actions: Any) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        obs, rewards, terminated, truncated, batched = self._env.step(self._actions)
+        self._returns += rewards
+        self._lengths += self._acting
+        self._acting = batched.get("agent_mask", True)
+        dones, infos = terminated | truncated, _by_row(batched, self.num_envs)
+        for info in infos:
+            info["TimeLimit.truncated"] = False
+        for row in np.flatnonzero(dones).tolist():
+            after = infos[row]
+            info = infos[row] = after.pop("final_info", {})
+            info["terminal_observation"] = after.pop("final_obs")
+            info["TimeLimit.truncated"] = not terminated[row]
+            del after["TimeLimit.truncated"]
+            self.reset_infos[row] = after
+            if self._lengths[row]:  # An absent agent's rows are no episode.
+                episode = {"r": float(self._returns[row]), "l": int(self._lengths[row])}
+                info["episode"] = {**episode, "t": time.time() - self._start}
+            self._returns[row] = self._lengths[row] = 0
+        return obs, rewards, dones, infos
+
+    def close(self) -> None:
+        self._env.close()
+
+    def get_images(self) -> Sequence[Any]:
+        return self._env.render() or []
+
+    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
+        return [getattr(self._env, attr_name)] * len(_chosen(indices, self.num_envs))
+
+    def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
+        raise NotImplementedError(
+            "rows aren't envs of their own: use the vector env that was adapted"
+        )
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: _Indices = None, **kwargs: Any
+    ) -> Any:
+        raise NotImplementedError(
+            "rows aren't envs of their own: use the vector env that was adapted"
+        )
+
+    def env_is_wrapped(self, wrapper_class: type[Any], indices: _Indices = None) -> list[bool]:
+        """Says yes to Monitor, whose work this does, so that `evaluate_policy` counts true episodes."""
+        return [wrapper_class.__name__ == "Monitor"] * len(_chosen(indices, self.num_envs))
+
+
+def _by_row(batched: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    infos: list[dict[str, Any]] = [{} for _ in range(count)]
+    for key, column in batched.items():
+        if (mask := batched.get(f"_{key}")) is not None:
+            values = _by_row(column, count) if isinstance(column, dict) else column
+            for row in np.flatnonzero(mask).tolist():
+                infos[row][key] = values[row]
+    return infos

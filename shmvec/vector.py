@@ -1,0 +1,274 @@
+"""The Gymnasium face."""
+
+from __future__ import annotations
+
+import copy as copying
+import dataclasses
+import functools
+import multiprocessing
+import numbers
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, _find_spec
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.async_vector_env import AsyncState
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+
+from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
+from shmvec._engine import Engine, batch_infos
+from shmvec.errors import SpaceMismatchError
+from shmvec.options import _Options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from shmvec.options import _Keywords
+
+__all__ = ["ShmVectorEnv", "make_vec"]
+
+_Space = gymnasium.Space[Any]
+_IDLE, _STEPPING = AsyncState.DEFAULT, AsyncState.WAITING_STEP
+
+
+class _UnequalSpacesError(SpaceMismatchError, RuntimeError):
+    """Also a RuntimeError, which is what Gymnasium raises."""
+
+
+class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
+    """A drop-in for `AsyncVectorEnv`. The keyword options are described in docs/options.md.
+
+    `shared_memory` and `daemon` are accepted and change nothing: every space works, and envs may
+    start children. `context` is a multiprocessing start method, or None to fork from a clean template.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[_Space, _Space] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        **options: Unpack[_Keywords],
+    ) -> None:
+        _check_arguments(worker, observation_mode, max_concurrency)
+        self.env_fns, self.shared_memory, self.copy, self.context = (
+            env_fns,
+            shared_memory,
+            copy,
+            context,
+        )
+        self.daemon, self.worker, self.observation_mode = daemon, worker, observation_mode
+        self.autoreset_mode, self.max_concurrency = AutoresetMode(autoreset_mode), max_concurrency
+        self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._state, self._timed_out = _IDLE, _IDLE
+        try:
+            self._engine = Engine(
+                env_fns,
+                {**options, "copy": copy},
+                self.autoreset_mode,
+                start_method=context,
+                max_concurrency=max_concurrency,
+            )
+        except SpaceMismatchError as error:
+            raise _UnequalSpacesError(str(error), **vars(error)) from None
+        try:
+            self._take_spaces()
+        except BaseException:
+            self._engine.close()
+            raise
+
+    def _take_spaces(self) -> None:
+        facts, mode = self._engine.facts, self.observation_mode
+        first, self.num_envs = facts[0], len(facts)
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = first.render_mode
+        for name in ("action_space", "observation_space")[: 2 if mode == "same" else 1]:
+            expected = getattr(first, name)
+            for env, found in enumerate(getattr(each, name) for each in facts):
+                # A custom space with no __eq__ differs even from its own copy.
+                if found != expected and expected == copying.deepcopy(expected):
+                    advice = " If that is meant, pass observation_mode='different'." * (
+                        "obs" in name
+                    )
+                    message = (
+                        f"the {name} of env {env} is {found}, but env 0 has {expected}.{advice}"
+                    )
+                    raise _UnequalSpacesError(
+                        message,
+                        env_index=env,
+                        phase="start",
+                        expected=str(expected),
+                        found=str(found),
+                    )
+        self.single_action_space = first.action_space
+        self.action_space = batch_space(first.action_space, self.num_envs)
+        self.single_observation_space = first.observation_space
+        if isinstance(mode, tuple):
+            self.observation_space, self.single_observation_space = mode
+        elif mode == "same":
+            self.observation_space = batch_space(first.observation_space, self.num_envs)
+        else:
+            self.observation_space = batch_differing_spaces([x.observation_space for x in facts])
+
+    def reset(
+        self, *, seed: Seed = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self.reset_async(seed, options)
+        return self.reset_wait()
+
+    def reset_async(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
+        seeds = spread_seed(seed, self.num_envs)
+        self._expect_idle("reset_async")
+        envs, options = split_reset_mask(options, self.num_envs)
+        self._engine.send_reset({env: {"seed": seeds[env], "options": options} for env in envs})
+        self._state = AsyncState.WAITING_RESET
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        self._wait(AsyncState.WAITING_RESET, timeout)
+        batch = self._engine.collect()
+        return batch.obs, batch_infos(batch, same_step=False)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Any) -> None:
+        self._expect_idle("step_async")
+        self._engine.send_step(actions)
+        self._state = _STEPPING
+
+    def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self._wait(_STEPPING, timeout)
+        batch = self._engine.collect()
+        infos = batch_infos(batch, same_step=self._same_step)
+        return batch.obs, batch.rewards, batch.terminated(), batch.truncated(), infos
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
+        self._expect_idle("call_async")
+        self._send_call(name, args, kwargs)
+        self._state = AsyncState.WAITING_CALL
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        self._wait(AsyncState.WAITING_CALL, timeout)
+        return self._collect_call()
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self._expect_idle("set_attr")
+        super().set_attr(name, values)
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def processes(self) -> list[Any]:
+        return self._engine.processes
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override,unused-ignore]
+        """`terminate` kills the workers without closing their envs."""
+        if not hasattr(self, "_engine"):  # Older Gymnasiums close even an env that failed to start.
+            return
+        pending, self._state = self._state, _IDLE
+        self._engine.close(0 if terminate else None)
+        if pending is not _IDLE:
+            message = f"Calling `close` while waiting for a pending call to `{pending.value}` to complete."
+            warnings.warn(message, stacklevel=3)
+
+    def _expect_idle(self, method: str) -> None:
+        if self._state is not _IDLE:
+            name = self._state.value
+            message = (
+                f"Calling `{method}` while waiting for a pending call to `{name}` to complete."
+            )
+            raise AlreadyPendingCallError(message, name)
+        self._timed_out = _IDLE
+
+    def _wait(self, state: AsyncState, timeout: float | None) -> None:
+        """After a timeout the caller may wait again, or make a new call, which drops the old result."""
+        if self._state is not state and self._timed_out is not state:
+            self._engine.check_usable()
+            name = state.value
+            raise NoAsyncCallError(
+                f"Calling `{name}_wait` without any prior call to `{name}_async`.", name
+            )
+        self._state = self._timed_out = _IDLE
+        if timeout is not None and not self._engine.wait(timeout):
+            self._timed_out = state
+            message = f"The call to `{state.value}_wait` has timed out after {timeout} second(s)."
+            raise multiprocessing.TimeoutError(message)
+
+
+def _check_arguments(worker: Any, mode: Any, max_concurrency: Any) -> None:
+    if worker is not None:
+        raise ValueError(
+            "a custom `worker` speaks AsyncVectorEnv's pipe protocol; use a wrapper instead"
+        )
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, gymnasium.Space) for space in mode):
+            raise TypeError(f"Expected both elements of observation_mode to be Spaces, got {mode}")
+    elif mode not in ("same", "different"):
+        raise ValueError(
+            f"Invalid `observation_mode`, expected 'same', 'different' or (batched, single), got {mode!r}"
+        )
+    whole = isinstance(max_concurrency, numbers.Integral)
+    if max_concurrency is not None and not (whole and max_concurrency > 0):
+        raise ValueError(
+            f"`max_concurrency` must be a positive integer or None, got {max_concurrency!r}"
+        )
+
+
+def make_vec(
+    id: str | EnvSpec,
+    num_envs: int = 1,
+    vectorization_mode: str | None = None,
+    vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Any], Any]] | None = None,
+    **kwargs: Any,
+) -> ShmVectorEnv:
+    """Like `gymnasium.make_vec(..., vectorization_mode="async")`.
+
+    shmvec's options and `autoreset_mode` may be given directly or in `vector_kwargs`. Other keywords
+    go to the env.
+    """
+    if getattr(vectorization_mode, "value", vectorization_mode) not in (None, "async"):
+        raise ValueError(
+            f"shmvec always runs envs in workers; use gymnasium.make_vec for {vectorization_mode!r}"
+        )
+    spec = copying.deepcopy(id if isinstance(id, EnvSpec) else _find_spec(id))
+    # The spec of a vector env carries the arguments that made it.
+    spec.kwargs.pop("vectorization_mode", None)
+    num_envs = spec.kwargs.pop("num_envs", num_envs)
+    wrappers = spec.kwargs.pop("wrappers", wrappers) or ()
+    arguments = dict(spec.kwargs.pop("vector_kwargs", vector_kwargs) or {})
+    if not isinstance(num_envs, numbers.Integral) or num_envs < 1:
+        raise ValueError(f"num_envs must be a positive int, not {num_envs!r}")
+    ours = {field.name for field in dataclasses.fields(_Options)} | {"autoreset_mode"}
+    direct = {name: kwargs.pop(name) for name in ours & kwargs.keys()}
+    factory = functools.partial(_make, copying.deepcopy(spec), kwargs, wrappers)
+    env = ShmVectorEnv([factory] * num_envs, **arguments, **direct)
+    made_with = {"num_envs": num_envs, "vector_kwargs": arguments, "wrappers": wrappers}
+    spec.kwargs.update(
+        kwargs, vectorization_mode="async", **{k: v for k, v in made_with.items() if v}
+    )
+    env.spec = spec
+    return env
+
+
+def _make(spec: EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Callable[[Any], Any]]) -> Any:
+    return functools.reduce(lambda env, wrap: wrap(env), wrappers, gymnasium.make(spec, **kwargs))
