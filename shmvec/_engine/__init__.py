@@ -3,7 +3,21 @@
 from shmvec._engine.batch import Batch
 from shmvec._engine.columns import batch_infos, merge_infos
 from shmvec._engine.engine import Engine
+from shmvec._transport.layout import Layout
 from shmvec._transport.ring import DONE, TRUNCATED
+from shmvec._engine.user import caller
+from shmvec._transport.system import usable_cores
 from shmvec._worker import calls
 
-__all__ = ["DONE", "TRUNCATED", "Batch", "Engine", "batch_infos", "calls", "merge_infos"]
+__all__ = [
+    "DONE",
+    "TRUNCATED",
+    "Batch",
+    "Engine",
+    "Layout",
+    "batch_infos",
+    "calls",
+    "caller",
+    "merge_infos",
+    "usable_cores",
+]

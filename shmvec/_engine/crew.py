@@ -32,6 +32,8 @@ class Plan:
     max_concurrency: int | None = None
     first_env: int = 0
     node: str | None = None
+    cores: int | None = None
+    """The share of a cluster node, if not all of it."""
 
 
 class Crew(abc.ABC):

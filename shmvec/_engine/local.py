@@ -43,7 +43,7 @@ class LocalCrew(Crew):
 
     def start(self, builds: dict[int, Build]) -> list[Description]:
         count, wanted = len(builds), self.plan.options.workers
-        cores = system.usable_cores()
+        cores = min(system.usable_cores(), self.plan.cores or count)
         workers = {"auto": cores, "cores": cores, "per_env": count}.get(wanted, wanted)  # type: ignore[arg-type]
         blocks = split_evenly(count, int(workers))
         self._start_blocks(blocks, builds, only_if_packable=wanted == "auto")
@@ -240,6 +240,7 @@ class LocalCrew(Crew):
         self._finish(job, [env for env in envs if env not in failed])
         if job.phase is Phase.CALL and not unbuilt:
             self.answers.update(errors)
+            self.ready.extend(failed if job.pooled else ())
             worker.job = None
             return
         replace = unbuilt or len(errors) < len(faults)
@@ -277,8 +278,10 @@ class LocalCrew(Crew):
             for env in worker.envs
         }
         if job.phase is Phase.CALL and activity:  # The call itself may be to blame.
-            self.answers[self._culprit(error)] = error
-            envs.remove(self._culprit(error)) if self._culprit(error) in envs else None
+            blamed = [env for env in envs if env == self._culprit(error)] or envs
+            self.answers.update(dict.fromkeys(blamed, error))
+            self.ready.extend(blamed if job.pooled else ())
+            envs = [env for env in envs if env not in blamed]
         self._retry(worker, job.narrowed(envs), builds, [self._culprit(error)] if activity else [])
 
     def _resets_in_step(self, job: Job) -> bool:

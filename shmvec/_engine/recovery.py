@@ -47,7 +47,9 @@ class History:
     def may_restart(self, error: ShmVecError, limit: int) -> bool:
         """Count a failure. Those with no step between them never expire, however slowly they come."""
         now, steps = monotonic(), error.steps
-        kept = [x for x in self.failures if now - x[0] < RESTART_WINDOW or x[1] == steps]
+        kept = [
+            x for x in self.failures if now - x[0] < RESTART_WINDOW or x[1] == steps is not None
+        ]
         self.failures = [*kept, (now, steps)]
         if len(self.failures) <= limit:
             return True

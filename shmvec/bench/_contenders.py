@@ -1,0 +1,117 @@
+"""Building what is timed: shmvec's faces and their peers, on the user's env."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+import shmvec
+from shmvec.bench._limit import Limit
+from shmvec.bench._method import LIMIT, Contender, Stepper, progress
+
+Factory = Callable[[], Any]
+HAS_SB3 = importlib.util.find_spec("stable_baselines3") is not None
+_BATCHES = 64
+
+
+def factory_for(name: str) -> Factory:
+    """`name` is a Gymnasium id, `module:id` or `module:callable`."""
+    module, _, rest = name.rpartition(":")
+    if module:
+        importlib.import_module(module)
+        if rest not in gymnasium.registry and rest.replace(".", "_").isidentifier():
+            return functools.partial(_call, name)
+    elif name.startswith("ALE/") and importlib.util.find_spec("ale_py"):
+        return factory_for(f"ale_py:{name}")
+    return functools.partial(gymnasium.make, name)
+
+
+def _call(name: str) -> Any:
+    return pkgutil.resolve_name(name)()
+
+
+def gymnasium_stepper(env: Any) -> Stepper:
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    return Stepper(
+        env, env.step, [env.action_space.sample() for _ in range(_BATCHES)], env.num_envs
+    )
+
+
+def sb3_stepper(env: Any) -> Stepper:
+    env.seed(0)
+    env.reset()
+    env.action_space.seed(0)
+    lists = [[env.action_space.sample() for _ in range(env.num_envs)] for _ in range(_BATCHES)]
+    actions = lists if env.action_space.shape is None else [np.stack(x) for x in lists]
+    return Stepper(env, env.step, actions, env.num_envs)
+
+
+def pool_stepper(pool: shmvec.ShmEnvPool) -> Stepper:
+    space = gymnasium.vector.utils.batch_space(pool.single_action_space, pool.batch_size)
+    pool.async_reset(seed=0)
+
+    def step(actions: Any) -> Any:
+        result = pool.recv()
+        pool.send(actions, result[4]["env_id"])
+        return result
+
+    return Stepper(pool, step, [space.sample() for _ in range(_BATCHES)], pool.batch_size)
+
+
+def builders(factory: Factory, count: int, **options: Any) -> dict[str, Callable[[], Contender]]:
+    """The peers fork, which starts them fastest and doesn't slow their steps."""
+    fns = [factory] * count
+
+    def async_env() -> Any:
+        try:
+            return AsyncVectorEnv(fns, context="fork")
+        except (TypeError, ValueError):  # A space that its shared memory can't hold.
+            return AsyncVectorEnv(fns, context="fork", shared_memory=False)
+
+    found: dict[str, Callable[[], Contender]] = {
+        "AsyncVectorEnv": lambda: gymnasium_stepper(async_env())
+    }
+    if HAS_SB3:
+        from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+        found["SubprocVecEnv"] = lambda: sb3_stepper(SubprocVecEnv(fns, "fork"))
+        found["DummyVecEnv"] = lambda: sb3_stepper(DummyVecEnv(fns))
+        found["ShmVecEnv"] = lambda: sb3_stepper(shmvec.ShmVecEnv(fns, **options))
+    found["SyncVectorEnv"] = lambda: gymnasium_stepper(SyncVectorEnv(fns))
+    found["ShmVectorEnv"] = lambda: gymnasium_stepper(shmvec.ShmVectorEnv(fns, **options))
+    found[LIMIT] = lambda: Limit(factory, count)
+    return found
+
+
+@contextlib.contextmanager
+def built(makers: dict[str, Callable[[], Contender]]) -> Iterator[dict[str, Contender]]:
+    """A peer that can't run this env is left out, with the reason."""
+    with contextlib.ExitStack() as stack:
+        contenders = {}
+        for name, make in makers.items():
+            progress(f"starting {name}")
+            try:
+                contenders[name] = make()
+            except Exception as error:
+                if name.startswith("Shm") or name == LIMIT:
+                    raise
+                progress("")
+                print(f"{name} can't run this env: {error!r:.200}")
+            else:
+                stack.callback(_close, contenders[name])
+        yield contenders
+
+
+def _close(contender: Contender) -> None:
+    with contextlib.suppress(EOFError, OSError):  # A Ctrl-C also ends the peers' workers.
+        contender.close()

@@ -1,0 +1,78 @@
+"""Results as JSON and as a chart."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+from shmvec._transport.system import usable_cores
+from shmvec.bench._method import LIMIT, Rounds
+
+_PACKAGES = (
+    "shmvec",
+    "numpy",
+    "gymnasium",
+    "stable_baselines3",
+    "numba",
+    "envpool",
+    "pufferlib",
+    "ray",
+)
+
+
+def describe(title: str, subject: str, timings: Rounds, **facts: Any) -> dict[str, Any]:
+    results = {
+        name: {
+            "steps_per_second": timings.rate(name),
+            "of_limit": timings.ratio(name, LIMIT) if LIMIT in timings.rates else None,
+            "speedup": timings.ratio(subject, name),
+            "rounds": rates,
+        }
+        for name, rates in timings.rates.items()
+    }
+    return {"title": title, "subject": subject, **facts, "results": results}
+
+
+def write_json(path: Path, runs: list[dict[str, Any]], **extra: Any) -> None:
+    installed = (name for name in _PACKAGES if any(importlib.metadata.distributions(name=name)))
+    machine = {
+        "cores": usable_cores(),
+        "processor": platform.machine(),
+        "python": platform.python_version(),
+    }
+    document = {
+        "format": "shmvec-bench",
+        "version": 1,
+        "machine": machine,
+        "packages": {name: importlib.metadata.version(name) for name in installed},
+        "runs": runs,
+        **extra,
+    }
+    path.write_text(json.dumps(document, indent=1) + "\n")
+
+
+def plot(path: Path, runs: list[dict[str, Any]]) -> None:
+    from matplotlib.figure import Figure
+
+    columns = min(len(runs), 2)
+    rows, tallest = -(-len(runs) // columns), max(len(run["results"]) for run in runs)
+    figure = Figure((11 if columns > 1 else 9, rows * (0.8 + 0.24 * tallest)), layout="constrained")
+    for position, run in enumerate(runs, 1):
+        axes = figure.add_subplot(rows, columns, position)
+        results = sorted(run["results"].items(), key=lambda item: item[1]["steps_per_second"])
+        names, rates = [name for name, _ in results], [x["steps_per_second"] for _, x in results]
+        colours = [
+            "#1f6fb5" if x.startswith("Shm") else "#e3e3e3" if x == LIMIT else "#9a9a9a"
+            for x in names
+        ]
+        axes.bar_label(
+            axes.barh(names, rates, color=colours), [f"{x:,.0f}" for x in rates], padding=3
+        )
+        axes.set(xticks=[], xlim=(0, max(rates) * 1.2))
+        axes.set_title(f"{run['title']}: steps/s", loc="left", fontsize=11)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=90)

@@ -1,0 +1,93 @@
+"""Start-up time, memory and idle CPU of `make_vec_env`, each class in a fresh program. Linux only."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import shmvec
+from shmvec._transport import system
+from shmvec.bench._contenders import factory_for
+from shmvec.bench._method import progress
+
+_ENVS = 8
+_IDLE_SECONDS = 2.0
+
+
+def measure(env: str) -> dict[str, dict[str, float]]:
+    figures = {}
+    for name in ("SubprocVecEnv", "ShmVecEnv"):
+        progress(f"start-up of {name}")
+        code = f"import {__name__} as startup; startup._measure_here({name!r}, {env!r})"
+        output = subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, check=True
+        ).stdout
+        figures[name] = json.loads(output.splitlines()[-1])
+    progress("")
+    return figures
+
+
+def table(figures: dict[str, dict[str, float]]) -> str:
+    theirs, ours = figures["SubprocVecEnv"], figures["ShmVecEnv"]
+    lines = [f"{f'make_vec_env, {_ENVS} envs, a process each':40}SubprocVecEnv  ShmVecEnv    ratio"]
+    for key, label in (
+        ("first_start_s", "to the first reset, s"),
+        ("next_start_s", "the next one in that program, s"),
+        ("pss_mb", "memory of the child processes (PSS), MB"),
+        ("idle_cpu_percent", "their CPU while idle, % of a core"),
+    ):
+        ratio = "" if key == "idle_cpu_percent" else f"{theirs[key] / ours[key]:8.1f}x"
+        lines.append(f"{label:40}{theirs[key]:13.2f}{ours[key]:11.2f}{ratio}")
+    return "\n".join(lines)
+
+
+def _measure_here(name: str, env_name: str) -> None:
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    kind, options = (
+        (SubprocVecEnv, {})
+        if name == "SubprocVecEnv"
+        else (shmvec.ShmVecEnv, {"workers": "per_env"})
+    )
+
+    def start() -> tuple[Any, float]:
+        began = time.perf_counter()
+        env = make_vec_env(factory_for(env_name), _ENVS, vec_env_cls=kind, vec_env_kwargs=options)
+        env.reset()
+        return env, time.perf_counter() - began
+
+    env, first = start()
+    family = system.children_of(os.getpid())
+    for pid in family:
+        family += system.children_of(pid)
+    rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in family)
+    pss = sum(int(text.partition("\nPss:")[2].split()[0]) for text in rollups) / 1024
+
+    def cpu_seconds() -> float:
+        return (
+            sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in family) / 1e9
+        )
+
+    time.sleep(0.1)
+    before = cpu_seconds()
+    time.sleep(_IDLE_SECONDS)
+    idle = (cpu_seconds() - before) / _IDLE_SECONDS * 100
+    env.close()
+    env, second = start()
+    env.close()
+    print(
+        json.dumps(
+            {
+                "first_start_s": first,
+                "next_start_s": second,
+                "pss_mb": pss,
+                "idle_cpu_percent": idle,
+            }
+        )
+    )

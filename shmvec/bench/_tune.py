@@ -1,0 +1,118 @@
+"""`--tune`: which settings suit this env on this machine."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+import shmvec
+from shmvec._transport.system import usable_cores
+from shmvec._transport.tape import fingerprint
+from shmvec.bench._contenders import (
+    HAS_SB3,
+    Factory,
+    builders,
+    built,
+    gymnasium_stepper,
+    pool_stepper,
+)
+from shmvec.bench._method import LIMIT, Rounds, progress, race
+
+_CHECK_STEPS = 200
+_WORTH_IT = 1.1  # A smaller gain doesn't pay for processes, or for rewriting a loop for the pool.
+
+
+def tune(
+    factory: Factory, count: int, rounds: int, seconds: float
+) -> tuple[Rounds, str, list[str]]:
+    """Return the timings, the name of the best lock-step setting, and the advice."""
+    face, serial = ("ShmVecEnv", "DummyVecEnv") if HAS_SB3 else ("ShmVectorEnv", "SyncVectorEnv")
+    cores = usable_cores()
+    packed = sorted({n for n in (1, cores // 2, cores, 2 * cores, 4 * cores) if 0 < n < count})
+    safe, verdict = _packing_is_safe(factory, count)
+    choices: list[Any] = [*(packed if safe else []), "per_env"]
+    settings = {f"{face}(env_fns, workers={workers!r})": workers for workers in choices}
+    makers = {call: builders(factory, count, workers=x)[face] for call, x in settings.items()}
+    for workers in dict.fromkeys([cores if safe and cores < count else "per_env", "per_env"]):
+        for size in sorted({count // 4, count // 2} - {0}):
+            make = functools.partial(_pool, factory, count, size, workers)
+            makers[f"ShmEnvPool(env_fns, batch_size={size}, workers={workers!r})"] = make
+    makers.update({name: builders(factory, count)[name] for name in (serial, LIMIT)})
+    with built(makers) as contenders:
+        timings = race(contenders, rounds, seconds)
+    best = max(settings, key=timings.rate)
+    advice = [
+        verdict,
+        _breakdown(factory, count, settings[best], timings.rate(best), timings.rate(LIMIT)),
+    ]
+    if safe and serial in timings.rates and timings.ratio(best, serial) < _WORTH_IT:
+        advice.append(
+            f"{serial} is the better choice for speed: this env is too cheap to gain from processes."
+        )
+        advice.append(f"For timeouts and restarts all the same, use:\n    {best}")
+    else:
+        advice.append(f"Use:\n    {best}")
+    pool = max((name for name in timings.rates if "Pool" in name), key=timings.rate, default=None)
+    if pool and (gain := timings.ratio(pool, best)) > _WORTH_IT:
+        advice.append(
+            f"If your loop can take partial batches, this is {gain:.1f}x as fast:\n    {pool}"
+        )
+    return timings, best, advice
+
+
+def _pool(factory: Factory, count: int, size: int, workers: Any) -> Any:
+    return pool_stepper(shmvec.ShmEnvPool([factory] * count, size, workers=workers))
+
+
+def _packing_is_safe(factory: Factory, count: int) -> tuple[bool, str]:
+    def trajectory(workers: Any) -> list[int]:
+        progress(f"checking trajectories with workers={workers!r}")
+        with shmvec.ShmVectorEnv([factory] * min(count, 4), workers=workers) as env:
+            env.action_space.seed(0)
+            first = fingerprint(env.reset(seed=0)[0])
+            return [
+                first,
+                *(
+                    fingerprint(env.step(env.action_space.sample())[:4])
+                    for _ in range(_CHECK_STEPS)
+                ),
+            ]
+
+    apart = trajectory("per_env")
+    if trajectory("per_env") != apart:
+        return False, (
+            "This env isn't deterministic enough to tell whether packing is safe: two seeded runs "
+            "differ even with a process each. Packed settings were left out."
+        )
+    try:
+        if trajectory(1) == apart:
+            return True, f"Packing left {_CHECK_STEPS} seeded steps unchanged."
+        trouble = "changes seeded trajectories"
+    except Exception as error:
+        trouble = f"makes it fail with {type(error).__name__}"
+    return (
+        False,
+        f"Do not pack this env: sharing a process {trouble}. Packed settings were left out.",
+    )
+
+
+def _breakdown(factory: Factory, count: int, workers: Any, rate: float, limit: float) -> str:
+    progress("seeing where the time goes")
+    with shmvec.ShmVectorEnv([factory] * count, workers=workers) as env:
+        actions, totals = gymnasium_stepper(env).actions, []
+        for action in actions:
+            env.step(action)
+            totals.append([x["step_time"] + x["reset_time"] for x in env.stats()["workers"]])
+    progress("")
+    busy, wall = np.diff(totals, axis=0), count / rate
+    in_env = min(count / limit, wall)
+    waiting = min(in_env * (busy.max(axis=1).mean() / busy.mean() - 1), wall - in_env)
+    parts = {
+        "env": in_env,
+        "waiting for the slowest": waiting,
+        "transport": wall - in_env - waiting,
+    }
+    shares = ", ".join(f"{name} {part / wall:.0%}" for name, part in parts.items())
+    return f"One step of the batch takes {wall * 1e6:,.0f} µs: {shares}."

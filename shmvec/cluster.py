@@ -1,0 +1,152 @@
+"""The same envs on the nodes of a Ray cluster: `nodes=RayNodes(count)`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from shmvec._engine.crew import Crew, Plan
+from shmvec._engine.node import Node
+from shmvec._engine.remote import LinkLostError, RemoteCrew
+from shmvec.errors import EnvTimeoutError, ShmVecError, _missing_extra
+
+try:
+    import ray
+except ModuleNotFoundError as error:
+    raise _missing_extra("shmvec.cluster", "ray", "ray") from error
+
+__all__ = ["RayNodes"]
+
+
+@dataclasses.dataclass(frozen=True)
+class RayNodes:
+    """`count` Ray actors, spread over the cluster, each running workers for its share of the envs.
+
+    :param cpus: Reserved for each actor, and the most cores that it packs envs onto. With None it
+        reserves one CPU and uses all the cores of its machine.
+    :param gpus: Reserved for each actor. Its workers see them in CUDA_VISIBLE_DEVICES.
+    :param resources: Custom resources that each actor needs.
+    """
+
+    count: int
+    _: dataclasses.KW_ONLY
+    cpus: float | None = None
+    gpus: float = 0
+    resources: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, numbers.Integral) or self.count < 1:
+            raise ValueError(f"count must be a positive int, not {self.count!r}")
+        for name, amount in self._needs().items():
+            if not isinstance(amount, numbers.Real) or not float(amount) >= 0:
+                raise ValueError(
+                    f"the amount of {name} must be a number of 0 or more, not {amount!r}"
+                )
+
+    def _needs(self) -> dict[str, float]:
+        return {"CPU": 1 if self.cpus is None else self.cpus, "GPU": self.gpus, **self.resources}
+
+    def _crew(self, plan: Plan) -> Crew:
+        if not ray.is_initialized():
+            raise ShmVecError(
+                'this program is not connected to a Ray cluster. Call ray.init(address="auto") to '
+                "join one that is running, or ray.init() to try it on this machine.",
+                phase="start",
+            )
+        cores = math.ceil(self.cpus) if self.cpus else None
+        return RemoteCrew(dataclasses.replace(plan, cores=cores), _RayLinks(self), self.count)
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._node = Node()
+
+    def where(self) -> str:
+        return f"{ray.get_runtime_context().get_node_id()[:8]} at {ray.util.get_node_ip_address()}"
+
+    def serve(self, message: bytes) -> bytes:
+        return self._node.serve(message)
+
+
+_RemoteActor: Any = ray.remote(_Actor)
+
+
+class _RayLinks:
+    """Ray behind the engine's `Links`."""
+
+    def __init__(self, nodes: RayNodes) -> None:
+        self._nodes = nodes
+
+    def place(self, count: int, timeout: float | None) -> list[tuple[Any, str]]:
+        needs = self._nodes._needs()
+        free = ray.available_resources()  # type: ignore[no-untyped-call,unused-ignore]
+        options = _RemoteActor.options(
+            num_cpus=needs["CPU"],
+            num_gpus=needs["GPU"],
+            resources=dict(self._nodes.resources),
+            scheduling_strategy="SPREAD",
+        )
+        actors = [options.remote() for _ in range(count)]
+        try:
+            names = ray.get([actor.where.remote() for actor in actors], timeout=timeout)
+        except BaseException as error:
+            for actor in actors:
+                self.kill(actor)
+            if isinstance(error, ray.exceptions.GetTimeoutError):
+                raise _shortage(count, needs, free, timeout) from None
+            if isinstance(error, ray.exceptions.RayError):
+                hint = "Every node needs shmvec and the envs' packages installed."
+                raise ShmVecError(
+                    f"a node could not start: {error}\n{hint}", phase="start"
+                ) from None
+            raise
+        return list(zip(actors, names, strict=True))
+
+    def send(self, actor: Any, message: bytes) -> Any:
+        return actor.serve.remote(message)
+
+    def first_done(self, tickets: list[Any], timeout: float) -> list[Any]:
+        done: list[Any] = ray.wait(tickets, timeout=timeout)[0]
+        return done
+
+    def receive(self, ticket: Any, timeout: float | None) -> bytes | None:
+        try:
+            reply: bytes = ray.get(ticket, timeout=timeout)
+        except ray.exceptions.GetTimeoutError:
+            return None
+        except ray.exceptions.RayError as error:
+            lines = (line.strip() for line in str(error).splitlines() if not line.startswith("\t"))
+            raise LinkLostError(" ".join(lines)[:400]) from None
+        return reply
+
+    def kill(self, actor: Any) -> None:
+        if self.connected():
+            ray.kill(actor)
+
+    def connected(self) -> bool:
+        """Ray would start a cluster of its own if it were used after `ray.shutdown()`."""
+        return bool(ray.is_initialized())
+
+
+def _shortage(
+    count: int, needs: dict[str, float], free: dict[str, float], timeout: Any
+) -> ShmVecError:
+    short = [
+        f"{count * amount:g} {name} ({free.get(name, 0):g} free)"
+        for name, amount in needs.items()
+        if count * amount > free.get(name, 0)
+    ]
+    wanted = {name: amount for name, amount in needs.items() if amount}
+    cause = (
+        f"it lacks {', '.join(short)}"
+        if short
+        else "no node had all of that free, or started in time"
+    )
+    hint = "Add nodes, ask for less, or raise start_timeout if the cluster is still growing."
+    message = (
+        f"the cluster did not provide {count} x {wanted} within {timeout:g} s: {cause}. {hint}"
+    )
+    return EnvTimeoutError(message, phase="start", cause=cause, hint=hint, timeout=timeout)

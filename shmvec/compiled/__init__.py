@@ -1,0 +1,14 @@
+"""Envs written as two plain functions, compiled by numba and stepped thousands at a time."""
+
+import importlib.util
+
+from shmvec.errors import _missing_extra
+
+if importlib.util.find_spec("numba") is None:
+    raise _missing_extra("shmvec.compiled", "numba", "numba")
+
+from shmvec.compiled._definition import CompileError, Env
+from shmvec.compiled._random import integers, normal, uniform
+from shmvec.compiled._vector import make_vec
+
+__all__ = ["CompileError", "Env", "integers", "make_vec", "normal", "uniform"]

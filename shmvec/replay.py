@@ -1,0 +1,141 @@
+"""`python -m shmvec.replay FILE`: run the episode that failed again, in this process.
+
+A replay file holds pickles, so replaying one runs its code. Open only files that you trust.
+"""
+
+from __future__ import annotations
+
+import argparse
+import faulthandler
+import pdb
+import pickle
+import random
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shmvec._transport import tape
+from shmvec._transport.messages import Build
+from shmvec._transport.replay_file import Replay
+from shmvec._worker import build, context
+from shmvec.errors import ShmVecError
+
+__all__: list[str] = []
+
+_HANG_SECONDS = 10
+
+
+class _Player:
+    def __init__(self, replay: Replay, debug: bool) -> None:
+        self._replay, self._debug = replay, debug
+        self.steps = 0
+        self.diverged_at: str | None = None
+
+    def play(self) -> None:
+        replay = self._replay
+        sys.path += [entry for entry in replay.path if entry not in sys.path]
+        context.adopt_registry(replay.registry)
+        with build.set_aside(replay.monitor_files):  # The run's own logs stay as they are.
+            recipe = Build(replay.factory, replay.attributes)
+            self._env = build.make_env(pickle.loads(replay.factory), recipe, replay.convert)
+        entries = list(tape.entries(replay.tape))
+        result = None
+        for position, (kind, *fields) in enumerate(entries, 1):
+            if kind == tape.OUTCOME:
+                self._compare(result, *fields)
+            elif position == len(entries) and replay.complete:
+                result = self._last_call(self._prepare(kind, fields))
+            elif kind == tape.CALL:
+                try:
+                    self._prepare(kind, fields)()
+                except Exception as error:  # It did not end the recorded episode either.
+                    print(f"A method call raised {error!r}; going on.")
+            else:
+                result = self._prepare(kind, fields)()
+        self._env.close()
+
+    def _prepare(self, kind: int, fields: list[Any]) -> Callable[[], Any]:
+        env = self._env
+        if kind == tape.CALL:
+            function, *arguments = pickle.loads(fields[0])
+            return lambda: function(env, *arguments)
+        if kind == tape.RESET:
+            self._restore_generators(*fields[1:])
+            return lambda: env.reset(**pickle.loads(fields[0]))[0]
+        self.steps += 1
+        if kind == tape.STEP:
+            action = pickle.loads(fields[0])
+        else:
+            dtype, shape, data = fields
+            array = np.frombuffer(data, dtype)
+            action = array[0] if shape is None else array.reshape(shape).copy()
+        return lambda: env.step(action)[:2]
+
+    def _restore_generators(self, own: Any, shared: tuple[Any, ...], python: Any) -> None:
+        if own is not None:
+            bits = getattr(np.random, own["bit_generator"])()
+            bits.state = own
+            self._env.unwrapped.np_random = np.random.Generator(bits)
+        np.random.set_state((shared[0], np.frombuffer(shared[1], np.uint32), *shared[2:]))
+        random.setstate(python)
+
+    def _compare(self, result: Any, recorded: int) -> None:
+        if self.diverged_at is None and tape.fingerprint(result) != recorded:
+            self.diverged_at = f"step {self.steps}" if self.steps else "the reset"
+            print(
+                f"The env did not behave the same way twice: the result of {self.diverged_at} "
+                "differs from the recorded one. It depends on earlier episodes, on a generator of "
+                "its own, or on the world outside.",
+                flush=True,
+            )
+
+    def _last_call(self, call: Callable[[], Any]) -> Any:
+        print(f"Making the call that failed, at step {self.steps} of the episode.", flush=True)
+        if self._debug and not self._replay.failure.startswith("EnvError"):
+            return pdb.runcall(call)  # A crash or a hang leaves nothing to examine afterwards.
+        faulthandler.dump_traceback_later(_HANG_SECONDS)
+        try:
+            return call()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m shmvec.replay", description=__doc__)
+    parser.add_argument("file", help="a .replay file from failure_dir")
+    parser.add_argument("--pdb", action="store_true", help="debug the call that failed")
+    arguments = parser.parse_args()
+    try:
+        replay = Replay.load(arguments.file)
+    except ShmVecError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    print("Recorded failure:", replay.failure.partition("\n")[0], flush=True)
+    if not replay.complete:
+        print(
+            "The episode outgrew the tape, or had an action that can't be stored: only its start is here."
+        )
+    faulthandler.enable()
+    player = _Player(replay, arguments.pdb)
+    try:
+        player.play()
+    except Exception:
+        traceback.print_exc()
+        print(f"The replay raised at step {player.steps} of the episode.", flush=True)
+        if arguments.pdb:
+            pdb.post_mortem()
+        return 1
+    print(f"The failure did not happen again in {player.steps} steps.")
+    if replay.failure.startswith(("SpaceMismatchError", "SerializationError")):
+        print("It came from shmvec's checks of the last result, which a replay doesn't make.")
+    elif replay.complete and player.diverged_at is None:
+        print(
+            "The env did not behave the same way twice, though every result up to then was equal."
+        )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
