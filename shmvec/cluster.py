@@ -6,6 +6,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any
 
 from shmvec._engine.crew import Crew, Plan
@@ -89,21 +90,25 @@ class _RayLinks:
             resources=dict(self._nodes.resources),
             scheduling_strategy="SPREAD",
         )
-        actors = [options.remote() for _ in range(count)]
-        try:
-            names = ray.get([actor.where.remote() for actor in actors], timeout=timeout)
-        except BaseException as error:
-            for actor in actors:
-                self.kill(actor)
-            if isinstance(error, ray.exceptions.GetTimeoutError):
-                raise _shortage(count, needs, free, timeout) from None
-            if isinstance(error, ray.exceptions.RayError):
-                hint = "Every node needs shmvec and the envs' packages installed."
-                raise ShmVecError(
-                    f"a node could not start: {error}\n{hint}", phase="start"
-                ) from None
-            raise
-        return list(zip(actors, names, strict=True))
+        deadline = monotonic() + (timeout or math.inf)
+        while True:
+            actors = [options.remote() for _ in range(count)]
+            try:
+                left = timeout and max(deadline - monotonic(), 0.01)
+                names = ray.get([actor.where.remote() for actor in actors], timeout=left)
+                return list(zip(actors, names, strict=True))
+            except BaseException as error:
+                for actor in actors:
+                    self.kill(actor)
+                if isinstance(error, ray.exceptions.GetTimeoutError):
+                    raise _shortage(count, needs, free, timeout) from None
+                if not isinstance(error, ray.exceptions.RayError):
+                    raise
+                # For some seconds after a node has died, Ray still places actors on it.
+                if "node has died" not in str(error):
+                    hint = "Every node needs shmvec and the envs' packages installed."
+                    message = f"a node could not start: {error}\n{hint}"
+                    raise ShmVecError(message, phase="start", hint=hint) from None
 
     def send(self, actor: Any, message: bytes) -> Any:
         return actor.serve.remote(message)

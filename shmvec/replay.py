@@ -11,6 +11,7 @@ import pdb
 import pickle
 import random
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -113,6 +114,10 @@ def _main() -> int:
     except ShmVecError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     print("Recorded failure:", replay.failure.partition("\n")[0], flush=True)
+    if replay.python != sysconfig.get_python_version():
+        print(
+            f"It was recorded on Python {replay.python}; a factory from a script needs that version."
+        )
     if not replay.complete:
         print(
             "The episode outgrew the tape, or had an action that can't be stored: only its start is here."

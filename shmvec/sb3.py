@@ -90,7 +90,7 @@ class ShmVecEnv(_Base):
 
     def step_async(self, actions: Any) -> None:
         if self.waiting:
-            raise ShmVecError("step_async() was called twice: call step_wait() or reset() first")
+            raise ShmVecError("a step is already pending: call step_wait() or reset() first")
         self._engine.send_step(actions, True)
         self.waiting = True
 

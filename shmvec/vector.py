@@ -137,8 +137,9 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         return batch.obs, batch_infos(batch, same_step=False)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self.step_async(actions)
-        return self.step_wait()
+        self._expect_idle("step")
+        self._engine.send_step(actions)  # With no state in between for a Ctrl-C to leave behind.
+        return self._step_result()
 
     def step_async(self, actions: Any) -> None:
         self._expect_idle("step_async")
@@ -147,13 +148,16 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self._wait(_STEPPING, timeout)
+        return self._step_result()
+
+    def _step_result(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         batch = self._engine.collect()
         infos = batch_infos(batch, same_step=self._same_step)
         return batch.obs, batch.rewards, batch.terminated(), batch.truncated(), infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        self.call_async(name, *args, **kwargs)
-        return self.call_wait()
+        self._expect_idle("call")
+        return super().call(name, *args, **kwargs)
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         self._expect_idle("call_async")

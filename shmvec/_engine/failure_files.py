@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import sysconfig
 import time
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def write(plan: Plan, worker: Worker, error: ShmVecError) -> None:
         phase=error.phase or "",
         complete=complete,
         path=context.path,
+        python=sysconfig.get_python_version(),
         monitor_files=history.monitor_files,
         convert=plan.setup.convert,
         factory=history.factory,

@@ -124,18 +124,12 @@ class ActionReader:
         self._view = functools.cache(lambda leaf, code: _view(ring, leaf, code)[block])
         self._is_array = self._layout.is_array
 
-    def read_all(self) -> Iterable[Any]:
+    def read_all(self) -> Any:
         """The whole block's actions, from one batch that had no pickled leaf."""
         if self._is_array:
-            return self._column(0)
-        columns = [self._column(leaf) for leaf in range(len(self._codes))]
-        rows = zip(*columns, strict=True) if columns else [()] * self._count
-        return map(self._layout.join, rows)
-
-    def _column(self, leaf: int) -> Any:
-        code = self._codes[leaf][0]
-        view = self._view(leaf, code)
-        return view.copy() if code < _PYTHON else view.tolist()
+            code = self._codes[0][0]
+            return self._view(0, code).copy() if code < _PYTHON else self._view(0, code).tolist()
+        return [self.read(k, []) for k in range(self._count)]
 
     def read(self, k: int, pickled: list[Any]) -> Any:
         parts = []

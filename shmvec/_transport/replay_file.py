@@ -31,6 +31,8 @@ class Replay:
     complete: bool
     """False if the episode was longer than the tape."""
     path: list[str]
+    python: str
+    """Its major and minor version. Pickled functions run on no other."""
     monitor_files: list[str]
     convert: str | None
     factory: bytes

@@ -6,10 +6,14 @@ import functools
 import importlib
 import inspect
 import io
+import marshal
 import pickle
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import cloudpickle
 
 from shmvec.errors import SerializationError
 
@@ -20,28 +24,55 @@ def _main_class(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
+class _Cloudpickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:  # cloudpickle would drop the file name that stacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _dill_pickler() -> Any:
+    class Dill(importlib.import_module("dill").Pickler):  # type: ignore[misc]
+        """dill, but for classes and modules: it gives a script's subclass of `gymnasium.Env` the
+        wrong bases, and overwrites a worker's modules with the trainer's.
+        """
+
+        def __init__(self, file: io.BytesIO, protocol: int) -> None:
+            super().__init__(file, protocol, recurse=True)  # Take functions' globals along.
+
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, type):
+                return _Cloudpickler(io.BytesIO()).reducer_override(value)
+            if inspect.ismodule(value) and sys.modules.get(value.__name__) is value:
+                return importlib.import_module, (value.__name__,)
+            return NotImplemented
+
+    return Dill
+
+
+@functools.cache
+def _picklers(name: str) -> tuple[Any, Any]:
+    base: Any = _dill_pickler() if name == "dill" else _Cloudpickler
+
+    class ForResults(base):  # type: ignore[misc]
+        """Sends the script's classes home by name. By value, they'd overwrite the originals."""
+
+        def reducer_override(self, value: Any) -> Any:
+            in_script = isinstance(value, type) and value.__module__ == "__main__"
+            if in_script and "<" not in value.__qualname__:
+                return _main_class, (value.__qualname__,)
+            return super().reducer_override(value)
+
+    return base, ForResults
+
+
 class Serializer:
     def __init__(self, name: str) -> None:
-        module = importlib.import_module(name)
-        # dill takes a function's globals along only if it is told to recurse.
-        self._settings = {"recurse": True} if name == "dill" else {}
-        self._pickler: Any = module.Pickler
-
-        class ResultPickler(module.Pickler):  # type: ignore[name-defined,misc]
-            """Sends the script's classes home by name. By value, they'd overwrite the originals."""
-
-            def reducer_override(self, value: Any) -> Any:
-                in_script = isinstance(value, type) and value.__module__ == "__main__"
-                if in_script and "<" not in value.__qualname__:
-                    return _main_class, (value.__qualname__,)
-                inherited = getattr(super(), "reducer_override", None)
-                return inherited(value) if inherited else NotImplemented
-
-        self._result_pickler: Any = ResultPickler
+        self._pickler, self._result_pickler = _picklers(name)
 
     def _dumps(self, pickler: Any, value: Any) -> bytes:
         file = io.BytesIO()
-        pickler(file, pickle.HIGHEST_PROTOCOL, **self._settings).dump(value)
+        pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
         return file.getvalue()
 
     def dump(self, value: Any, what: str, env: int | None = None, phase: str = "call") -> bytes:
@@ -114,11 +145,13 @@ def _blame(
 
     too_deep = isinstance(error, RecursionError) or "recursion" in str(error)
     key, seen = "", {id(value)}
-    for _ in range(4 if too_deep else 12):
+    for _ in range(12):
         found = next(((n, x) for n, x in _parts(value) if id(x) not in seen and fails(x)), None)
         if found is None:
             break
         key, value = key + found[0], found[1]
+        if too_deep and "variable" in found[0] and not callable(value):
+            break
         seen.add(id(value))
     cause = "it nests too deep" if too_deep else f"{type(error).__name__}: {error}"
     message = f"{what}{key} (a {type(value).__name__}) can't be serialised: {cause}. {_HINT}"

@@ -140,6 +140,8 @@ def anonymous_file() -> int:
         fd: int = _libc.memfd_create(b"shmvec", 1)  # MFD_CLOEXEC
         if fd >= 0:
             return fd
+        if ctypes.get_errno() == errno.EMFILE:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

@@ -73,36 +73,43 @@ class Block:
         self._kept_options: dict[int, bytes | None] = {}
 
     def attach(self, ring: Ring) -> None:
-        self._out = Output(ring, self.indices, self.serializer, self.report)
-        self._no_marks = bytes(len(self.indices))
+        self._out = out = Output(ring, self.indices, self.serializer, self.report)
+        channel = self._channel
+        self._hot = (
+            *(self._steps, self._latest, channel.began, channel.steps, channel.step_time),
+            *(out.rewards, out.marks, out.dtype, out.shape, out.rows, np.ndarray, monotonic),
+        )
 
-    def step(self, ks: Sequence[int], actions: Iterable[Any], slot: int) -> None:
+    def step(self, ks: Sequence[int], actions: Any, slot: int) -> None:
+        """`actions` is indexed by `k`."""
         # The hot loop: everything is a local, and the usual result is stored without a call.
-        out, channel, steps, latest = self._out, self._channel, self._steps, self._latest
-        began, taken, spent = channel.began, channel.steps, channel.step_time
-        rewards, marks, dtype, shape = out.rewards, out.marks, out.dtype, out.shape
-        rows: Any = dtype is not None and out.slots[slot][0]
-        ndarray, clock = np.ndarray, monotonic
-        self._clear_marks(ks)
-        start = clock()
-        for k, action in zip(ks, actions):  # noqa: B905 (strict exhausts an array, which is slow)
+        steps, latest, began, taken, spent, rewards, marks, dtype, shape, slots, ndarray, clock = (
+            self._hot
+        )
+        rows, start = slots[slot], clock()
+        if len(ks) == len(marks):
+            marks[:] = bytes(len(ks))
+        else:
+            for k in ks:
+                marks[k] = 0
+        for k in ks:
             began[k] = start
             try:
-                obs, reward, terminated, truncated, info = steps[k](action)
+                obs, reward, terminated, truncated, info = steps[k](actions[k])
                 taken[k] += 1
                 try:
                     rewards[k] = reward
                 except (TypeError, ValueError, DeprecationWarning):
-                    out.odd_reward(k, reward)
+                    self._out.odd_reward(k, reward)
                 if terminated or truncated:
                     obs = self._end_episode(k, obs, terminated, truncated, info)
                 elif info:
-                    out.record(_INFO, self.indices[k], info)
+                    self._out.record(_INFO, self.indices[k], info)
                     marks[k] = HAS_INFO
                 if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
-                    rows[k] = obs
+                    rows[k][...] = obs
                 else:
-                    out.observation(slot, k, obs)
+                    self._out.observation(slot, k, obs)
                 latest[k] = obs
             except BaseException as error:
                 self._fault(k, error)
@@ -123,14 +130,7 @@ class Block:
                 )
             except SerializationError as error:
                 self._fault(k, error)
-        self.step(list(actions), actions.values(), slot)
-
-    def _clear_marks(self, ks: Sequence[int]) -> None:
-        if len(ks) == len(self._no_marks):
-            self._out.marks[:] = self._no_marks
-        else:
-            for k in ks:
-                self._out.marks[k] = 0
+        self.step(list(actions), actions, slot)
 
     def _end_episode(self, k: int, obs: Any, terminated: Any, truncated: Any, info: Any) -> Any:
         out, env = self._out, self.indices[k]
@@ -192,11 +192,10 @@ class Block:
     def reset(self, ks: Sequence[int], resets: dict[int, Reset], slot: int) -> None:
         """Reset the envs in `resets`. The others of `ks` repeat their last observation."""
         out = self._out
-        self._clear_marks(ks)
         for k in ks:
             with self._calling(k, _RESET):
                 if reset := resets.get(self.indices[k]):
-                    self._kept_options[k] = reset.kept_options
+                    self._kept_options[k], out.marks[k] = reset.kept_options, 0
                     arguments = self.serializer.load(reset.arguments, "the reset options")
                     self._latest[k], info = self._reset(k, arguments)
                     self._channel.phases[k], out.rewards[k] = _RESET, 0.0

@@ -28,6 +28,8 @@ class Output:
         # An observation that is an ndarray of this dtype and shape needs no further check.
         self.dtype = self.slots[0][0].dtype if layout.is_array else None
         self.shape = layout.tree.shape if layout.is_array else None
+        count = len(envs) if layout.is_array else 0
+        self.rows = [[slot[0][k, ...] for k in range(count)] for slot in self.slots]
 
     def observation(self, slot: int, k: int, value: Any) -> None:
         if objects := self._store(self.slots[slot], k, value)[1]:
@@ -36,7 +38,8 @@ class Output:
 
     def final_observation(self, k: int, value: Any) -> int:
         """Store it as the env gave it, uncast. Return the mark that says where it went."""
-        if self._store(self._final, k, value)[0] and _same_nesting(self._layout.tree, value):
+        exact = self._store(self._final, k, value)[0]
+        if exact and (self.dtype is not None or _same_nesting(self._layout.tree, value)):
             return 0
         self.record(Lane.FINAL, self._first + k, value)
         return HAS_FINAL_RECORD

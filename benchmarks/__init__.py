@@ -1,0 +1,1 @@
+"""Measurements for the docs. See docs/performance.md."""

@@ -1,0 +1,49 @@
+"""A Ray cluster of two nodes on this machine, for tests and benchmarks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray.cluster_utils import Cluster
+
+
+def add_node(cluster: Any) -> None:
+    cluster.add_node(
+        num_cpus=8,
+        resources={"simulator": 2},
+        object_store_memory=200_000_000,
+        node_ip_address="127.0.0.1",
+        include_dashboard=False,
+    )
+
+
+@contextlib.contextmanager
+def local_cluster() -> Iterator[Any]:
+    """Even with usage statistics off, Ray's head asks cloud metadata addresses which cloud it is
+    on, unless it finds a bootstrap file in the home folder. So it gets a home folder that has one.
+    """
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        settings = {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Bind to loopback.
+            "PYTHONPATH": str(Path(__file__).parent.parent),
+        }
+        with mock.patch.dict(os.environ, settings):
+            cluster = Cluster()
+            try:
+                add_node(cluster)
+                add_node(cluster)
+                ray.init(cluster.address, logging_level="ERROR", log_to_driver=False)
+                yield cluster
+            finally:
+                ray.shutdown()
+                cluster.shutdown()

@@ -1,0 +1,254 @@
+"""The envs that tests use, most of them misbehaving."""
+
+import copy
+import ctypes
+import functools
+import os
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Counter(gymnasium.Env):
+    """Observes (its index, steps in this episode, a draw made at reset), in an array it reuses.
+
+    `fault` runs at the `at`-th call of `phase`. With `once`, a file, only the first instance does it.
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+    action_space = spaces.Discrete(3)
+    gain = 1
+
+    def __init__(self, index=0, length=5, fault=None, phase="step", at=1, once=None, closed=None):
+        self.index, self.length, self.closed_log = index, length, closed
+        self._fault, self._phase, self._at, self._once = fault, phase, at, once
+        self._calls, self._obs, self._info = 0, np.array([index, 0.0, 0.0]), {}
+        self._maybe_fail("start")
+
+    def _maybe_fail(self, phase):
+        if self._fault is None or phase != self._phase:
+            return
+        self._calls += 1
+        if self._at in (self._calls, "always") and not (self._once and Path(self._once).exists()):
+            if self._once:
+                Path(self._once).touch()
+            self._fault()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._maybe_fail("reset")
+        self._obs[1:] = 0, self.np_random.random()
+        self._info.clear()
+        self._info.update(options or {}, fresh=True)
+        return self._obs, self._info
+
+    def step(self, action):
+        self._maybe_fail("step")
+        self._obs[1] += 1
+        self._info.clear()
+        self._info["t"] = int(self._obs[1])
+        over = bool(self._obs[1] >= self.length)
+        reward = float(self.gain * (action + 1))
+        return (
+            self._obs,
+            reward,
+            over and self.index % 2 == 0,
+            over and self.index % 2 == 1,
+            self._info,
+        )
+
+    def method(self):
+        self._maybe_fail("call")
+        return self.index
+
+    def run(self, function):
+        return function(self)
+
+    def close(self):
+        if self.closed_log:
+            with open(self.closed_log, "a") as log:
+                log.write(f"{self.index}\n")
+        self._maybe_fail("close")
+
+
+def counters(count=4, culprit=2, **keywords):
+    """Only the culprit gets the fault."""
+    shared = {k: v for k, v in keywords.items() if k in ("length", "closed")}
+    return [
+        functools.partial(Counter, i, **(keywords if i == culprit else shared))
+        for i in range(count)
+    ]
+
+
+def raise_key_error():
+    raise KeyError("no such sensor")
+
+
+class AwkwardError(Exception):
+    def __init__(self, code, lock):
+        super().__init__(f"code {code}")
+        self.code, self.lock = code, lock
+
+
+def raise_unpicklable():
+    raise AwkwardError(7, threading.Lock())
+
+
+def segfault():
+    ctypes.string_at(0)  # the crashing line
+
+
+def sigkill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hard_exit():
+    os._exit(3)
+
+
+def exit_leaving_a_helper():
+    if os.fork() == 0:
+        time.sleep(1000)
+    os._exit(3)
+
+
+def hang_in_python():
+    while True:
+        time.sleep(1000)  # the hanging line
+
+
+def hang_holding_the_gil():
+    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(128)
+    while True:
+        libc.pthread_mutex_lock(mutex)  # the hanging line
+
+
+def sigstop():
+    os.kill(os.getpid(), signal.SIGSTOP)  # the hanging line
+
+
+def wait_for(path):
+    while not os.path.exists(path):
+        time.sleep(0.005)  # the waiting line
+
+
+def start_children(env):
+    """One in the worker's process group, and one in a session of its own."""
+    env.children = [subprocess.Popen(["sleep", "1000"], start_new_session=x) for x in (False, True)]
+    return [child.pid for child in env.children]
+
+
+class Leaky(Counter):
+    def step(self, action):
+        self.__dict__.setdefault("hoard", []).append(np.ones(1_000_000))
+        return super().step(action)
+
+
+class Scripted(gymnasium.Env):
+    """Returns what it is told to, and keeps the last action."""
+
+    def __init__(self, observation_space=None, action_space=None):
+        self.observation_space = copy.deepcopy(
+            spaces.Discrete(2) if observation_space is None else observation_space
+        )
+        self.action_space = (
+            spaces.Discrete(2) if action_space is None else copy.deepcopy(action_space)
+        )
+        self.script = {}
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.action = action
+        usual = {"obs": self.observation_space.sample(), "reward": 0.0, "done": False, "info": {}}
+        result = {**usual, **(self.script() if callable(self.script) else self.script)}
+        return result["obs"], result["reward"], result["done"], False, result["info"]
+
+
+class Colour(gymnasium.Space):
+    """A space that Gymnasium knows nothing about."""
+
+    def sample(self, mask=None):
+        return frozenset({f"#{self.np_random.integers(1 << 24):06x}"})
+
+    def contains(self, x):
+        return isinstance(x, frozenset)
+
+    def __eq__(self, other):
+        return isinstance(other, Colour)
+
+
+class Image(gymnasium.Env):
+    """Large enough for its slots to be lent."""
+
+    observation_space = spaces.Box(0, 255, (128, 128, 3), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros((128, 128, 3), np.uint8), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.full((128, 128, 3), self.t, np.uint8), 0.0, False, False, {}
+
+
+class Masked(Counter):
+    def action_masks(self):
+        return np.arange(3) != (self._obs[1] + self.gain) % 3
+
+
+class RandomlyMasked(Counter):
+    def action_masks(self):
+        return self.np_random.random(3) < 0.5
+
+
+class SharesAGlobal(Counter):
+    total = 0
+
+    def step(self, action):
+        SharesAGlobal.total += 1
+        obs, _, *rest = super().step(action)
+        return obs, float(SharesAGlobal.total), *rest
+
+
+class Unseedable(Counter):
+    def step(self, action):
+        self._obs[2] = time.time()
+        return super().step(action)
+
+
+class Solo:
+    """A Gymnasium env as a parallel env with one agent, so that the same faults reach every face."""
+
+    possible_agents = ["solo"]
+    metadata = {}
+
+    def __init__(self, factory):
+        self.unwrapped = factory()
+
+    def observation_space(self, agent):
+        return self.unwrapped.observation_space
+
+    def action_space(self, agent):
+        return self.unwrapped.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["solo"]
+        return tuple({"solo": x} for x in self.unwrapped.reset(seed=seed))
+
+    def step(self, actions):
+        result = self.unwrapped.step(actions["solo"])
+        self.agents = [] if result[2] or result[3] else ["solo"]
+        return tuple({"solo": x} for x in result)
+
+    def close(self):
+        self.unwrapped.close()

@@ -1,0 +1,78 @@
+import functools
+
+import numpy as np
+import pytest
+from mpe2 import simple_adversary_v3, simple_spread_v4
+from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
+from stable_baselines3 import PPO
+
+import shmvec
+from shmvec.multiagent import ShmMultiAgentEnv
+from shmvec.sb3 import as_vec_env
+
+SPREAD = functools.partial(simple_spread_v4.parallel_env, max_cycles=10)
+ZOMBIES = functools.partial(knights_archers_zombies.parallel_env, spawn_delay=2, max_cycles=200)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("factory", [SPREAD, ZOMBIES])
+def test_rows_equal_the_envs_own_results(factory, mode):
+    reference, short_handed, episodes = factory(), 0, 0
+    with ShmMultiAgentEnv([factory] * 2, autoreset_mode=mode) as env:
+        agents = env.possible_agents
+        rows = {agent: len(agents) + j for j, agent in enumerate(agents)}  # Those of env 1.
+        (obs, info), expected = env.reset(seed=0), reference.reset(seed=1)[0]
+        env.action_space.seed(0)
+        while episodes < 2:
+            assert obs.shape == env.observation_space.shape
+            assert [
+                agent for agent in agents if info["agent_mask"][rows[agent]]
+            ] == reference.agents
+            for agent, row in rows.items():
+                np.testing.assert_array_equal(obs[row], expected.get(agent, 0))
+            short_handed += 0 < len(reference.agents) < len(agents)
+            actions = env.action_space.sample()
+            obs, rewards, terminated, truncated, info = env.step(actions)
+            if not reference.agents:
+                expected = reference.reset()[0]
+                continue
+            expected, *results, _ = reference.step({x: actions[rows[x]] for x in reference.agents})
+            for agent, row in rows.items():
+                unheard = 0, not reference.agents, False
+                own = [x.get(agent, default) for x, default in zip(results, unheard, strict=True)]
+                assert [rewards[row], terminated[row], truncated[row]] == own
+                if mode == "SameStep" and any(own[1:]):
+                    np.testing.assert_array_equal(info["final_obs"][row], expected.get(agent, 0))
+            episodes += not reference.agents
+            if mode == "SameStep" and not reference.agents:
+                expected = reference.reset()[0]
+    assert bool(short_handed) == (factory is ZOMBIES)
+
+
+def test_sb3_trains_a_shared_policy():
+    env = as_vec_env(ShmMultiAgentEnv([SPREAD] * 2, autoreset_mode="SameStep"))
+    model = PPO("MlpPolicy", env, n_steps=32, n_epochs=1).learn(192)
+    env.close()
+    assert [episode["l"] for episode in model.ep_info_buffer] == [10] * 18
+
+
+def test_a_reset_mask_takes_whole_envs():
+    with ShmMultiAgentEnv([SPREAD] * 2) as env:
+        before = env.reset(seed=0)[0]
+        after = env.reset(options={"reset_mask": np.arange(6) < 3})[0]
+        assert (before == after).all(axis=1).tolist() == [False] * 3 + [True] * 3
+        with pytest.raises(ValueError, match="all the agents"):
+            env.reset(options={"reset_mask": np.arange(6) < 2})
+        with pytest.raises(shmvec.SpaceMismatchError, match="6 actions"):
+            env.step(np.zeros(2, int))
+        with pytest.raises(ValueError, match="SameStep"):
+            as_vec_env(env)
+
+
+def test_envs_that_do_not_fit_get_a_clear_error():
+    with pytest.raises(
+        shmvec.SpaceMismatchError, match=r"env 0.*can't share a batch.*'agent_0'.*'adversary_0'"
+    ):
+        ShmMultiAgentEnv([simple_adversary_v3.parallel_env])
+    with pytest.raises(TypeError, match="parallel_env"):
+        ShmMultiAgentEnv([simple_spread_v4.env])

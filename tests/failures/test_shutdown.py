@@ -1,0 +1,216 @@
+import concurrent.futures
+import gc
+import multiprocessing
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+import shmvec
+from shmvec._transport import system
+from tests import envs
+from tests.envs import counters
+from tests.helpers import is_gone, no_semaphore_stays, run_python, script, start_python, wait_until
+
+
+def test_ctrl_c_is_one_interrupt_and_leaves_no_stale_reply(tmp_path):
+    code = f"""
+        import shmvec
+        from tests import envs
+        def fault():
+            print("stepping")
+            envs.wait_for("{tmp_path}/go")
+        env = shmvec.ShmVectorEnv(envs.counters(fault=fault))
+        env.reset()
+        try:
+            env.step([0] * 4)
+        except KeyboardInterrupt:
+            open("{tmp_path}/go", "w").close()
+        print(env.step([2] * 4)[1][2])
+    """
+    with start_python(
+        script(tmp_path, code), start_new_session=True, env={"PYTHONUNBUFFERED": "1"}
+    ) as trainer:
+        trainer.stdout.readline()
+        for process in psutil.Process(trainer.pid).children(recursive=True):
+            process.send_signal(signal.SIGINT)
+        os.killpg(trainer.pid, signal.SIGINT)
+        assert trainer.communicate() == ("3.0\n", "")
+
+
+def test_interrupts_at_any_moment_leave_a_usable_env(tmp_path):
+    code = """
+        import random, signal, numpy as np, shmvec
+        from tests import envs
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        env = shmvec.ShmVectorEnv(envs.counters(length=1e9), workers=2, step_timeout=20)
+        env.reset()
+        for i in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+                while True:
+                    env.step(np.zeros(4, int))
+                    if i % 2:
+                        env.call("method")
+            except KeyboardInterrupt:
+                assert env.step(np.full(4, 2))[1].tolist() == [3] * 4
+        print("done")
+    """
+    result = run_python(script(tmp_path, code))
+    assert (result.stdout, result.stderr) == ("done\n", "")
+
+
+def test_an_exception_from_a_signal_handler_gets_through_a_wait(face):
+    def handler(*_):
+        raise SystemExit(9)
+
+    def fault(trainer=os.getpid()):  # noqa: B008
+        time.sleep(0.02)
+        os.kill(trainer, signal.SIGUSR1)
+        time.sleep(0.5)
+
+    driver = face(counters(fault=fault))
+    driver.reset()
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(SystemExit, match="9"):
+            driver.step()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("context", [None, "spawn", "fork"])
+@pytest.mark.parametrize("ending", ["killed", "group killed", "returns"])
+def test_nothing_outlives_the_trainer(tmp_path, ending, context):
+    code = f"""
+        import shmvec
+        from tests import envs
+        if __name__ == "__main__":
+            env = shmvec.ShmVectorEnv(envs.counters(3, fault=envs.hang_holding_the_gil), context={context!r})
+            env.reset()
+            children = env.call("run", envs.start_children)
+            env.step_async([0] * 3)
+            print(*(own for _, own in children))
+            input()
+    """
+    with start_python(script(tmp_path, code), start_new_session=True) as trainer:
+        detached = [int(pid) for pid in trainer.stdout.readline().split()]
+        family = [process.pid for process in psutil.Process(trainer.pid).children(recursive=True)]
+        assert len(family) >= 10
+        if system.PORTABLE or (context and ending == "returns"):
+            for (
+                pid
+            ) in detached:  # These can't be found without /proc, or once their parent is gone.
+                os.kill(pid, signal.SIGKILL)
+        if ending != "returns":
+            (os.kill if ending == "killed" else os.killpg)(trainer.pid, signal.SIGKILL)
+        assert trainer.communicate("\n") == ("", "")
+    assert wait_until(lambda: all(map(is_gone, family)), 2)
+    assert no_semaphore_stays()
+
+
+def test_close_ends_the_envs_children(face):
+    driver = face(counters(2))
+    children = [pid for pids in driver.call("run", envs.start_children) for pid in pids]
+    if system.PORTABLE:
+        for pid in children[1::2]:
+            os.kill(pid, signal.SIGKILL)
+    everyone = children + driver.pids()
+    driver.env.close()
+    assert wait_until(lambda: all(map(is_gone, everyone)), 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers"),
+    [
+        (envs.hang_in_python, 1),
+        (envs.hang_holding_the_gil, 4),
+        (envs.raise_key_error, 1),
+        (envs.segfault, 4),
+    ],
+)
+def test_a_bad_close_does_not_keep_other_envs_from_closing(tmp_path, fault, workers):
+    log = tmp_path / "closed"
+    env = shmvec.ShmVectorEnv(counters(fault=fault, phase="close", closed=log), workers=workers)
+    env.close(), env.close()
+    assert sorted(log.read_text().split()) == ["0", "1", "2", "3"]
+
+
+def test_close_interrupts_a_hung_step_and_closes_its_envs(tmp_path):
+    env = shmvec.ShmVecEnv(
+        counters(fault=envs.hang_in_python, closed=tmp_path / "closed"), workers=1
+    )
+    env.reset()
+    env.step_async([0] * 4)
+    env.close()
+    assert (tmp_path / "closed").read_text().split() == ["0", "1", "2", "3"]
+
+
+def test_close_returns_with_large_results_unread():
+    env = shmvec.ShmVecEnv([envs.Scripted] * 2)
+    env.reset()
+    env.set_attr("script", lambda: {"info": {"text": "x" * 30_000_000}})
+    env.step_async([0, 0])
+    env.close()
+    assert [process.exitcode for process in env.processes] == [0, 0]
+
+
+def test_use_after_close_names_the_line_of_the_close(face):
+    driver = face(counters(1))
+    driver.reset()
+    driver.env.close()
+    for use in (driver.step, driver.pids, lambda: driver.call("method")):
+        with pytest.raises(shmvec.ClosedError, match=r"test_shutdown.py:\d+"):
+            use()
+
+
+def test_an_env_that_is_dropped_is_closed(tmp_path):
+    shmvec.ShmVectorEnv(counters(1, closed=tmp_path / "closed")).reset()
+    gc.collect()
+    assert (tmp_path / "closed").read_text() == "0\n"
+
+
+def test_hundreds_of_cycles_leave_nothing(tmp_path):
+    code = """
+        import gc, pathlib, psutil, shmvec
+        from tests import envs
+        def cycle():
+            with shmvec.ShmVectorEnv(envs.counters(1)) as env:
+                env.reset()
+        def held():
+            gc.collect()
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            shared = ("shm", "deleted")
+            return [(p.num_fds(), sum(any(s in x for s in shared) for x in pathlib.Path(f"/proc/{p.pid}/maps").read_text().splitlines())) for p in family]
+        cycle()
+        before = held()
+        for _ in range(200):
+            cycle()
+        print(before == held() or (before, held()))
+    """
+    result = run_python("-X", "dev", script(tmp_path, code))
+    assert (result.stdout, result.stderr) == ("True\n", "")
+
+
+def _use_an_env():
+    with shmvec.ShmVectorEnv(counters()) as env:
+        return env.reset()[0][:, 0].tolist()
+
+
+def test_envs_built_by_short_lived_threads_at_once_work():
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        built = list(threads.map(lambda _: shmvec.ShmVectorEnv(counters()), range(4)))
+    for env in built:
+        with env:
+            assert env.reset()[0][:, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_daemonic_process_can_build_one_beside_its_parents(method):
+    with shmvec.ShmVectorEnv(counters()) as env:
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.apply(_use_an_env) == [0, 1, 2, 3]
+        assert env.reset()[0].shape == (4, 3)

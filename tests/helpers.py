@@ -1,0 +1,85 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+
+def wait_until(condition, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def workers_left(trainer):
+    """The children of the trainer's template processes."""
+    left = []
+    for child in trainer.children():
+        with contextlib.suppress(psutil.Error):
+            if "shmvec._worker.template" in " ".join(child.cmdline()):
+                left += child.children()
+    return left
+
+
+def semaphore_names():
+    return {name for name in os.listdir("/dev/shm") if name.startswith("sem.sv")}
+
+
+def no_semaphore_stays():
+    """Tests that run beside this one hold a name for a moment, so each must go, not all at once."""
+    names = semaphore_names()
+    return wait_until(lambda: not names & semaphore_names())
+
+
+def start_python(*arguments, **keywords):
+    environ = {**os.environ, "PYTHONPATH": str(ROOT), **keywords.pop("env", {})}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [*keywords.pop("under", ()), sys.executable, "-u", *map(str, arguments)]
+    return subprocess.Popen(command, text=True, env=environ, **pipes, **keywords)
+
+
+def run_python(*arguments, input="", **keywords):
+    with start_python(*arguments, **keywords) as process:
+        try:
+            output = process.communicate(input, timeout=220)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(arguments, process.returncode, *output)
+
+
+def script(folder, code):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(code))
+    return path
+
+
+def assert_same(found, expected, where="value"):
+    """Equal in type, dtype, shape, key order and value."""
+    assert type(found) is type(expected), where
+    if isinstance(expected, dict):
+        assert list(found) == list(expected), where
+        for key in expected:
+            assert_same(found[key], expected[key], f"{where}[{key!r}]")
+    elif isinstance(expected, np.ndarray) and expected.dtype != object:
+        np.testing.assert_array_equal(found, expected, err_msg=where, strict=True)
+    elif isinstance(expected, list | tuple | np.ndarray):
+        assert len(found) == len(expected), where
+        for i, pair in enumerate(zip(found, expected, strict=True)):
+            assert_same(*pair, f"{where}[{i}]")
+    else:
+        assert found == expected or (found != found and expected != expected), where

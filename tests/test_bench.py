@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from tests.helpers import run_python
+
+
+def bench(*arguments):
+    return run_python(
+        "-m", "shmvec.bench", "--num-envs", 2, "--rounds", 2, "--slice", 0.01, *arguments
+    )
+
+
+def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
+    result = bench("--json", tmp_path / "out.json", "--plot", tmp_path / "out.png")
+    document = json.loads((tmp_path / "out.json").read_text())
+    results = document["runs"][0]["results"]
+    assert document["version"] == 1 and len(results) == 7 and "round 2 of 2" in result.stderr
+    assert all(name in result.stdout and len(x["rounds"]) == 2 for name, x in results.items())
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("env", "verdict"),
+    [
+        ("Counter", "Packing left"),
+        ("SharesAGlobal", "Do not pack"),
+        ("Unseedable", "deterministic enough"),
+    ],
+)
+def test_tune_checks_packing_and_prints_a_call(env, verdict):
+    output = bench(f"tests.envs:{env}", "--tune").stdout
+    assert (
+        verdict in output
+        and "waiting for the slowest" in output
+        and "    ShmVecEnv(env_fns" in output
+    )
+    assert ("workers=1" in output) == (env == "Counter")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["CartPoel-v1"], "CartPole"),
+        (["nowhere:Env"], "nowhere"),
+        (["--num-envs", "0"], "positive int"),
+        (["--fast"], "--fast"),
+        (["--json", "/no/such/folder/x"], "can't write"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, text):
+    result = bench(*arguments)
+    assert result.returncode == 2 and result.stderr.count("\n") == 1 and text in result.stderr

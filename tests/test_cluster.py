@@ -1,0 +1,162 @@
+"""On a real Ray with two nodes. `make test-cluster` runs these with loopback as the only network."""
+
+import functools
+import os
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+import ray
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+
+import shmvec
+from benchmarks.local_ray import add_node, local_cluster
+from shmvec.cluster import RayNodes
+from tests import envs
+from tests.faces.test_pool import assert_each_env_follows_its_own_trajectory
+from tests.helpers import assert_same, is_gone, run_python, script, start_python, wait_until
+
+TWO = RayNodes(2, resources={"simulator": 1})
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster() as cluster:
+        yield cluster
+
+
+def processes_of(env):
+    """Workers, their templates, and the actors above those."""
+    workers = [psutil.Process(worker["pid"]) for worker in env.stats()["workers"]]
+    return {process.pid for worker in workers for process in (worker, *worker.parents()[:2])}
+
+
+def test_with_no_cluster_it_says_how_to_connect():
+    code = "import shmvec; shmvec.make_vec('CartPole-v1', nodes=shmvec.cluster.RayNodes(1))"
+    assert 'ray.init(address="auto")' in run_python("-c", code).stderr
+
+
+@pytest.mark.parametrize("env_id", ["Hopper-v5", "minigrid:MiniGrid-Fetch-5x5-N2-v0"])
+def test_trajectories_equal_those_on_one_machine(cluster, env_id):
+    make = functools.partial(
+        shmvec.make_vec, env_id, 5, autoreset_mode="SameStep", max_episode_steps=9
+    )
+    with make(nodes=TWO) as env, make() as reference:
+        assert_same(env.reset(seed=0), reference.reset(seed=0))
+        for _ in range(30):
+            actions = reference.action_space.sample()
+            assert_same(env.step(actions), reference.step(actions))
+        options = {"reset_mask": np.arange(5) == 3}
+        assert_same(env.reset(options=options), reference.reset(options=options))
+
+
+def test_attributes_rendering_stats_and_close(cluster):
+    with shmvec.make_vec("CartPole-v1", 3, nodes=TWO, render_mode="rgb_array") as env:
+        env.reset(), env.set_attr("gravity", [1, 2, 3]), env.step([0] * 3)
+        assert env.get_attr("gravity") == (1, 2, 3) and env.render()[2].shape == (400, 600, 3)
+        with pytest.raises(AttributeError):
+            env.get_attr("gravty")
+        stats, pids = env.stats()["envs"], processes_of(env)
+        assert [(x["env"], x["steps"]) for x in stats] == [(0, 1), (1, 1), (2, 1)]
+        assert len({x["node"] for x in stats}) == 2
+    assert wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_the_pool_returns_the_first_that_are_ready(cluster, tmp_path):
+    factory = functools.partial(gymnasium.make, "CartPole-v1")
+    with shmvec.ShmEnvPool([factory] * 6, 2, nodes=TWO) as pool:
+        assert_each_env_follows_its_own_trajectory(pool, factory, 100)
+    stuck = envs.counters(fault=functools.partial(envs.wait_for, tmp_path / "never"))
+    with shmvec.ShmEnvPool(stuck, 1, nodes=TWO) as pool:
+        pool.async_reset()
+        seen = []
+        while seen.count(3) < 20:  # It shares its node with the stuck env.
+            seen += pool.recv()[4]["env_id"].tolist()
+            pool.send([0], seen[-1:])
+        assert seen.count(2) <= 1
+
+
+@pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])
+def test_errors_keep_their_env_and_stack_and_add_the_node(cluster, fault, tmp_path):
+    with shmvec.ShmVecEnv(
+        envs.counters(fault=fault, once=tmp_path / "once"), nodes=TWO, step_timeout=1
+    ) as env:
+        env.reset()
+        with pytest.raises((KeyError, shmvec.ShmVecError)) as caught:
+            env.step([0] * 4)
+        error = caught.value.__cause__ or caught.value
+        assert (
+            error.env_index == 2
+            and fault.__name__ in error.stack
+            and f"node {error.node}" in str(error)
+        )
+        env.reset()
+        assert env.step([0] * 4)[0][:, 1].tolist() == [1] * 4
+
+
+def test_a_worker_on_a_node_is_restarted(cluster, caplog):
+    with shmvec.ShmVecEnv(
+        envs.counters(fault=envs.segfault, at=2), nodes=TWO, on_failure="restart"
+    ) as env:
+        env.reset(), env.step([0] * 4)
+        assert env.step([0] * 4)[2].tolist() == [False, False, True, False]
+    assert "SIGSEGV" in caplog.text
+
+
+def test_a_request_that_cannot_be_met_says_what_is_missing(cluster):
+    with pytest.raises(shmvec.EnvTimeoutError, match=r"lacks 2 GPU \(0 free\)"):
+        shmvec.ShmVecEnv(envs.counters(), nodes=RayNodes(2, gpus=1), start_timeout=1)
+
+
+def test_a_lost_node_is_raised_and_reset_mends_it(cluster):
+    with shmvec.ShmVecEnv(envs.counters(), nodes=TWO) as env:
+        env.reset()
+        cluster.remove_node(cluster.list_all_nodes()[1], allow_graceful=False)
+        with pytest.raises(shmvec.WorkerDiedError, match=r"node .* was lost in step"):
+            while True:  # An actor outlives its node by a moment.
+                env.step([0] * 4)
+        add_node(cluster)
+        assert env.reset()[:, 0].tolist() == [0, 1, 2, 3]
+
+
+def test_sb3_trains_on_while_a_node_is_removed(cluster):
+    lost = []
+
+    class Saboteur(BaseCallback):
+        def _on_step(self):
+            lost.extend(info for info in self.locals["infos"] if "failure" in info)
+            if self.n_calls == 12:
+                cluster.remove_node(cluster.list_all_nodes()[1], allow_graceful=False)
+                assert wait_until(lambda: any(map(is_gone, before)))
+            return True
+
+    with shmvec.ShmVecEnv(envs.counters(), nodes=TWO, on_failure="restart") as env:
+        before = processes_of(env)
+        env.set_attr("gain", 3)
+        assert (
+            PPO("MlpPolicy", env, n_steps=32, n_epochs=1).learn(128, Saboteur()).num_timesteps
+            == 128
+        )
+        assert env.get_attr("gain") == [3] * 4
+    add_node(cluster)
+    assert [(x["TimeLimit.truncated"], x["terminal_observation"][1]) for x in lost] == [
+        (True, 2)
+    ] * 2
+    assert wait_until(lambda: all(map(is_gone, before)))
+
+
+def test_the_trainers_death_leaves_no_actor_and_no_worker(cluster, tmp_path):
+    code = f"""
+        import psutil, ray, shmvec
+        ray.init("{ray.get_runtime_context().gcs_address}", logging_level="ERROR")
+        env = shmvec.make_vec("CartPole-v1", 2, nodes=shmvec.cluster.RayNodes(2))
+        workers = [psutil.Process(worker["pid"]) for worker in env.stats()["workers"]]
+        print(*(x.pid for worker in workers for x in (worker, *worker.parents()[:2])))
+        input()
+    """
+    with start_python(script(tmp_path, code), env=dict(os.environ)) as trainer:
+        pids = [int(pid) for pid in trainer.stdout.readline().split()]
+        trainer.kill()
+    assert len(pids) == 6 and wait_until(lambda: all(map(is_gone, pids)), 60)

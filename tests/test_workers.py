@@ -1,0 +1,217 @@
+"""How envs are placed in workers, and what a worker inherits."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+
+import shmvec
+from shmvec._transport.system import usable_cores
+from tests import envs
+from tests.helpers import run_python, script
+
+CARTPOLE = functools.partial(gymnasium.make, "CartPole-v1")
+
+
+def blocks(fns, **options):
+    with shmvec.ShmVectorEnv(fns, **options) as env:
+        env.reset()
+        env.step(env.action_space.sample())
+        return [worker["envs"] for worker in env.stats()["workers"]]
+
+
+def test_workers_split_envs_as_evenly_as_they_can():
+    assert blocks([CARTPOLE] * 5, workers=3) == [[0, 1], [2, 3], [4]]
+    assert (
+        blocks([CARTPOLE] * 2, workers=9) == blocks([CARTPOLE] * 2, workers="per_env") == [[0], [1]]
+    )
+    assert len(blocks(envs.counters(9), workers="cores")) == min(usable_cores(), 9)
+
+
+def test_auto_packs_only_what_is_known_to_be_safe(tmp_path):
+    class Custom(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(CARTPOLE())
+            with open(tmp_path / "builds", "a") as builds:
+                builds.write("x")
+
+    class Declared(envs.Counter):
+        metadata = {"shmvec_packable": True}
+
+    assert len(blocks([CARTPOLE] * 6)) == len(blocks([Declared] * 6)) == min(usable_cores(), 6)
+    assert len(blocks([Custom] * 5)) == 5
+    assert [2] in blocks([CARTPOLE] * 2 + [Custom] + [CARTPOLE] * 5)
+    assert (tmp_path / "builds").read_text() == "x" * 6
+
+
+@pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
+def test_a_worker_sees_the_trainer_as_it_is_at_construction(tmp_path, monkeypatch, context):
+    blocks(
+        [CARTPOLE], context=context
+    )  # The template, or the fork server, is older than these changes.
+    (tmp_path / "late_module.py").write_text("from tests.envs import Counter as Late")
+    monkeypatch.syspath_prepend(tmp_path), monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LATE", "yes"), monkeypatch.setattr(sys, "argv", ["train", "--late"])
+    spec = gymnasium.envs.registration.EnvSpec("Late-v0", "late_module:Late", kwargs={"index": 8})
+    monkeypatch.setitem(gymnasium.registry, "Late-v0", spec)
+
+    def look(env):
+        return env.index, os.getcwd(), os.environ["LATE"], sys.argv, np.random.random()
+
+    with shmvec.ShmVectorEnv([lambda: gymnasium.make("Late-v0")] * 2, context=context) as env:
+        first, second = env.call("run", look)
+    assert first[:4] == (8, str(tmp_path), "yes", ["train", "--late"]) and first[4] != second[4]
+
+
+@pytest.mark.parametrize(
+    ("context", "wanted"), [(None, None), ("fork", None), ("spawn", None), (None, 2)]
+)
+def test_threads_are_capped_unless_the_user_set_them(monkeypatch, context, wanted):
+    for name in [name for name in os.environ if name.endswith("_THREADS")]:
+        monkeypatch.delenv(name)
+    if wanted:
+        monkeypatch.setenv("OMP_NUM_THREADS", str(wanted))
+
+    def threads(env):
+        import threadpoolctl
+
+        return os.environ["OMP_NUM_THREADS"], {
+            x["num_threads"] for x in threadpoolctl.threadpool_info()
+        }
+
+    with shmvec.ShmVectorEnv([envs.Counter], context=context) as env:
+        assert env.call("run", threads) == ((str(wanted or 1), {min(wanted or 1, usable_cores())}),)
+
+
+def test_an_unguarded_script_runs_once_and_loads_no_more_than_it_needs(tmp_path):
+    code = """
+        import dataclasses, sys, gymnasium, shmvec
+        from tests import envs
+        print("top", {"torch", "numba", "ray", "pettingzoo"} & sys.modules.keys())
+
+        @dataclasses.dataclass
+        class Note:
+            def scale(self):
+                return SCALE
+
+        class Unused(envs.Counter):
+            def __init_subclass__(cls): ...
+
+        gymnasium.register("Broken-v0", "no_such_module:Env")
+        SCALE = 1
+        with shmvec.ShmVecEnv([envs.Counter] * 2) as env:
+            from stable_baselines3.common.monitor import Monitor
+            env.env_is_wrapped(Monitor)
+            note, loaded = env.env_method("run", lambda env: (Note(), "torch" in sys.modules))[0]
+        SCALE = 2
+        print(type(note) is Note, note.scale(), loaded)
+    """
+    assert run_python(script(tmp_path, code)).stdout == "top set()\nTrue 2 False\n"
+
+
+def test_idle_workers_use_no_cpu():
+    with shmvec.make_vec("CartPole-v1", 4) as env:
+        env.reset()
+        for _ in range(100):
+            env.step(env.action_space.sample())
+        workers = [psutil.Process(process.pid) for process in env.processes]
+        time.sleep(0.2)
+        before = [worker.num_ctx_switches() for worker in workers]
+        time.sleep(0.5)
+        assert [worker.num_ctx_switches() for worker in workers] == before
+        assert {worker.status() for worker in workers} == {psutil.STATUS_SLEEPING}
+
+
+@pytest.mark.parametrize(
+    ("fns", "options", "message"),
+    [
+        ([CARTPOLE], {"step_timeot": 1}, "Did you mean 'step_timeout'"),
+        ([CARTPOLE], {"workers": 0}, "workers must be"),
+        ([CARTPOLE], {"step_timeout": float("nan")}, "step_timeout must be"),
+        ([CARTPOLE], {"on_failure": "retry"}, "on_failure must be"),
+        ([CARTPOLE], {"failure_dir": "/dev/null/x"}, "can't be written to"),
+        ([CARTPOLE], {"context": "frok"}, "frok"),
+        ([], {}, "empty"),
+        (CARTPOLE, {}, "list of functions"),
+        ([envs.Counter()], {}, "env 0: expected a function"),
+        ([dict], {}, "returned a dict, not a gymnasium.Env"),
+    ],
+)
+def test_bad_arguments_say_what_is_wrong(fns, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        shmvec.ShmVectorEnv(fns, **options)
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "extra"),
+    [
+        ("stable_baselines3", "ShmVecEnv", "sb3"),
+        ("numba", "compiled", "numba"),
+        ("ray", "cluster", "ray"),
+        ("pettingzoo", "multiagent", "pettingzoo"),
+    ],
+)
+def test_a_missing_extra_says_what_to_install(package, name, extra):
+    result = run_python(
+        "-c", f"import sys; sys.modules['{package}'] = None; from shmvec import {name}"
+    )
+    assert f"with its [{extra}] extra" in result.stderr
+
+
+def test_windows_is_pointed_to_wsl():
+    assert "WSL" in run_python("-c", "import sys; sys.platform = 'win32'; import shmvec").stderr
+
+
+USE = """
+import shmvec
+from tests import envs
+with shmvec.ShmVectorEnv([envs.Image] * {count}, workers={workers!r}) as env:
+    env.reset()
+    print(env.step([0] * {count})[0].min(), len(env.processes))
+"""
+
+
+def can_mount():
+    return (
+        shutil.which("unshare")
+        and not subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode
+    )
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs a private mount namespace")
+@pytest.mark.parametrize(
+    ("mount", "expected"),
+    [("size=1m", "1 2"), ("size=4k", "raise --shm-size"), ("ro", "writable /dev/shm")],
+)
+def test_a_small_dev_shm_works_or_says_what_to_change(mount, expected):
+    under = [
+        "unshare",
+        "-m",
+        "sh",
+        "-c",
+        f'mount -t tmpfs -o {mount} tmpfs /dev/shm && exec "$@"',
+        "sh",
+    ]
+    result = run_python("-c", USE.format(count=64, workers=2), under=under)
+    assert expected in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("limit", [40, 41, 42, 43])
+def test_a_low_descriptor_limit_says_what_to_change(limit):
+    under = ["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh"]
+    assert (
+        "ulimit -n" in run_python("-c", USE.format(count=32, workers="per_env"), under=under).stderr
+    )
+
+
+def test_one_cpu_gets_one_worker():
+    under = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    code = USE.format(count=4, workers="cores")
+    assert run_python("-c", code, under=under, env={"SHMVEC_PORTABLE": "0"}).stdout == "1 1\n"
