@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import gymnasium
 import numpy as np
 
 from shmvec._engine import Engine, calls
@@ -23,7 +24,8 @@ def spread_seed(seed: Seed, count: int) -> list[int | None]:
         return [int(seed) + i for i in range(count)]
     if len(seed) != count:
         raise ValueError(
-            f"If seeds are passed as a list the length must match num_envs={count} but got length={len(seed)}."
+            f"If seeds are passed as a list the length must match num_envs={count} but "
+            f"got length={len(seed)}."
         )
     return [int(each) if isinstance(each, numbers.Integral) else each for each in seed]
 
@@ -42,9 +44,15 @@ def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[lis
         raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
     if not mask.any():
         raise ValueError(
-            f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}"
+            f"{name} must contain a boolean array with at least one True value, got "
+            f"reset_mask={mask}"
         )
     return np.flatnonzero(mask).tolist(), rest
+
+
+def flag_space(count: int) -> gymnasium.Space[Any]:
+    dtype: Any = np.bool_
+    return gymnasium.spaces.Box(0, 1, (count,), dtype)
 
 
 class Closing:

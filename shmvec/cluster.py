@@ -66,7 +66,8 @@ class _Actor:
         self._node = Node()
 
     def where(self) -> str:
-        return f"{ray.get_runtime_context().get_node_id()[:8]} at {ray.util.get_node_ip_address()}"
+        address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        return f"{ray.get_runtime_context().get_node_id()[:8]} at {address}"
 
     def serve(self, message: bytes) -> bytes:
         return self._node.serve(message)

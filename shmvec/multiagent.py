@@ -13,7 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
+from shmvec._conventions import Attributes, Closing, Seed, flag_space, split_reset_mask, spread_seed
 from shmvec._engine import DONE, TRUNCATED, Batch, Engine, Layout, merge_infos
 from shmvec.errors import SpaceMismatchError, _missing_extra
 
@@ -33,8 +33,8 @@ _COLUMNS = ("reward", "terminated", "truncated", "acting")
 class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
     """Row `i * len(possible_agents) + j` is agent `j` of env `i`, and `num_envs` counts rows.
 
-    `info["agent_mask"]` is true for the rows whose next action counts. An env is reset when its last
-    agent is done. Errors, calls and `stats()` count envs, not rows.
+    `info["agent_mask"]` is true for the rows whose next action counts. An env is reset when its
+    last agent is done. Errors, calls and `stats()` count envs, not rows.
     """
 
     def __init__(
@@ -48,7 +48,13 @@ class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
     ) -> None:
         mode = AutoresetMode(autoreset_mode)
         factories = [functools.partial(_AsOneEnv, fn) if callable(fn) else fn for fn in env_fns]
-        self._engine = Engine(factories, {**options, "copy": copy}, mode, start_method=start_method)
+        self._engine = Engine(
+            factories,
+            {**options, "copy": copy},
+            mode,
+            start_method=start_method,
+            partial_resets=True,
+        )
         first: Any = self._engine.facts[0]
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.possible_agents: list[Any] = self.metadata.pop("shmvec_agents")
@@ -73,9 +79,7 @@ class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
             raise ValueError("reset_mask must select all the agents of an env, or none")
         self._engine.send_reset({env: {"seed": seeds[env], "options": options} for env in envs})
         batch = self._engine.collect()
-        infos = [
-            x for env, mark in batch.marked() for x in self._by_row(env, batch.info(env, mark))
-        ]
+        infos = [x for env in batch.rows() for x in self._by_row(env, batch.info(env))]
         return self._observations(batch), self._batched(infos, batch.obs["acting"])
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -90,7 +94,7 @@ class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         batch = self._engine.collect()
         columns = {name: batch.obs[name].copy() for name in _COLUMNS}
         infos = []
-        for env, mark in enumerate(batch.marks.tolist()):
+        for env, mark in enumerate(batch.marks):
             infos += self._read_env(batch, env, mark, columns)
         rewards, terminated, truncated = (columns[name].reshape(-1) for name in _COLUMNS[:3])
         return (
@@ -104,8 +108,8 @@ class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
     def _read_env(self, batch: Batch, env: int, mark: int, columns: dict[str, Any]) -> list[Any]:
         """Put the env's ending into `columns`, and return its infos by row."""
         rewards, terminated, truncated, acting = (columns[name][env] for name in _COLUMNS)
-        infos = self._by_row(env, batch.info(env, mark))
-        final = batch.final_observation(env, mark) if self._same_step and mark & DONE else None
+        infos = self._by_row(env, batch.info(env))
+        final = batch.final_observation(env) if self._same_step and mark & DONE else None
         if final is not None:
             rewards[:], terminated[:], truncated[:] = (final[name] for name in _COLUMNS[:3])
         if mark & TRUNCATED:  # Only a restart does this. What is there is the last step's.
@@ -118,7 +122,7 @@ class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
             row = env * self._width + j
             last = final["agents"][j] if final else self._one(batch.obs["agents"][j], env)
             by_row[row] = {"final_obs": last, "final_info": by_row.get(row, {})}
-        return [*by_row.items(), *self._by_row(env, batch.reset_info(env, mark))]
+        return [*by_row.items(), *self._by_row(env, batch.reset_info(env))]
 
     def _one(self, agent: Any, env: int) -> Any:
         leaves = (leaf[env] for leaf in self._observation.split(agent, "observation"))
@@ -159,17 +163,15 @@ class _AsOneEnv(gymnasium.Env[Any, Any]):
         self._env = env = factory()
         if hasattr(env, "agent_iter") or not getattr(env, "possible_agents", None):
             raise TypeError(
-                f"expected a PettingZoo parallel env with possible_agents, found {type(env).__name__}. "
+                "expected a PettingZoo parallel env with possible_agents, found "
+                f"{type(env).__name__}. "
                 "Use its module's parallel_env(), or pettingzoo.utils.aec_to_parallel."
             )
         self._agents = agents = list(env.possible_agents)
         observations = _agents_spaces(env.observation_space, agents, "observation")
-        flags = spaces.Box(0, 1, (len(agents),), np.bool_)
-        self.observation_space = spaces.Dict(
-            agents=observations,
-            reward=spaces.Box(-np.inf, np.inf, (len(agents),), np.float64),
-            **dict.fromkeys(_COLUMNS[1:], flags),
-        )
+        parts: dict[str, Any] = dict.fromkeys(_COLUMNS, flag_space(len(agents)))
+        parts["reward"] = spaces.Box(-np.inf, np.inf, (len(agents),), np.float64)
+        self.observation_space = spaces.Dict({"agents": observations, **parts})
         self.action_space = _agents_spaces(env.action_space, agents, "action")
         layout = Layout.of(observations[0])
         self._absent = layout.join([x.dtype and np.zeros(x.shape, x.dtype) for x in layout.leaves])
@@ -232,12 +234,15 @@ class _AsOneEnv(gymnasium.Env[Any, Any]):
         self._env.close()
 
 
-def _agents_spaces(space_of: Callable[[Any], Any], agents: list[Any], name: str) -> spaces.Tuple:
+def _agents_spaces(space_of: Callable[[Any], Any], agents: list[Any], name: str) -> Any:
     first, *others = each = [space_of(agent) for agent in agents]
     for agent, own in zip(agents[1:], others, strict=True):
         # A shared policy samples from one action space, so those must be equal outright.
         if Layout.of(own) != Layout.of(first) or (name == "action" and own != first):
-            hint = f"Pad them to one space (SuperSuit does), or use one vector env for each kind of agent."
+            hint = (
+                "Pad them to one space (SuperSuit does), or use one vector env for each kind "
+                "of agent."
+            )
             message = f"agents can't share a batch: the {name} space of {agent!r} is {own}, "
             message += f"but {agents[0]!r} has {first}. {hint}"
             raise SpaceMismatchError(

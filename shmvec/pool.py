@@ -58,12 +58,14 @@ class ShmEnvPool(Attributes, Closing):
                 f"batch_size must be an int from 1 to {self.num_envs}, not {batch_size!r}"
             )
         # As in EnvPool, `observation_space` and `action_space` are those of one env.
-        self.observation_space = self.single_observation_space = first.observation_space
-        self.action_space = self.single_action_space = first.action_space
+        self.observation_space: gymnasium.Space[Any] = first.observation_space
+        self.action_space: gymnasium.Space[Any] = first.action_space
+        self.single_observation_space: gymnasium.Space[Any] = first.observation_space
+        self.single_action_space: gymnasium.Space[Any] = first.action_space
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
         self._in_flight: set[int] = set()
-        self._started = False
+        self._started: bool = False
 
     def async_reset(
         self,
@@ -75,8 +77,8 @@ class ShmEnvPool(Attributes, Closing):
     ) -> None:
         """Start resetting all envs, which drops what is in flight, or the idle ones in `env_id`.
 
-        An int seed gives env `i` the seed `seed + i`. A list of seeds or of options has one item for
-        each env that is reset. With `keep_options`, automatic resets get the same options.
+        An int seed gives env `i` the seed `seed + i`. A list of seeds or of options has one item
+        for each env that is reset. With `keep_options`, automatic resets get the same options.
         """
         envs = list(range(self.num_envs)) if env_id is None else self._idle_envs(env_id)
         if isinstance(seed, numbers.Integral):
@@ -101,7 +103,8 @@ class ShmEnvPool(Attributes, Closing):
     def recv(self, timeout: float | None = None) -> _Result:
         """Return (obs, rewards, terminated, truncated, info) of the envs that have waited longest.
 
-        `info["env_id"]` says which they are. A `TimeoutError` after `timeout` seconds loses nothing.
+        `info["env_id"]` says which they are. A `TimeoutError` after `timeout` seconds loses
+        nothing.
         """
         self._engine.check_usable()
         if len(self._in_flight) < self.batch_size:
@@ -119,7 +122,7 @@ class ShmEnvPool(Attributes, Closing):
         self._in_flight.difference_update(batch.envs)
         info = batch_infos(batch, same_step=self._same_step)
         info["env_id"] = np.array(batch.envs, np.int32)
-        return batch.obs, batch.rewards, batch.terminated(), batch.truncated(), info
+        return batch.obs, batch.rewards, *batch.flags(), info
 
     def reset(
         self, seed: Seed = None, options: Any = None, **keywords: Any

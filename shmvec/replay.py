@@ -75,12 +75,13 @@ class _Player:
             action = array[0] if shape is None else array.reshape(shape).copy()
         return lambda: env.step(action)[:2]
 
-    def _restore_generators(self, own: Any, shared: tuple[Any, ...], python: Any) -> None:
+    def _restore_generators(self, own: Any, shared: Any, python: Any) -> None:
         if own is not None:
             bits = getattr(np.random, own["bit_generator"])()
             bits.state = own
             self._env.unwrapped.np_random = np.random.Generator(bits)
-        np.random.set_state((shared[0], np.frombuffer(shared[1], np.uint32), *shared[2:]))
+        state: Any = shared[0], np.frombuffer(shared[1], np.uint32), *shared[2:]
+        np.random.set_state(state)
         random.setstate(python)
 
     def _compare(self, result: Any, recorded: int) -> None:
@@ -116,11 +117,13 @@ def _main() -> int:
     print("Recorded failure:", replay.failure.partition("\n")[0], flush=True)
     if replay.python != sysconfig.get_python_version():
         print(
-            f"It was recorded on Python {replay.python}; a factory from a script needs that version."
+            f"It was recorded on Python {replay.python}; a factory from a script needs "
+            "that version."
         )
     if not replay.complete:
         print(
-            "The episode outgrew the tape, or had an action that can't be stored: only its start is here."
+            "The episode outgrew the tape, or had an action that can't be stored: only "
+            "its start is here."
         )
     faulthandler.enable()
     player = _Player(replay, arguments.pdb)

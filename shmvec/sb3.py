@@ -15,7 +15,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import DONE, TRUNCATED, Engine, calls
+from shmvec._engine import DONE, ENDED, TRUNCATED, Engine, calls
 from shmvec.errors import ShmVecError, _missing_extra
 
 try:
@@ -85,7 +85,7 @@ class ShmVecEnv(_Base):
         self._reset_seeds()
         self._reset_options()
         batch = self._engine.collect()
-        self.reset_infos = [batch.info(env, mark) for env, mark in enumerate(batch.marks.tolist())]
+        self.reset_infos = [batch.info(env) for env in batch.envs]
         return batch.obs
 
     def step_async(self, actions: Any) -> None:
@@ -102,14 +102,22 @@ class ShmVecEnv(_Base):
             raise ShmVecError("step_wait() was called with no step_async() before it")
         self.waiting = False
         batch = self._engine.collect()
-        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in batch.envs]
-        for env, mark in batch.marked():
-            info = infos[env] = batch.info(env, mark)
-            info["TimeLimit.truncated"] = mark & DONE == TRUNCATED
-            if mark & DONE:
-                info["terminal_observation"] = batch.final_observation(env, mark)
-                self.reset_infos[env] = batch.reset_info(env, mark)
-        return batch.obs, batch.rewards, batch.done(), infos
+        marks = batch.marks
+        if marks[0] and (infos := batch.all_infos()):
+            for info in infos:
+                info["TimeLimit.truncated"] = False
+            rows = batch.rows(ENDED)
+        else:
+            infos, rows = [{"TimeLimit.truncated": False} for _ in marks], batch.rows()
+        dones = np.zeros(len(marks), bool)
+        for env in rows:
+            info = infos[env] = batch.info(env)
+            info["TimeLimit.truncated"] = marks[env] & DONE == TRUNCATED
+            if marks[env] & DONE:
+                dones[env] = True
+                info["terminal_observation"] = batch.final_observation(env)
+                self.reset_infos[env] = batch.reset_info(env)
+        return batch.obs, batch.rewards, dones, infos
 
     def close(self) -> None:
         self.waiting = False
@@ -159,7 +167,9 @@ class ShmVecEnv(_Base):
 
     @property
     def processes(self) -> list[Any]:  # type: ignore[override]
-        """The workers, each with `pid`, `is_alive()`, `exitcode`, `join()`, `terminate()` and `kill()`."""
+        """The workers, each with `pid`, `is_alive()`, `exitcode`, `join()`, `terminate()` and
+        `kill()`.
+        """
         return self._engine.processes
 
     def __enter__(self) -> Self:
@@ -186,7 +196,8 @@ def _wrapper_is_being_built() -> bool:
 
 
 def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
-    """Let SB3 train on a multi-agent or compiled env that was made with `autoreset_mode="SameStep"`.
+    """Let SB3 train on a multi-agent or compiled env that was made with
+    `autoreset_mode="SameStep"`.
 
     Finished episodes get Monitor's `info["episode"]`. The result owns `env`.
     """
@@ -260,7 +271,9 @@ class _Adapter(VecEnv):
         )
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _Indices = None) -> list[bool]:
-        """Says yes to Monitor, whose work this does, so that `evaluate_policy` counts true episodes."""
+        """Says yes to Monitor, whose work this does, so that `evaluate_policy` counts true
+        episodes.
+        """
         return [wrapper_class.__name__ == "Monitor"] * len(_chosen(indices, self.num_envs))
 
 

@@ -42,7 +42,8 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
     """A drop-in for `AsyncVectorEnv`. The keyword options are described in docs/options.md.
 
     `shared_memory` and `daemon` are accepted and change nothing: every space works, and envs may
-    start children. `context` is a multiprocessing start method, or None to fork from a clean template.
+    start children. `context` is a multiprocessing start method, or None to fork from a clean
+    template.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
                 self.autoreset_mode,
                 start_method=context,
                 max_concurrency=max_concurrency,
+                partial_resets=True,
             )
         except SpaceMismatchError as error:
             raise _UnequalSpacesError(str(error), **vars(error)) from None
@@ -153,7 +155,7 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
     def _step_result(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         batch = self._engine.collect()
         infos = batch_infos(batch, same_step=self._same_step)
-        return batch.obs, batch.rewards, batch.terminated(), batch.truncated(), infos
+        return batch.obs, batch.rewards, *batch.flags(), infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         self._expect_idle("call")
@@ -191,7 +193,10 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         pending, self._state = self._state, _IDLE
         self._engine.close(0 if terminate else None)
         if pending is not _IDLE:
-            message = f"Calling `close` while waiting for a pending call to `{pending.value}` to complete."
+            message = (
+                f"Calling `close` while waiting for a pending call to `{pending.value}` to "
+                "complete."
+            )
             warnings.warn(message, stacklevel=3)
 
     def _expect_idle(self, method: str) -> None:
@@ -204,7 +209,9 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         self._timed_out = _IDLE
 
     def _wait(self, state: AsyncState, timeout: float | None) -> None:
-        """After a timeout the caller may wait again, or make a new call, which drops the old result."""
+        """After a timeout the caller may wait again, or make a new call, which drops the old
+        result.
+        """
         if self._state is not state and self._timed_out is not state:
             self._engine.check_usable()
             name = state.value
@@ -228,7 +235,8 @@ def _check_arguments(worker: Any, mode: Any, max_concurrency: Any) -> None:
             raise TypeError(f"Expected both elements of observation_mode to be Spaces, got {mode}")
     elif mode not in ("same", "different"):
         raise ValueError(
-            f"Invalid `observation_mode`, expected 'same', 'different' or (batched, single), got {mode!r}"
+            "Invalid `observation_mode`, expected 'same', 'different' or (batched, "
+            f"single), got {mode!r}"
         )
     whole = isinstance(max_concurrency, numbers.Integral)
     if max_concurrency is not None and not (whole and max_concurrency > 0):
@@ -247,8 +255,8 @@ def make_vec(
 ) -> ShmVectorEnv:
     """Like `gymnasium.make_vec(..., vectorization_mode="async")`.
 
-    shmvec's options and `autoreset_mode` may be given directly or in `vector_kwargs`. Other keywords
-    go to the env.
+    shmvec's options and `autoreset_mode` may be given directly or in `vector_kwargs`. Other
+    keywords go to the env.
     """
     if getattr(vectorization_mode, "value", vectorization_mode) not in (None, "async"):
         raise ValueError(

@@ -18,7 +18,8 @@ from gymnasium import spaces
 class Counter(gymnasium.Env):
     """Observes (its index, steps in this episode, a draw made at reset), in an array it reuses.
 
-    `fault` runs at the `at`-th call of `phase`. With `once`, a file, only the first instance does it.
+    `fault` runs at the `at`-th call of `phase`. With `once`, a file, only the first instance does
+    it.
     """
 
     observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
@@ -227,7 +228,7 @@ class Unseedable(Counter):
 
 
 class Solo:
-    """A Gymnasium env as a parallel env with one agent, so that the same faults reach every face."""
+    """A Gymnasium env as a parallel env with one agent, so the same faults reach every face."""
 
     possible_agents = ["solo"]
     metadata = {}

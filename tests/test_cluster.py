@@ -1,4 +1,4 @@
-"""On a real Ray with two nodes. `make test-cluster` runs these with loopback as the only network."""
+"""On a real Ray with two nodes. `make test-cluster` runs these in a loopback-only network."""
 
 import functools
 import os

@@ -12,50 +12,58 @@ from shmvec._transport.layout import Array
 from shmvec._transport.ring import DONE, HAS_INFO, HAS_RESET_INFO, TERMINATED, TRUNCATED, Lane
 
 _INFO, _RESET_INFO = int(Lane.INFO), int(Lane.RESET_INFO)
-_ALL_MARKS = np.arange(256)
-_IS_TERMINATED, _IS_TRUNCATED, _IS_DONE = (
-    _ALL_MARKS & x != 0 for x in (TERMINATED, TRUNCATED, DONE)
-)
+
+
+def _selector(bits: int) -> bytes:
+    return bytes(mark & bits != 0 for mark in range(256))
+
+
+ANY, ENDED, WITH_INFO = _selector(255), _selector(DONE), _selector(HAS_INFO)
 
 
 class Batch:
-    """Its arrays are the caller's. Its infos must be read before these envs get another request."""
+    """Its arrays are the caller's. Its infos must be read before these envs get another request.
+
+    Marks are bytes, and searched as bytes, because most are zero and numpy is slow on so little.
+    """
 
     __slots__ = ("envs", "marks", "obs", "results", "rewards")
 
     def __init__(
-        self, results: Results, envs: Sequence[int], obs: Any, rewards: Array, marks: Array
+        self, results: Results, envs: Sequence[int], obs: Any, rewards: Array, marks: bytes
     ) -> None:
-        self.results, self.envs, self.obs, self.rewards, self.marks = (
-            results,
-            envs,
-            obs,
-            rewards,
-            marks,
-        )
+        self.results, self.envs, self.marks = results, envs, marks
+        self.obs, self.rewards = obs, rewards
 
-    def terminated(self) -> Array:
-        return _IS_TERMINATED.take(self.marks)
+    def rows(self, selector: bytes = ANY) -> list[int]:
+        """The rows whose marks the selector picks."""
+        find, rows, row = self.marks.translate(selector).find, [], -1
+        while (row := find(1, row + 1)) >= 0:
+            rows.append(row)
+        return rows
 
-    def truncated(self) -> Array:
-        return _IS_TRUNCATED.take(self.marks)
+    def flags(self) -> tuple[Array, Array]:
+        """Terminated and truncated."""
+        marks = self.marks
+        terminated, truncated = np.zeros(len(marks), bool), np.zeros(len(marks), bool)
+        for row in self.rows(ENDED):
+            terminated[row], truncated[row] = marks[row] & TERMINATED, marks[row] & TRUNCATED
+        return terminated, truncated
 
-    def done(self) -> Array:
-        return _IS_DONE.take(self.marks)
+    def info(self, row: int) -> Any:
+        has_one = self.marks[row] & HAS_INFO
+        return self.results.records.read(_INFO, self.envs[row]) if has_one else {}
 
-    def marked(self) -> list[tuple[int, int]]:
-        """(row, mark) for the rows that have an info or ended an episode."""
-        marks = self.marks.tobytes()
-        return [(row, marks[row]) for row in self.marks.nonzero()[0].tolist()]
-
-    def info(self, row: int, mark: int) -> Any:
-        return self.results.records.read(_INFO, self.envs[row]) if mark & HAS_INFO else {}
-
-    def reset_info(self, row: int, mark: int) -> Any:
-        """Of the reset that followed within the same step."""
+    def all_infos(self) -> list[Any] | None:
+        """The infos of a lock-step batch, if every env has one and there is a quick way to them."""
         return (
-            self.results.records.read(_RESET_INFO, self.envs[row]) if mark & HAS_RESET_INFO else {}
+            None if 0 in self.marks.translate(WITH_INFO) else self.results.records.read_all(_INFO)
         )
 
-    def final_observation(self, row: int, mark: int) -> Any:
-        return self.results.final_observation(self.envs[row], mark)
+    def reset_info(self, row: int) -> Any:
+        """Of the reset that followed within the same step."""
+        has_one = self.marks[row] & HAS_RESET_INFO
+        return self.results.records.read(_RESET_INFO, self.envs[row]) if has_one else {}
+
+    def final_observation(self, row: int) -> Any:
+        return self.results.final_observation(self.envs[row], self.marks[row])

@@ -1,45 +1,39 @@
-"""Gymnasium's batched infos, built from the shared records a column at a time where that is possible."""
+"""Gymnasium's batched infos, built from the shared records a column at a time where that is
+possible.
+"""
 
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from shmvec._engine.batch import Batch
+from shmvec._engine.batch import ENDED, WITH_INFO, Batch
 from shmvec._transport.layout import Array
 from shmvec._transport.records import Form
-from shmvec._transport.ring import DONE, HAS_INFO, Lane
+from shmvec._transport.ring import DONE, Lane
 
 _INFO = int(Lane.INFO)
 
 
 def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
-    marks = batch.marks.tobytes()
-    if not marks.translate(None, _NO_INFO_NOR_END if same_step else _NO_INFO):
-        return {}
-    if not same_step or not marks.translate(None, _NO_END):
-        infos = _from_columns(batch)
-        if infos is not None:
+    if not (same_step and 1 in batch.marks.translate(ENDED)):
+        with_info = batch.marks.translate(WITH_INFO)
+        if 1 not in with_info:
+            return {}
+        if (infos := _from_columns(batch, with_info)) is not None:
             return infos
     rows = []
-    for row, mark in batch.marked():
-        info = batch.info(row, mark)
-        if same_step and mark & DONE:
-            rows.append(
-                (row, {"final_obs": batch.final_observation(row, mark), "final_info": info})
-            )
-            info = batch.reset_info(row, mark)
+    for row in batch.rows():
+        info = batch.info(row)
+        if same_step and batch.marks[row] & DONE:
+            rows.append((row, {"final_obs": batch.final_observation(row), "final_info": info}))
+            info = batch.reset_info(row)
         rows.append((row, info))
-    return merge_infos(rows, len(marks))
-
-
-_NO_INFO, _NO_END, _NO_INFO_NOR_END = (
-    bytes(mark for mark in range(256) if not mark & bits)
-    for bits in (HAS_INFO, DONE, HAS_INFO | DONE)
-)
+    return merge_infos(rows, len(batch.marks))
 
 
 def merge_infos(rows: list[tuple[int, dict[str, Any]]], size: int) -> dict[str, Any]:
@@ -52,10 +46,12 @@ def merge_infos(rows: list[tuple[int, dict[str, Any]]], size: int) -> dict[str, 
     return infos
 
 
-def _from_columns(batch: Batch) -> dict[str, Any] | None:
+def _from_columns(batch: Batch, with_info: bytes) -> dict[str, Any] | None:
     ring, schemas, size = batch.results.ring, batch.results.records.schemas, len(batch.marks)
     envs: Any = slice(None) if type(batch.envs) is range else batch.envs
-    ids = (ring.schema_ids[_INFO][envs] * (batch.marks & HAS_INFO != 0)).tolist()
+    ids = ring.schema_ids[_INFO][envs].tolist()
+    if 0 in with_info:
+        ids = list(map(operator.mul, ids, with_info))
     infos: dict[str, Any] = {}
     for schema_id in dict.fromkeys(ids):
         if not schema_id:

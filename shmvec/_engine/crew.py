@@ -37,7 +37,9 @@ class Plan:
 
 
 class Crew(abc.ABC):
-    """Jobs go in, and their results appear in `results`. A failure is survived, or raised by a wait."""
+    """Jobs go in, and their results appear in `results`. A failure is survived, or raised by a
+    wait.
+    """
 
     results: Results
 
@@ -64,7 +66,8 @@ class Crew(abc.ABC):
         self.recovery.attach(self.results)
 
     @abc.abstractmethod
-    def submit(self, job: Job) -> None: ...
+    def submit(self, job: Job) -> None:
+        """A job that isn't pooled needs an idle crew."""
 
     @abc.abstractmethod
     def wait_all(self, deadline: float | None = None) -> bool:
@@ -97,22 +100,22 @@ class Crew(abc.ABC):
         finally:
             os.close(self._ring_fd)
 
-    def _survives(self, job: Job, error: ShmVecError) -> bool:
-        """Decide on a restart, count it and log it. A bug in shapes or pickling would only recur."""
+    def survives(self, job: Job, error: ShmVecError) -> bool:
+        """Decide on a restart, count it and log it. Bad shapes or pickles would only recur."""
         if not self.restarts or job.phase is Phase.START:
             return False
         if not isinstance(error, EnvError | WorkerDiedError | EnvTimeoutError):
             return False
-        history = self.plan.histories[self._culprit(error)]
+        history = self.plan.histories[self.culprit(error)]
         if not history.may_restart(error, self.plan.options.max_restarts):
             return False
         LOG.warning("restarting after a failure: %s", error)
         return True
 
-    def _culprit(self, error: ShmVecError) -> int:
+    def culprit(self, error: ShmVecError) -> int:
         return (error.env_index or 0) - self.plan.first_env
 
-    def _finish(self, job: Job, envs: range | list[int]) -> None:
+    def finish(self, job: Job, envs: range | list[int]) -> None:
         self.recovery.note(job, envs)
         if job.pooled:
             self.ready.extend(envs)

@@ -8,24 +8,20 @@ It checks what goes in, owns the state (open, broken, closed), and leaves the re
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import numbers
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import slots
 from shmvec._engine.batch import Batch
-from shmvec._engine.columns import record_dtype
 from shmvec._engine.crew import Crew, Plan
 from shmvec._engine.job import Job
 from shmvec._engine.launch import needs_sb3, without_mpi
@@ -62,6 +58,7 @@ class Engine:
         *,
         start_method: str | None = None,
         max_concurrency: int | None = None,
+        partial_resets: bool = False,
         convert: str | None = None,
     ) -> None:
         self.options = parsed = _Options.parse(options)
@@ -70,7 +67,9 @@ class Engine:
         self.num_envs, self._envs = len(factories), range(len(factories))
         trainer = context.capture(serializer)
         trainer.environ = without_mpi(trainer.environ)
-        setup = Setup(trainer, autoreset, parsed.serializer, parsed.max_worker_memory, convert)
+        setup = Setup(
+            trainer, autoreset, parsed.serializer, parsed.max_worker_memory, partial_resets, convert
+        )
         histories = [History(factory) for factory in factories]
         with_sb3 = needs_sb3(set(factories))
         self._plan = Plan(parsed, setup, histories, with_sb3, start_method, max_concurrency)
@@ -133,7 +132,7 @@ class Engine:
         self.wait()
         ring, results = self._ring, self._results
         obs = results.observations(self._slots.hand_out(self._slot), self._envs)
-        return Batch(results, self._envs, obs, ring.rewards.copy(), ring.marks)
+        return Batch(results, self._envs, obs, ring.rewards.copy(), ring.marks.tobytes())
 
     # The pool: some envs get a request, and `collect_ready` takes the first to finish.
 
@@ -158,12 +157,12 @@ class Engine:
         envs = [ready.popleft() for _ in range(count)]
         rows = np.array(envs)
         obs = results.observations([array.take(rows, 0) for array in ring.slots[0]], envs)
-        return Batch(results, envs, obs, ring.rewards.take(rows), ring.marks.take(rows))
+        return Batch(results, envs, obs, ring.rewards.take(rows), ring.marks.take(rows).tobytes())
 
     # Calls. Results that haven't been collected stay in the ring meanwhile.
 
     def send_call(self, orders: dict[int, tuple[Any, ...]], attribute: str | None = None) -> None:
-        """Each order is a function of `calls` and its arguments. A restart repeats an `attribute`."""
+        """An order is a function of `calls` and its arguments. Restarts repeat an `attribute`."""
         self.wait()
         pickled: dict[int, Call] = {}
         for env, order in orders.items():
@@ -192,25 +191,25 @@ class Engine:
         return self.collect_call(envs)
 
     def action_masks(self) -> list[Any]:
-        """Every env's `action_masks()`. While they are asked for after each step, they come with it.
+        """Every env's `action_masks()`. While they are asked for after each step, they come with
+        it.
 
         That takes one call more than was asked for, so it is only done if calls have no effect.
         """
         self.wait()
-        ids, records = self._ring.schema_ids[Lane.MASK].tolist(), self._results.records
-        if self._masks_sent and all(ids):
-            self._masks_sent, self._masks_wanted = False, True
-            form = records.schemas[ids[0]].form
-            dtype = record_dtype(form) if ids.count(ids[0]) == len(ids) else None
-            if dtype is None or not dtype.shape:
-                return [records.read(Lane.MASK, env) for env in self._envs]
-            rows = self._ring.records[Lane.MASK, :, : dtype.itemsize].copy()
-            return list(rows.view(dtype.base).reshape(-1, *dtype.shape))
+        if self._masks_sent:
+            self._masks_sent, records = False, self._results.records
+            masks = records.read_all(Lane.MASK)
+            if masks is None and self._ring.schema_ids[Lane.MASK].all():
+                masks = [records.read(Lane.MASK, env) for env in self._envs]
+            if masks is not None:
+                self._masks_wanted = True
+                return masks
         if not self._masks_are_pure:
             return self.call(self._envs, calls.method, "action_masks", (), {})
-        masks, pure = zip(*self.call(self._envs, calls.masks_and_purity), strict=True)
+        asked, pure = zip(*self.call(self._envs, calls.masks_and_purity), strict=True)
         self._masks_wanted = self._masks_are_pure = all(pure)
-        return list(masks)
+        return list(asked)
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:
         if self.closed_at:
@@ -298,7 +297,8 @@ class Engine:
         self._warn_once(
             "endless",
             f"env {env} has no time limit and has run {ENDLESS_STEPS:,} steps in one episode. An "
-            "evaluation that waits for its end may never finish; wrap it in gymnasium.wrappers.TimeLimit.",
+            "evaluation that waits for its end may never finish; wrap it in "
+            "gymnasium.wrappers.TimeLimit.",
         )
 
     def _warn_once(self, topic: str, message: str) -> None:

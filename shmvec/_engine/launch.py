@@ -93,7 +93,8 @@ class _Template:
             )
         if not self._line.recv(1, socket.MSG_PEEK):
             raise WorkerDiedError(
-                f"the template process ended with code {self.process.wait()} as it started; see its "
+                f"the template process ended with code {self.process.wait()} as it "
+                "started; see its "
                 'output above. start_method="spawn" starts workers in another way.',
                 phase="start",
             )
@@ -150,7 +151,7 @@ class Process:
             code, self.orphaned = -signal.SIGKILL, True
         else:
             return None
-        self._exitcode = code
+        self._exitcode = int(code)
         del self._words  # A handle that the user keeps shouldn't keep the channel.
         return self._exitcode
 

@@ -1,4 +1,4 @@
-"""The workers of one machine: handing out jobs, waiting for them, and restarting what fails."""
+"""The workers of one machine: starting them, handing out jobs, and waiting."""
 
 from __future__ import annotations
 
@@ -7,26 +7,23 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from gymnasium.vector import AutoresetMode
-
-from shmvec._engine import failure_files
-from shmvec._engine.crew import LOG, Crew, Plan, split_evenly, summary
+from shmvec._engine.crew import LOG, Crew, Plan, split_evenly
 from shmvec._engine.diagnosis import Diagnosis
 from shmvec._engine.job import Job
 from shmvec._engine.launch import Launcher
+from shmvec._engine.mend import Mender
 from shmvec._engine.stats import worker_stats
 from shmvec._engine.watch import INTERVAL, Watch
 from shmvec._engine.worker import Worker, stop
 from shmvec._transport import system
-from shmvec._transport.channel import HAS_MESSAGE, REPLY, RING_BELL
+from shmvec._transport.channel import BACK_SOON, HAS_MESSAGE, PHASE_BITS, REPLY, REQUEST, RING_BELL
 from shmvec._transport.messages import Build, Description, Fault, Phase, Request
 from shmvec._transport.ring import RingSpec
 from shmvec._transport.spin import Spinner
 from shmvec.errors import ShmVecError
 
-import os
-
-_SPIN = float(os.environ.get("TS", 150e-6))
+_SPIN_SECONDS = 1e-3
+_SOON_SECONDS = 150e-6  # Any policy in torch takes longer, and then its threads get the cores.
 
 
 class LocalCrew(Crew):
@@ -34,12 +31,19 @@ class LocalCrew(Crew):
         super().__init__(plan)
         self._launcher = Launcher(plan.setup.context, plan.start_method, plan.with_sb3)
         self._diagnosis = Diagnosis(plan.first_env, plan.node, self.restarts)
-        self._watch, self._spinner = Watch(plan.options, self._diagnosis), Spinner(_SPIN)
+        self._watch, self._spinner = (
+            Watch(plan.options, self._diagnosis),
+            Spinner(),
+        )
         self._workers: list[Worker] = []
         self._owners: list[Worker] = []  # By env.
         self._descriptions: dict[int, Description] = {}
-        self._usual = True  # No worker is down, and nothing is queued.
-        self._cancelling = False
+        self._throttled = plan.max_concurrency is not None
+        self._mender = Mender(self, self._diagnosis, self._resend)
+        self._returned_at = self._away = (
+            0.0  # When a wait ended, and how long the trainer stays away.
+        )
+        self._pace = 0
 
     def start(self, builds: dict[int, Build]) -> list[Description]:
         count, wanted = len(builds), self.plan.options.workers
@@ -98,12 +102,18 @@ class LocalCrew(Crew):
         self.wait_all()
 
     def _home(self, worker: Worker) -> int | None:
-        return self._workers.index(worker) if len(self._workers) == system.usable_cores() else None
+        one_per_core = len(self._workers) == len(system.affinity()) > 1
+        return self._workers.index(worker) if one_per_core else None
 
     def submit(self, job: Job) -> None:
-        if job.envs is None and not job.payload and self._usual:
+        away = monotonic() - self._returned_at
+        self._away = (
+            self._away * 0.75 + (away if away < 3 * _SOON_SECONDS else 3 * _SOON_SECONDS) * 0.25
+        )
+        self._pace = pace = BACK_SOON if self._away < _SOON_SECONDS else 0
+        if job.envs is None and not job.payload and not self._throttled:
             for worker in self._workers:
-                worker.post(job)
+                worker.post(job, pace)
             return
         if job.envs is None:
             parts = {worker: job.narrowed(worker.envs, whole=True) for worker in self._workers}
@@ -116,7 +126,6 @@ class LocalCrew(Crew):
             if not (worker.queue and worker.queue[-1].absorb(part)):
                 worker.queue.append(part)
             self._advance(worker)
-        self._usual = self.plan.max_concurrency is None
 
     def _advance(self, worker: Worker) -> None:
         """Send the worker its next job, if it is free to take one."""
@@ -132,22 +141,24 @@ class LocalCrew(Crew):
             self._launch(worker, worker.queue.popleft(), self.recovery.afresh(worker.envs))
 
     def _send(self, worker: Worker, job: Job, request: Request | None = None) -> None:
-        rings = job.pooled or (self.plan.max_concurrency and job.phase is not Phase.START)
-        worker.send(job, request, RING_BELL if rings else 0)
+        rings = job.pooled or (self._throttled and job.phase is not Phase.START)
+        worker.send(job, request, self._pace | (RING_BELL if rings else 0))
 
     def wait_all(self, deadline: float | None = None) -> bool:
-        start, spin = monotonic(), self._spinner.spin
-        if not self._usual or deadline is not None:
+        start, spinner = monotonic(), self._spinner
+        if self._throttled or deadline is not None:
             return self._wait_for(self._is_idle, start, deadline)
+        spinning, until = self._pace and spinner.pays, start + _SPIN_SECONDS
         for worker in self._workers:
             while worker.job is not None:
                 words, sequence, replies = worker.words, worker.sequence, worker.replies
-                taken = spin(words, REPLY, sequence, start) and replies.take()
+                taken = spinning and spinner.spin(words, REPLY, sequence, until) and replies.take()
                 if (taken or replies.wait(INTERVAL)) and words[REPLY] >= sequence:
                     self._settle(worker)
                 elif monotonic() >= self._watch.due:
                     self._look(start)
-        self._spinner.learn(monotonic() - start)
+        self._returned_at = now = monotonic()
+        spinner.learn(now, until)
         return True
 
     def wait_ready(self, count: int, deadline: float | None) -> None:
@@ -162,6 +173,7 @@ class LocalCrew(Crew):
             self._settle_replies()
             if (now := monotonic()) >= self._watch.due:
                 self._look(start)
+            self._returned_at = now
             if done():
                 return True
             if deadline is not None and now >= deadline:
@@ -173,7 +185,7 @@ class LocalCrew(Crew):
         if not busy:
             for worker in self._workers:
                 self._advance(worker)
-        elif all(worker.words[0] & RING_BELL for worker in busy):
+        elif all(worker.words[REQUEST] & RING_BELL for worker in busy):
             self.results.ring.bell.wait(lambda: any(x.has_replied for x in busy), timeout)
         elif busy[0].replies.wait(timeout) and busy[0].has_replied:
             self._settle(busy[0])
@@ -199,7 +211,7 @@ class LocalCrew(Crew):
                 elif worker.has_replied and self._watch.saw_before(worker):
                     self._settle(worker)  # Its post was lost.
                 elif error := self._watch.check(worker, job.phase):
-                    self._on_loss(worker, job, error)
+                    self._mender.on_loss(worker, job, error)
                 elif not worker.has_replied and worker.channel.activity() is None:
                     worker.requests.post()
         finally:
@@ -210,14 +222,14 @@ class LocalCrew(Crew):
         job = worker.job
         assert job is not None
         if worker.words[REPLY] & HAS_MESSAGE and (faults := self._take_report(worker, job)):
-            self._on_faults(worker, job, faults)
+            self._mender.on_faults(worker, job, faults)
             return
-        if job.word & 7 or job.pooled or self.recovery.enabled:
-            self._finish(job, worker.envs if job.envs is None else job.envs)
+        if job.word & PHASE_BITS or job.pooled or self.recovery.enabled:
+            self.finish(job, worker.envs if job.envs is None else job.envs)
         worker.job = None
         if worker.queue:
             self._advance(worker)
-        elif not self._usual:
+        elif self._throttled:
             for other in self._workers:
                 self._advance(other)
 
@@ -232,98 +244,20 @@ class LocalCrew(Crew):
             self.plan.histories[env].monitor_files = description.monitor_files
         return report.faults
 
-    def _on_faults(self, worker: Worker, job: Job, faults: list[Fault]) -> None:
-        """Envs raised, or the worker has outgrown its limit. It is alive, and the others are fine."""
-        errors = {x.env: self._diagnosis.fault(worker, x) for x in faults if x.error is not None}
-        envs, unbuilt = job.envs_in(worker.envs), any(x.phase is Phase.START for x in faults)
-        failed = envs if unbuilt else [fault.env for fault in faults]
-        self._finish(job, [env for env in envs if env not in failed])
-        if job.phase is Phase.CALL and not unbuilt:
-            self.answers.update(errors)
-            self.ready.extend(failed if job.pooled else ())
-            worker.job = None
-            return
-        replace = unbuilt or len(errors) < len(faults)
-        if not self._all_survive(worker, job, list(errors.values()), replace):
-            return
-        if replace:
-            stop([worker])
-        if errors:
-            reason = summary(next(iter(errors.values())))
-        else:
-            reason = f"The worker outgrew max_worker_memory ({self.plan.options.max_worker_memory:,} bytes)."
-            LOG.info("replacing the worker of env %d. %s", self.plan.first_env + failed[0], reason)
-        reasons = {env: None if env in failed and not errors else reason for env in worker.envs}
-        reasons.update({env: summary(error) for env, error in errors.items()})
-        ended = [x.env for x in faults if x.phase is Phase.RESET and self._resets_in_step(job)]
-        builds = {
-            env: self.recovery.rebuild(env, reasons[env], ended=env in ended)
-            for env in (worker.envs if replace else failed)
-        }
-        self._retry(worker, job.narrowed(failed), builds, list(errors))
-
-    def _on_loss(self, worker: Worker, job: Job, error: ShmVecError) -> None:
-        """The worker died or hung, and all its envs go with it."""
-        worker.kill()
-        activity = worker.channel.activity()
-        if not self._all_survive(worker, job, [error], replace=True):
-            return
-        envs = job.envs_in(worker.envs)
-        stepped = self._resets_in_step(job) and activity and activity[1] is not Phase.START
-        reason = summary(error)
-        builds = {
-            env: self.recovery.rebuild(
-                env, reason, ended=bool(stepped and env in envs), whole=False
-            )
-            for env in worker.envs
-        }
-        if job.phase is Phase.CALL and activity:  # The call itself may be to blame.
-            blamed = [env for env in envs if env == self._culprit(error)] or envs
-            self.answers.update(dict.fromkeys(blamed, error))
-            self.ready.extend(blamed if job.pooled else ())
-            envs = [env for env in envs if env not in blamed]
-        self._retry(worker, job.narrowed(envs), builds, [self._culprit(error)] if activity else [])
-
-    def _resets_in_step(self, job: Job) -> bool:
-        return job.phase is Phase.STEP and self.plan.setup.autoreset is AutoresetMode.SAME_STEP
-
-    def _all_survive(
-        self, worker: Worker, job: Job, errors: list[ShmVecError], replace: bool
-    ) -> bool:
-        """Raise the first failure that a restart may not mend; during `cancel`, only say so."""
-        for error in errors:
-            failure_files.write(self.plan, worker, error)
-        fatal = (error for error in errors if self._cancelling or not self._survives(job, error))
-        error_to_raise = next(fatal, None)
-        if error_to_raise is None and not self._cancelling:
-            return True
-        if replace and job.phase is not Phase.START:
-            stop([worker])
-        worker.job, self._usual = None, False
-        if self._cancelling:
-            LOG.info("a failure in a step that a reset had cancelled: %s", error_to_raise)
-            return False
-        assert error_to_raise is not None
-        raise error_to_raise
-
-    def _retry(
-        self, worker: Worker, job: Job, builds: dict[int, Build], culprits: list[int]
-    ) -> None:
-        for env in culprits:
-            builds[env].force_seed = job.phase is Phase.RESET
+    def _resend(self, worker: Worker, job: Job, builds: dict[int, Build]) -> None:
         if worker.running:
             self._send(worker, job, Request(builds=builds))
         else:
             self._launch(worker, job, builds)
 
     def cancel(self) -> None:
-        self._cancelling = True
+        self._mender.cancelling = True
         try:
             for worker in self._workers:
                 worker.queue.clear()
             self.wait_all()
         finally:
-            self._cancelling = False
+            self._mender.cancelling = False
         self.ready.clear()
         for worker in self._workers:
             if worker.running and not worker.process.is_alive():
@@ -344,3 +278,4 @@ class LocalCrew(Crew):
             for worker in self._workers:
                 worker.release()
             self._workers, self._owners = [], []
+            del self._mender  # It refers back here, which would keep the ring until a collection.

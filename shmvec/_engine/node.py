@@ -66,7 +66,8 @@ class Node:
         return pickle.dumps((result, error, log), pickle.HIGHEST_PROTOCOL)
 
     def start(self, plan: Plan, builds: dict[int, Build]) -> list[Description]:
-        # Ray has set this process's GPUs, folder and environment. Its thread count isn't the user's.
+        # Ray has set this process's GPUs, folder and environment. Its thread count isn't the
+        # user's.
         context = plan.setup.context
         environ = {
             name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES

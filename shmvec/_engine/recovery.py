@@ -45,7 +45,7 @@ class History:
         return build
 
     def may_restart(self, error: ShmVecError, limit: int) -> bool:
-        """Count a failure. Those with no step between them never expire, however slowly they come."""
+        """Count a failure. Those with no step between them never expire, however far apart."""
         now, steps = monotonic(), error.steps
         kept = [
             x for x in self.failures if now - x[0] < RESTART_WINDOW or x[1] == steps is not None
@@ -150,7 +150,8 @@ class Recovery:
         if not whole:
             results.records.pickles.pop((Lane.INFO, env), None)
             results.records.pickles.pop((Lane.FINAL, env), None)
-        obs, info = self._last(env), {}
+        obs = self._last(env)
+        info: Any = {}
         with contextlib.suppress(KeyError):  # Its form or its pickle died with the worker.
             obs = results.final_observation(env, mark)
         with contextlib.suppress(KeyError):
@@ -159,5 +160,5 @@ class Recovery:
         return obs, reward, bool(mark & TERMINATED), bool(mark & TRUNCATED), info
 
     def afresh(self, envs: Iterable[int]) -> dict[int, Build]:
-        """Builds for envs that owe no ending: at the start, or for a reset after a raised failure."""
+        """Builds for envs that owe no ending: at the start, or in a reset after a failure."""
         return {env: self.histories[env].next_build() for env in envs}

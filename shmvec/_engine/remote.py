@@ -68,7 +68,8 @@ class RemoteCrew(Crew):
         options = dataclasses.replace(self.plan.options, nodes=None)
         placed = self._links.place(len(shares), options.start_timeout)
         arguments = []
-        for share, (share.handle, share.name) in zip(shares, placed, strict=True):  # noqa: B020
+        for share, place in zip(shares, placed, strict=True):
+            share.handle, share.name = place
             first, histories = share.envs.start, [self.plan.histories[env] for env in share.envs]
             plan = dataclasses.replace(
                 self.plan, options=options, histories=histories, first_env=first, node=share.name
@@ -189,7 +190,7 @@ class RemoteCrew(Crew):
         for env, counts in enumerate(outcome.counts or (), first):
             self.plan.histories[env].builds, self.plan.histories[env].restarts = counts
         for job, envs in _by_job(share, [first + env for env in outcome.finished]):
-            self._finish(job, envs)
+            self.finish(job, envs)
             for env in envs:
                 del share.in_flight[env]
 
@@ -210,7 +211,7 @@ class RemoteCrew(Crew):
         jobs = [job.narrowed(envs) for job, envs in _by_job(share, list(share.in_flight))]
         error = self._loss(share, jobs[0].phase, lost)
         self._drop(share)
-        if not self._survives(jobs[0], error):
+        if not self.survives(jobs[0], error):
             raise error from None
         self._replace(
             share, {env: self.recovery.rebuild(env, summary(error)) for env in share.envs}

@@ -75,7 +75,14 @@ class Lent(Copied):
 
 
 _lenders: weakref.WeakSet[Lent] = weakref.WeakSet()
-os.register_at_fork(before=lambda: [lender.write_off_loans() for lender in list(_lenders)])
+
+
+def _before_fork() -> None:
+    for lender in list(_lenders):
+        lender.write_off_loans()
+
+
+os.register_at_fork(before=_before_fork)
 
 
 def policies(slot_bytes: int, *, copy: bool) -> list[type[Copied]]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
+import numpy as np
+
 from shmvec._engine import slots
 from shmvec._transport import system
 from shmvec._transport.layout import Leaf, mismatch
 from shmvec._transport.messages import Description
 from shmvec._transport.ring import RingSpec
-
-import numpy as np
 
 
 def check_layouts(descriptions: list[Description]) -> None:

@@ -63,7 +63,11 @@ class Watch:
         if activity is not None and activity[2] != seen.since:
             seen = self._seen[worker] = _Seen(worker.sequence, activity[2])
         # A worker that hasn't taken its request up is timed from when that was first seen.
-        k, phase, _ = activity or (0, job_phase if worker.channel.began[-1] else Phase.START, 0)
+        k, phase, _ = activity or (
+            0,
+            job_phase if worker.channel.call_began[-1] else Phase.START,
+            0,
+        )
         if not system.PORTABLE:
             worker.memory = max(worker.memory, system.memory_of(worker.process.pid))
         elapsed = now - seen.since - self._suspended(worker, seen.since)

@@ -78,11 +78,11 @@ class Worker:
         self._resources.callback(os.close, fd)
         return fd
 
-    def post(self, job: Job) -> None:
+    def post(self, job: Job, flags: int = 0) -> None:
         """Send a job that is for the whole block and has no payload."""
         self.sequence = sequence = self.sequence + SEQUENCE
         self.job = job
-        self.words[REQUEST] = sequence | job.word
+        self.words[REQUEST] = sequence | job.word | flags
         self.requests.post()
 
     def send(self, job: Job, request: Request | None = None, flags: int = 0) -> None:
@@ -115,7 +115,7 @@ class Worker:
         return report
 
     def kill(self) -> None:
-        """End the process and wait until it is gone, so that it can't write to the ring any more."""
+        """End the process and wait until it is gone, so that it can't write to the ring."""
         if self.running:
             self.process.kill()
             self.process.join(10)

@@ -43,7 +43,7 @@ class ActionWriter:
         if (
             type(actions) is np.ndarray
             and usual is not None
-            and actions.dtype is usual.dtype
+            and actions.dtype == usual.dtype
             and actions.shape == usual.shape
         ):
             usual[...] = actions

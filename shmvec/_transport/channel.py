@@ -2,7 +2,8 @@
 
 Requests and replies strictly alternate. The sender fills the ring and the mailbox, writes its word,
 and posts a semaphore; the receiver takes the semaphore before it reads anything else. Each word
-carries a sequence number, so a spare post is harmless and a late reply is never taken for a new one.
+carries a sequence number, so a spare post is harmless and a late reply is never taken for a new
+one.
 
 The mailbox is a file, not a pipe: a message of any size is written whole without a reader, so
 neither side can block on the other, and a death or a Ctrl-C never leaves half a message to be read.
@@ -26,7 +27,7 @@ PID, EXIT_CODE, PEAK_MEMORY, EXITED, PAUSE_START_NS, PAUSE_END_NS = range(32, 38
 _WORDS = 48
 
 # A request word is the sequence number, a slot, flags and a Phase. A reply word has one flag.
-PHASE_BITS, HAS_MESSAGE, SOME_ENVS, RING_BELL, WITH_MASKS = 7, 8, 16, 32, 64
+PHASE_BITS, HAS_MESSAGE, SOME_ENVS, RING_BELL, WITH_MASKS, BACK_SOON = 7, 8, 16, 32, 64, 128
 SLOT_SHIFT, SLOT_BITS, SEQUENCE = 8, 15, 1 << 12
 
 _LARGE_MESSAGE = 1 << 20
@@ -45,7 +46,7 @@ class Channel:
         if capacity is None:
             capacity = int(np.frombuffer(os.pread(fd, 8, CAPACITY * 8), np.int64)[0])
         row = (capacity // 16 + 1) * 128  # With room for one more than `capacity`.
-        self._mailbox = _WORDS * 8 + 8 * row
+        self._mailbox = _WORDS * 8 + 9 * row
         if create:
             os.pwrite(fd, bytes(self._mailbox), 0)
         memory = memoryview(mmap.mmap(fd, self._mailbox))
@@ -55,11 +56,13 @@ class Channel:
         rows = [memory[start : start + row] for start in range(_WORDS * 8, self._mailbox, row)]
         # One entry for each env of the block. The trainer writes `chosen`, the worker the rest.
         self.chosen, self.phases = rows[0].cast("q"), rows[1].cast("q")
-        self.began = rows[2].cast("d")[: capacity + 1]
-        """When each env's latest call began. The last entry is when the worker last fell idle."""
-        self.steps, self.episodes, self.episode_began = (x.cast("q") for x in rows[3:6])
-        self.step_time, self.reset_time = rows[6].cast("d"), rows[7].cast("d")
-        self._counters = rows[3:]
+        self.step_began = rows[2].cast("d")[: capacity + 1]
+        """When each env's latest step began. One more entry is the worker's own."""
+        self.call_began = rows[3].cast("d")[: capacity + 1]
+        """Likewise for a call of the kind in `phases`. The last is when the worker fell idle."""
+        self.steps, self.episodes, self.episode_began = (x.cast("q") for x in rows[4:7])
+        self.step_time, self.reset_time = rows[7].cast("d"), rows[8].cast("d")
+        self._counters = rows[4:]
         self._longest = 0
 
     def take_over_counters(self, old: Channel) -> None:
@@ -68,12 +71,13 @@ class Channel:
 
     def activity(self) -> tuple[int, Phase, float] | None:
         """Which env of the block is in a call, of what kind, and since when."""
-        began = self.began.tolist()
-        since = max(began)
-        if since == began[-1]:
+        steps, calls = self.step_began.tolist()[:-1], self.call_began.tolist()
+        since = max(steps + calls)
+        if since == calls[-1]:
             return None
-        k = began.index(since)
-        return k, Phase(self.phases[k]), since
+        if since in calls:
+            return (k := calls.index(since)), Phase(self.phases[k]), since
+        return steps.index(since), Phase.STEP, since
 
     def write(self, length_word: int, message: Any) -> None:
         data = memoryview(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))

@@ -50,6 +50,8 @@ class Setup:
     autoreset: AutoresetMode
     serializer: str
     max_memory: int | None
+    partial_resets: bool
+    """Whether a reset may leave envs out, which then have to repeat their last observation."""
     convert: str | None
     """`module:function` that turns a legacy gym env into a Gymnasium one."""
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from shmvec._transport.layout import Array
 from shmvec._transport.ring import RECORD_BYTES, Lane, Ring
 from shmvec._transport.serial import Serializer
 
@@ -67,6 +68,7 @@ class Schema:
             hashlib.blake2b(repr(form).encode(), digest_size=7).digest(), "big"
         )
         self.objects = 0
+        self.is_flat = type(form) is tuple and form[0] is dict and _SCALAR_TYPES.issuperset(form[2])
         self._codes: list[str] = []
         self._names: dict[str, Any] = {"frombuffer": np.frombuffer}
         source = self._source(form)
@@ -108,13 +110,35 @@ class RecordWriter:
         self._count, self._serializer = ring.spec.num_envs, serializer
         self._forms, self._pickles = forms, pickles
         self._schemas: dict[Form, Schema] = {}
+        self._flat: dict[Any, Schema] = {}  # By a key that is quicker to make than the form.
 
     def write(self, lane: int, env: int, value: Any) -> None:
+        key: Any = None
+        items: Any
+        if type(value) is dict:
+            items = value.values()
+            key = (*value, *map(type, items))
+        elif type(value) is np.ndarray and value.nbytes <= RECORD_BYTES:
+            key, items = (value.dtype, value.shape), (value.tobytes(),)
+        index = lane * self._count + env
+        if schema := self._flat.get(key):
+            try:
+                schema.struct.pack_into(self._records, index * RECORD_BYTES, *items)
+            except struct.error:
+                pass
+            else:
+                self._ids[index] = schema.id
+                return
         numbers: list[Any] = []
         objects: list[Any] = []
         form = _flatten(value, numbers, objects)
         schema = self._schemas.get(form) or self._announce(form)
-        index = lane * self._count + env
+        if (
+            key is not None
+            and schema.form is not object
+            and (schema.is_flat or form[0] is np.ndarray)
+        ):
+            self._flat[key] = schema
         try:
             schema.struct.pack_into(self._records, index * RECORD_BYTES, *numbers)
         except struct.error:  # An int beyond 64 bits, or a form that got no schema of its own.
@@ -153,6 +177,8 @@ class RecordReader:
         self._count, self._serializer = ring.spec.num_envs, serializer
         self.schemas: dict[int, Schema] = {}
         self.pickles: dict[tuple[int, int], bytes] = {}
+        self._table = ring.records
+        self._readers: dict[tuple[int, int], Callable[[], list[Any] | None]] = {}
 
     def learn(self, forms: list[Form], pickles: dict[tuple[int, int], bytes]) -> None:
         for schema in map(Schema, forms):
@@ -165,5 +191,33 @@ class RecordReader:
         numbers = schema.struct.unpack_from(self._records, index * RECORD_BYTES)
         return schema.build(numbers, schema.objects and self.objects(lane, env))
 
+    def read_all(self, lane: int) -> list[Any] | None:
+        """Every env's record, a column at a time, if all have one form and that is a simple one."""
+        ids = self._ids[lane * self._count : (lane + 1) * self._count].tolist()
+        if not ids[0] or ids.count(ids[0]) < len(ids):
+            return None
+        if (lane, ids[0]) not in self._readers:
+            self._readers[lane, ids[0]] = _column_reader(self.schemas[ids[0]], self._table[lane])
+        return self._readers[lane, ids[0]]()
+
     def objects(self, lane: int, env: int) -> Any:
         return self._serializer.load(self.pickles[lane, env], f"env {env}: a result", env)
+
+
+def _column_reader(schema: Schema, records: Array) -> Callable[[], list[Any] | None]:
+    form, rows = schema.form, records[:, : schema.struct.size]
+    if schema.is_flat and form[1]:
+        table = rows.view(np.dtype([("", kind) for kind in form[2]]))[:, 0]
+        columns = [table[name] for name in table.dtype.names or ()]
+        getters = [
+            x.tolist if kind in (bool, int, float) else x.__iter__
+            for x, kind in zip(columns, form[2], strict=True)
+        ]
+        names = [f"v{i}" for i in range(len(columns))]
+        entries = ", ".join(f"{key!r}: {name}" for key, name in zip(form[1], names, strict=True))
+        build = eval(f"lambda {', '.join(names)}: {{{entries}}}")
+        return lambda: list(map(build, *[get() for get in getters]))
+    if type(form) is tuple and form[0] is np.ndarray and form[2] and all(form[2]):
+        arrays = rows.view(form[1]).reshape(len(rows), *form[2])
+        return lambda: list(arrays.copy())
+    return lambda: None

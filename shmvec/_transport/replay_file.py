@@ -1,4 +1,5 @@
-"""The replay file: a zip archive, whose checksums and index show a file that was cut off or damaged.
+"""The replay file: a zip archive, whose checksums and index show a file that was cut off or
+damaged.
 
 Version 1 has these members:
 

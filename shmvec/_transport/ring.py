@@ -78,10 +78,12 @@ class Ring:
         # Never closed by hand: the mapping goes with its last view, which the user may hold.
         self.memory = mmap.mmap(fd, spec.size)
         self.bell = Bell(self.memory, create=create)
-        views = _carve(np.frombuffer(self.memory, np.uint8), spec.regions())
+        views = _carve(np.frombuffer(self.memory, np.uint8), _places(spec.regions()))
         _, slots, self.rewards, self.marks, self.schema_ids, self.records, *actions = views
         self.action_codes, *self.actions = actions
-        self._leaves = [((spec.num_envs, *x.shape), x.dtype) for x in spec.observation.arrays]
+        self._leaves = _places(
+            [((spec.num_envs, *x.shape), x.dtype) for x in spec.observation.arrays]
+        )
         *self.slots, self.final = (_carve(slot, self._leaves) for slot in slots)
         self._slot_bytes = spec.slot_bytes
 
@@ -96,10 +98,14 @@ def _aligned(size: int) -> int:
     return -(-size // LINE) * LINE
 
 
-def _carve(raw: Array, regions: list[tuple[tuple[int, ...], Any]]) -> list[Array]:
-    views, offset = [], 0
+def _places(regions: list[tuple[tuple[int, ...], Any]]) -> list[tuple[Any, ...]]:
+    places, offset = [], 0
     for shape, dtype in regions:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        views.append(raw[offset : offset + size].view(dtype).reshape(shape))
-        offset += _aligned(size)
-    return views
+        places.append((shape, np.dtype(dtype), offset))
+        offset += _aligned(math.prod(shape) * np.dtype(dtype).itemsize)
+    return places
+
+
+def _carve(raw: Array, places: list[tuple[Any, ...]]) -> list[Array]:
+    """`raw` is an array, not the mapping itself, so that the views keep the mapping open."""
+    return [np.ndarray(shape, dtype, raw, offset) for shape, dtype, offset in places]

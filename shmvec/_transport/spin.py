@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
-import os
+from os import sched_yield
 from time import monotonic
+
+_RETRY_SECONDS = 0.5
 
 
 class Spinner:
     """A sleep and a wake-up cost tens of microseconds, so short waits are better spent awake.
 
     The spinner yields on every turn, so it never keeps a core from a process that has work. It only
-    watches a word: what the word announces is published by the semaphore, which the caller takes next.
+    watches a word: what the word announces is published by the semaphore, which the caller takes
+    next.
     """
 
-    def __init__(self, longest: float) -> None:
-        self._longest = longest
-        self._typical = 0.0
+    def __init__(self) -> None:
+        self.pays = True
+        self._misses = 0.0  # The share of recent waits that were too long.
+        self._retry_at = 0.0
 
-    def spin(self, words: memoryview, index: int, awaited: int, start: float) -> bool:
-        """Say whether the word reached `awaited` while spinning was worth it."""
-        if self._typical > self._longest:
-            return False
-        deadline = start + 2 * self._longest
+    @staticmethod
+    def spin(words: memoryview, index: int, awaited: int, deadline: float) -> bool:
+        """Say whether the word reached `awaited` in time."""
         while words[index] < awaited:
-            os.sched_yield()
+            sched_yield()
             if monotonic() > deadline:
                 return False
         return True
 
-    def learn(self, waited: float) -> None:
-        # Capped, so that one long pause isn't mistaken for a change of pace.
-        cap = 3 * self._longest
-        self._typical += ((waited if waited < cap else cap) - self._typical) * 0.25
+    def learn(self, now: float, deadline: float) -> None:
+        """Note that a wait has ended. Beside a busy process a yield loses a whole time slice, so a
+        few misses end the spinning. Sleeping makes waits longer, so it is tried again now and then.
+        """
+        if self.pays:
+            self._misses = self._misses * 0.9 + (0.1 if now > deadline else 0.0)
+            if self._misses > 0.3:
+                self.pays, self._retry_at = False, now + _RETRY_SECONDS
+        elif now > self._retry_at:
+            self.pays, self._misses = True, 0.1

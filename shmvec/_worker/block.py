@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -29,7 +29,6 @@ from shmvec._transport.messages import (
     Setup,
 )
 from shmvec._transport.ring import (
-    HAS_INFO,
     HAS_RESET_INFO,
     TERMINATED,
     TRUNCATED,
@@ -42,15 +41,14 @@ from shmvec._transport.tape import Tape
 from shmvec._worker.build import describe, make_env
 from shmvec._worker.calls import Env, layers
 from shmvec._worker.faults import Abandoned, Outgrown, portable_error
-from shmvec._worker.output import Output
+from shmvec._worker.output import Output, one_number
 from shmvec._worker.recorder import Recorder
 from shmvec.errors import SerializationError
 
 LOG = logging.getLogger("shmvec")
 
 # Plain ints, since looking up an enum member costs as much as storing a reward.
-_INFO, _RESET_INFO, _MASK = int(Lane.INFO), int(Lane.RESET_INFO), int(Lane.MASK)
-_STEP, _RESET, _CALL = int(Phase.STEP), int(Phase.RESET), int(Phase.CALL)
+_RESET_INFO, _MASK, _RESET, _CALL = map(int, (Lane.RESET_INFO, Lane.MASK, Phase.RESET, Phase.CALL))
 
 
 class Block:
@@ -68,54 +66,65 @@ class Block:
         self._players: dict[int, Any] = {}  # The env, or its Recorder.
         # What the next step calls: the env's own method, or a stand-in for one step.
         self._steps: list[Any] = [None] * len(envs)
-        self._latest: list[Any] = [None] * len(envs)
         self._rebuilt: dict[int, Build] = {}  # Until their first reset.
         self._kept_options: dict[int, bytes | None] = {}
 
     def attach(self, ring: Ring) -> None:
-        self._out = out = Output(ring, self.indices, self.serializer, self.report)
-        channel = self._channel
-        self._hot = (
-            *(self._steps, self._latest, channel.began, channel.steps, channel.step_time),
-            *(out.rewards, out.marks, out.dtype, out.shape, out.rows, np.ndarray, monotonic),
+        self._out = Output(ring, self.indices, self.serializer, self.report)
+        channel, count = self._channel, len(self.indices)
+        stamps, taken, spent = map(
+            np.asarray, (channel.step_began, channel.steps, channel.step_time)
         )
+        ones = np.ones(count, np.int64)
+        self._counters = stamps[:count], stamps[1 : count + 1], taken[:count], spent[:count], ones
 
     def step(self, ks: Sequence[int], actions: Any, slot: int) -> None:
         """`actions` is indexed by `k`."""
-        # The hot loop: everything is a local, and the usual result is stored without a call.
-        steps, latest, began, taken, spent, rewards, marks, dtype, shape, slots, ndarray, clock = (
-            self._hot
-        )
-        rows, start = slots[slot], clock()
-        if len(ks) == len(marks):
-            marks[:] = bytes(len(ks))
-        else:
-            for k in ks:
-                marks[k] = 0
+        # The hot loop. Whatever can wait is done after it, as a long body outgrows the processor's
+        # caches, and then slows the env's own code too.
+        out, steps, began, clock = self._out, self._steps, self._channel.step_began, monotonic
+        rewards, latest, rows, infos = out.rewards, out.latest, out.rows[slot], []
+        keep = self._setup.partial_resets
+        out.clear_marks(ks)
         for k in ks:
-            began[k] = start
+            began[k] = clock()
             try:
                 obs, reward, terminated, truncated, info = steps[k](actions[k])
-                taken[k] += 1
                 try:
                     rewards[k] = reward
                 except (TypeError, ValueError, DeprecationWarning):
-                    self._out.odd_reward(k, reward)
+                    rewards[k] = one_number(reward)
                 if terminated or truncated:
                     obs = self._end_episode(k, obs, terminated, truncated, info)
                 elif info:
-                    self._out.record(_INFO, self.indices[k], info)
-                    marks[k] = HAS_INFO
-                if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
-                    rows[k][...] = obs
-                else:
-                    self._out.observation(slot, k, obs)
-                latest[k] = obs
+                    infos.append((k, info.copy()))
+                try:
+                    rows[k][:] = obs
+                except (TypeError, ValueError, BufferError):
+                    out.odd_observation(slot, k, obs)
+                if keep:
+                    latest[k] = obs
             except BaseException as error:
+                self._channel.steps[k] -= self._fault(k, error) is Phase.STEP
+        self._count(ks, clock())
+        for k, info in infos:
+            try:
+                out.info(k, info)
+            except Exception as error:
                 self._fault(k, error)
-            end = clock()
-            spent[k] += end - start
-            start = end
+
+    def _count(self, ks: Sequence[int], end: float) -> None:
+        """Count a step for each of these envs, which ran one after the other until `end`."""
+        began, taken, spent = self._channel.step_began, self._channel.steps, self._channel.step_time
+        if len(ks) < 12 or type(ks) is not range:
+            for k in reversed(ks):
+                taken[k] += 1
+                spent[k] += end - (end := began[k])
+        else:
+            began[len(ks)] = end
+            starts, ends, all_taken, all_spent, ones = self._counters
+            all_spent += ends - starts
+            all_taken += ones
 
     def step_one_by_one(
         self, ks: Sequence[int], reader: ActionReader, pickled: dict[int, bytes], slot: int
@@ -123,6 +132,7 @@ class Block:
         """Step with actions that came in several batches, or have pickled leaves."""
         actions = {}
         for k in ks:
+            self._channel.step_began[k] = monotonic()
             try:
                 data = pickled.get(self.indices[k])
                 actions[k] = reader.read(
@@ -133,27 +143,27 @@ class Block:
         self.step(list(actions), actions, slot)
 
     def _end_episode(self, k: int, obs: Any, terminated: Any, truncated: Any, info: Any) -> Any:
-        out, env = self._out, self.indices[k]
+        out = self._out
         mark = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
         if info:
-            out.record(_INFO, env, info)
-            mark |= HAS_INFO
+            out.info(k, info)
         if not self._same_step:
-            out.marks[k] = mark
+            out.marks[k] |= mark
             if self._next_step:
                 self._steps[k] = functools.partial(self._reset_as_step, k)
             return obs
         # The ending is stored first: the reset may reuse the array, or never return.
-        out.marks[k] = mark = mark | out.final_observation(k, obs)
+        out.marks[k] |= mark | out.final_observation(k, obs)
         obs, info = self._autoreset(k)
         if info:
-            out.record(_RESET_INFO, env, info)
-            out.marks[k] = mark | HAS_RESET_INFO
+            out.record(_RESET_INFO, self.indices[k], info)
+            out.marks[k] |= HAS_RESET_INFO
         return obs
 
     def _reset_as_step(self, k: int, _action: Any) -> tuple[Any, ...]:
         obs, info = self._autoreset(k)
-        self._channel.steps[k] -= 1  # The loop counts it as one.
+        self._channel.episode_began[k] = self._channel.steps[k]
+        self._channel.steps[k] -= 1  # It is about to be counted as one.
         return obs, 0.0, False, False, info
 
     def _ending_as_step(self, k: int, build: Build, ending: Any, _action: Any) -> Any:
@@ -162,17 +172,17 @@ class Block:
         return ending
 
     def _autoreset(self, k: int) -> tuple[Any, Any]:
-        options = self._kept_options[k]
-        spent = self._channel.reset_time[k]
+        channel, options = self._channel, self._kept_options[k]
+        channel.phases[k] = _RESET
+        channel.call_began[k] = start = monotonic()
         result = self._reset(k, {} if options is None else {"options": pickle.loads(options)})
-        self._channel.step_time[k] -= self._channel.reset_time[k] - spent
+        channel.episode_began[k] = channel.steps[k] + 1  # This step is yet to be counted.
+        channel.reset_time[k] += (spent := monotonic() - start)
+        channel.step_time[k] -= spent
         return result
 
     def _reset(self, k: int, arguments: dict[str, Any]) -> tuple[Any, Any]:
-        channel, limit = self._channel, self._setup.max_memory
-        channel.phases[k] = _RESET
-        channel.began[k] = start = monotonic()
-        build = self._rebuilt.pop(k, None)
+        build, limit = self._rebuilt.pop(k, None), self._setup.max_memory
         if build is None:
             if limit is not None and system.memory_of(os.getpid()) > limit:
                 raise Outgrown
@@ -183,29 +193,30 @@ class Block:
         if build is not None and build.failure is not None:
             info = {**(info or {}), "failure": build.failure}
         self._steps[k] = player.step
-        channel.phases[k] = _STEP
-        channel.episodes[k] += 1
-        channel.episode_began[k] = channel.steps[k]
-        channel.reset_time[k] += monotonic() - start
+        self._channel.episodes[k] += 1
         return obs, info
 
     def reset(self, ks: Sequence[int], resets: dict[int, Reset], slot: int) -> None:
         """Reset the envs in `resets`. The others of `ks` repeat their last observation."""
-        out = self._out
+        out, channel = self._out, self._channel
         for k in ks:
             with self._calling(k, _RESET):
                 if reset := resets.get(self.indices[k]):
                     self._kept_options[k], out.marks[k] = reset.kept_options, 0
-                    arguments = self.serializer.load(reset.arguments, "the reset options")
-                    self._latest[k], info = self._reset(k, arguments)
-                    self._channel.phases[k], out.rewards[k] = _RESET, 0.0
+                    obs, info = self._reset(
+                        k, self.serializer.load(reset.arguments, "the reset options")
+                    )
+                    channel.episode_began[k] = channel.steps[k]
+                    channel.reset_time[k] += monotonic() - channel.call_began[k]
+                    out.rewards[k], out.latest[k] = 0.0, obs
                     if info:
-                        out.record(_INFO, self.indices[k], info)
-                        out.marks[k] = HAS_INFO
+                        out.info(k, info)
                 else:
-                    out.marks[k] = UNTOUCHED
-                if reset or self._latest[k] is not None:
-                    out.observation(slot, k, self._latest[k])
+                    out.marks[k], build = UNTOUCHED, self._rebuilt.get(k)
+                    if build is not None and build.ending is not None:
+                        out.latest[k] = pickle.loads(build.ending)[0]
+                if reset or out.latest[k] is not None:
+                    out.writers[slot](k, out.latest[k])
 
     def call(self, calls: dict[int, Call]) -> None:
         for env, call in calls.items():
@@ -221,8 +232,8 @@ class Block:
                 self.report.results[env] = self.serializer.dump_result(result, "the result")
 
     def record_masks(self, ks: Sequence[int], ids: Any) -> None:
-        """Store each env's `action_masks()`, or an id of 0, which makes the trainer ask for them."""
-        began, phases = self._channel.began, self._channel.phases
+        """Store each env's `action_masks()`, or an id of 0, which makes the trainer ask."""
+        began, phases = self._channel.call_began, self._channel.phases
         for k in ks:
             phases[k], began[k] = _CALL, monotonic()
             try:
@@ -230,7 +241,6 @@ class Block:
                 self._out.record(_MASK, self.indices[k], masks)
             except Exception:
                 ids[self.indices[k]] = 0
-            phases[k] = _STEP
 
     def build(self, builds: dict[int, Build], only_if_packable: bool) -> None:
         factories: dict[int, Callable[[], Any]] = {}
@@ -259,14 +269,13 @@ class Block:
         if build.ending is not None:
             # The old episode ends through the ordinary loop, so every autoreset mode just works.
             ending = pickle.loads(build.ending)
-            self._latest[k] = ending[0]
             if build.episode_over and self._next_step:
                 self._steps[k] = functools.partial(self._reset_as_step, k)
             else:
                 self._steps[k] = functools.partial(self._ending_as_step, k, build, ending)
 
     def _keep_only(self, k: int, build: Build) -> None:
-        """Give the process to an env that can't share it. The trainer builds the others elsewhere."""
+        """Give the process to an env that can't share it. The others are built elsewhere."""
         env = self._envs.pop(k)
         for other in list(self._envs):
             self._close_env(other)
@@ -289,7 +298,7 @@ class Block:
     def close(self) -> None:
         for k in list(self._envs):
             with contextlib.suppress(Abandoned):
-                self._channel.phases[k], self._channel.began[k] = Phase.CLOSE, monotonic()
+                self._channel.phases[k], self._channel.call_began[k] = Phase.CLOSE, monotonic()
                 self._close_env(k)
 
     def _close_env(self, k: int) -> None:
@@ -301,16 +310,17 @@ class Block:
 
     @contextlib.contextmanager
     def _calling(self, k: int, phase: int) -> Any:
-        self._channel.phases[k], self._channel.began[k] = phase, monotonic()
+        self._channel.phases[k], self._channel.call_began[k] = phase, monotonic()
         try:
             yield
         except BaseException as error:
             self._fault(k, error)
-        self._channel.phases[k] = _STEP
 
-    def _fault(self, k: int, error: BaseException) -> None:
+    def _fault(self, k: int, error: BaseException) -> Phase:
         if isinstance(error, Abandoned):
             raise error
         portable = None if isinstance(error, Outgrown) else portable_error(error, self.serializer)
-        self.report.faults.append(Fault(self.indices[k], Phase(self._channel.phases[k]), portable))
-        self._channel.phases[k] = _STEP
+        channel = self._channel
+        phase = channel.phases[k] if channel.call_began[k] >= channel.step_began[k] else Phase.STEP
+        self.report.faults.append(Fault(self.indices[k], Phase(phase), portable))
+        return Phase(phase)

@@ -55,7 +55,7 @@ def is_wrapped(env: Env, module: str, name: str) -> bool:
 
 
 def masks_and_purity(env: Env) -> tuple[Any, bool]:
-    """The action masks, and whether asking for them left the env and its generators as they were."""
+    """The action masks, and whether asking left the env and its generators as they were."""
 
     def attributes() -> list[Any]:
         return [value for layer in layers(env) for value in vars(layer).values()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import math
 import multiprocessing
 import os
 import signal
@@ -15,6 +16,7 @@ from typing import Any
 from shmvec._transport import system
 from shmvec._transport.actions import ActionReader
 from shmvec._transport.channel import (
+    BACK_SOON,
     CHOSEN_COUNT,
     CLOSING,
     HAS_MESSAGE,
@@ -39,7 +41,7 @@ from shmvec._worker import context
 from shmvec._worker.block import Block
 from shmvec._worker.faults import Abandoned
 
-_SPIN = float(os.environ.get("WS", 150e-6))
+_SPIN_SECONDS = 400e-6
 _NOT_A_PLAIN_STEP = PHASE_BITS | HAS_MESSAGE | SOME_ENVS | WITH_MASKS
 
 
@@ -73,6 +75,7 @@ def run_under_multiprocessing(token: str, *files: Any) -> None:
 
 class _Server:
     _block: Block
+    _home: int | None = None
 
     def __init__(self, token: str, channel: Channel, ring_fd: int, tape_fd: int | None) -> None:
         names = semaphore_names(token)
@@ -82,17 +85,20 @@ class _Server:
         self._channel, self._ring_fd, self._tape_fd = channel, ring_fd, tape_fd
 
     def serve(self) -> None:
-        words, began = self._channel.words, self._channel.began
+        words, began = self._channel.words, self._channel.call_began
         take_request, post_reply = self._requests.block, self._replies.post
-        spinner, served, idle_since = Spinner(_SPIN), 0, monotonic()
+        spinner, spinning, served, deadline = Spinner(), False, 0, 0.0
         countdown: int | None = 1
         while True:
-            spinner.spin(words, REQUEST, served + SEQUENCE, idle_since)
+            if spinning:
+                spinner.spin(words, REQUEST, served + SEQUENCE, deadline)
             take_request()
             word = words[REQUEST]
             if word < served + SEQUENCE:
                 continue
-            spinner.learn(monotonic() - idle_since)
+            spinner.learn(start := monotonic(), deadline if spinning else math.inf)
+            if spinning != (spinner.pays and word & BACK_SOON != 0):
+                self._stay_home(spinning := not spinning)
             served = word & -SEQUENCE
             if not word & _NOT_A_PLAIN_STEP:
                 self._block.step(
@@ -107,11 +113,21 @@ class _Server:
             report = self._block.report
             has_news = word & PHASE_BITS or report.pickles or report.forms or report.faults
             reply = self._send_report(served) if has_news or report.endless else served
-            began[-1] = idle_since = monotonic()
+            began[-1] = end = monotonic()
             words[REPLY] = reply
             post_reply()
             if word & RING_BELL:
                 self._ring.bell.ring()
+            deadline = (
+                end + _SPIN_SECONDS + min(end - start, 0.01)
+            )  # Slower workers take longer still.
+
+    def _stay_home(self, stay: bool) -> None:
+        """With one spinning worker per core, the scheduler is as content with two on the same core
+        as with one on each, so each takes its own. Asleep, it is better off wherever there is room.
+        """
+        if self._home is not None:
+            system.set_affinity(self._cores[self._home :][:1] if stay else self._cores)
 
     def _send_report(self, served: int) -> int:
         self._channel.write(REPLY_BYTES, self._block.report)
@@ -148,16 +164,13 @@ class _Server:
             self._block = Block(request.setup, request.envs, self._channel, self._tape_fd)
         if request.builds:
             self._block.build(request.builds, request.only_if_packable)
-            self._channel.began[-1] = monotonic()
+            self._channel.call_began[-1] = monotonic()
         if request.ring is not None:
             self._ring = Ring(request.ring, self._ring_fd, create=False)
             self._block.attach(self._ring)
             self._actions = ActionReader(self._ring, self._block.indices)
             self._all = range(len(self._block.indices))
-            if request.home is not None and os.environ.get("PIN"):
-                system.set_affinity(system.affinity()[request.home : request.home + 1])
-            if os.environ.get("BATCH"):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            self._home, self._cores = request.home, system.affinity()
 
     def on_nudge(self, *_: Any) -> None:
         if self._channel.words[CLOSING] and self._channel.activity():
@@ -166,4 +179,4 @@ class _Server:
     def close(self) -> None:
         if hasattr(self, "_block"):
             self._block.close()
-        self._channel.began[-1] = monotonic()
+        self._channel.call_began[-1] = monotonic()

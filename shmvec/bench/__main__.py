@@ -116,7 +116,8 @@ def _main() -> None:
             timings = race(contenders, arguments.rounds, arguments.slice)
         if workers > system.usable_cores() and arguments.workers == "auto":
             notes = [
-                "Each env got its own process. --tune checks whether packing them is safe and faster."
+                "Each env got its own process. --tune checks whether packing them is "
+                "safe and faster."
             ]
     title = f"{count} x {arguments.env}"
     print(f"{title} on {system.usable_cores()} cores, median of {arguments.rounds} rounds\n")

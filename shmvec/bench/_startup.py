@@ -1,4 +1,4 @@
-"""Start-up time, memory and idle CPU of `make_vec_env`, each class in a fresh program. Linux only."""
+"""Start-up time, memory and idle CPU of `make_vec_env`, each class in a fresh program."""
 
 from __future__ import annotations
 

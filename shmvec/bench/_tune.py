@@ -49,7 +49,8 @@ def tune(
     ]
     if safe and serial in timings.rates and timings.ratio(best, serial) < _WORTH_IT:
         advice.append(
-            f"{serial} is the better choice for speed: this env is too cheap to gain from processes."
+            f"{serial} is the better choice for speed: this env is too cheap to gain from "
+            "processes."
         )
         advice.append(f"For timeouts and restarts all the same, use:\n    {best}")
     else:

@@ -44,5 +44,6 @@ class Env:
             )
         if not isinstance(self.action_space, arrays | spaces.Discrete):
             raise ValueError(
-                f"action_space must be a Box, Discrete, MultiDiscrete or MultiBinary, not {self.action_space}"
+                "action_space must be a Box, Discrete, MultiDiscrete or MultiBinary, not "
+                f"{self.action_space}"
             )

@@ -45,8 +45,10 @@ def _compile(function: Any, name: str, signature: tuple[Any, ...]) -> Any:
                 n or 0 for start, n in dis.findlinestarts(function.__code__) if start <= offset
             )
             raise CompileError(
-                f'{name} uses a generator that all lanes share (File "{file}", line {line}), so results '
-                "would depend on the number of workers. Draw from `rng` with uniform, normal or integers."
+                f'{name} uses a generator that all lanes share (File "{file}", line '
+                f"{line}), so results "
+                "would depend on the number of workers. Draw from `rng` with uniform, "
+                "normal or integers."
             )
     # With bounds checks, since a stray index would write into another lane's state.
     compiled: Any = jit(function, boundscheck=True, forceinline=True)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
+from shmvec._conventions import flag_space
 from shmvec.compiled._definition import Env
 from shmvec.compiled._kernels import kernels
 from shmvec.compiled._random import scramble
@@ -69,13 +70,13 @@ class Lanes:
 
 
 class LanesAsOneEnv(gymnasium.Env[Any, Any]):
-    """In a worker: lanes as one env that never ends, whose observation carries all their results."""
+    """In a worker: lanes as one env that never ends, whose observation carries their results."""
 
     metadata: dict[str, Any] = {"shmvec_packable": True}
 
     def __init__(self, env: Env, count: int, mode: AutoresetMode) -> None:
         self._lanes, self._count, self._fresh = Lanes(env, count, mode), count, True
-        obs, flags = batch_space(env.observation_space, count), spaces.Box(0, 1, (count,), np.bool_)
+        obs, flags = batch_space(env.observation_space, count), flag_space(count)
         rewards = spaces.Box(-np.inf, np.inf, (count,), np.float64)
         self._parts = 5 if mode is AutoresetMode.SAME_STEP else 4
         self.observation_space = spaces.Tuple((obs, rewards, flags, flags, obs)[: self._parts])
@@ -86,10 +87,10 @@ class LanesAsOneEnv(gymnasium.Env[Any, Any]):
         trial.step(np.zeros((0, *(env.action_space.shape or ())), env.action_space.dtype))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        lanes, seeds, seeded = options["lanes"] if options else (None, None, None)
+        lanes, seeds, seeded = options["lanes"] if options else (False, np.uint64(0), False)
         if self._fresh:  # After a restart, lanes that bring no seed get new streams.
             new = np.random.SeedSequence(seed).generate_state(self._count, np.uint64)
-            seeds = new if seeds is None else np.where(seeded, seeds, new)
+            seeds = np.where(seeded, seeds, new)
             lanes = seeded = np.ones(self._count, bool)
         self._fresh = False
         obs, no = self._lanes.reset(lanes, seeds, seeded), np.zeros(self._count, bool)

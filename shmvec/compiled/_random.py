@@ -1,4 +1,4 @@
-"""A random stream for each lane (SplitMix64), so that no result depends on how lanes are grouped."""
+"""A random stream for each lane (SplitMix64), so no result depends on how lanes are grouped."""
 
 from __future__ import annotations
 

@@ -132,11 +132,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
                 f"actions: expected shape {self._shape}, found shape {given.shape}"
             )
         actions = given.astype(self._dtype, order="C")
-        if (
-            given.dtype is not actions.dtype
-            and actions.dtype.kind != "f"
-            and (actions != given).any()
-        ):
+        if given.dtype != actions.dtype and actions.dtype.kind != "f" and (actions != given).any():
             raise SpaceMismatchError(
                 f"actions: expected values that fit {self._dtype}, found {given}"
             )
@@ -147,13 +143,13 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
 
     @property
     def state(self) -> Any:
-        """Every lane's state, as an array that may be written to. Only for lanes in this process."""
+        """Every lane's state, as an array that may be written to. Not for lanes in workers."""
         if isinstance(self._lanes, WorkerLanes):
             raise ShmVecError("the state of lanes in workers is out of reach")
         return self._lanes.state
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:
-        """Counters for each worker, whose block of lanes counts as one env. Empty with no workers."""
+        """Counters for each worker, whose block of lanes counts as one env. Empty without any."""
         if isinstance(self._lanes, WorkerLanes):
             return self._lanes.engine.stats()
         return {"envs": [], "workers": []}

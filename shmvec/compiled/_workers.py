@@ -50,13 +50,13 @@ class WorkerLanes:
         batch = self.engine.collect()
         obs, rewards, terminated, truncated, *final = batch.obs
         self.failures = []
-        for block, mark in batch.marked():
-            if mark & DONE:  # Only a restart ends a block's episode.
+        for block in batch.rows():
+            if batch.marks[block] & DONE:  # Only a restart ends a block's episode.
                 rewards[block], terminated[block], truncated[block] = 0, False, True
                 if self._same_step:
-                    final[0][block] = batch.final_observation(block, mark)[0]
+                    final[0][block] = batch.final_observation(block)[0]
                 lanes = range(block * self._width, min((block + 1) * self._width, self._count))
-                why = batch.info(block, mark).get("failure")
+                why = batch.info(block).get("failure")
                 self.failures += [(lane, why) for lane in lanes]
         obs, rewards, terminated, truncated = map(self._join, (obs, rewards, terminated, truncated))
         ended = final and (terminated.any() or truncated.any())

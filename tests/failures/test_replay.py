@@ -47,7 +47,7 @@ def test_a_crash_in_a_late_unseeded_episode_is_reproduced(tmp_path):
                 envs.segfault()
             return result
 
-    result = replay(fail([lambda: Brittle(gymnasium.make("CartPole-v1"))] * 2, tmp_path, workers=1))
+    result = replay(fail([lambda: Brittle(gymnasium.make("CartPole-v1"))] * 2, tmp_path))
     assert (
         result.returncode == -11
         and "in segfault" in result.stderr

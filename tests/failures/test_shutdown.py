@@ -89,7 +89,8 @@ def test_nothing_outlives_the_trainer(tmp_path, ending, context):
         import shmvec
         from tests import envs
         if __name__ == "__main__":
-            env = shmvec.ShmVectorEnv(envs.counters(3, fault=envs.hang_holding_the_gil), context={context!r})
+            fns = envs.counters(3, fault=envs.hang_holding_the_gil)
+            env = shmvec.ShmVectorEnv(fns, context={context!r})
             env.reset()
             children = env.call("run", envs.start_children)
             env.step_async([0] * 3)
@@ -175,7 +176,7 @@ def test_an_env_that_is_dropped_is_closed(tmp_path):
 
 def test_hundreds_of_cycles_leave_nothing(tmp_path):
     code = """
-        import gc, pathlib, psutil, shmvec
+        import gc, psutil, shmvec
         from tests import envs
         def cycle():
             with shmvec.ShmVectorEnv(envs.counters(1)) as env:
@@ -183,8 +184,9 @@ def test_hundreds_of_cycles_leave_nothing(tmp_path):
         def held():
             gc.collect()
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            shared = ("shm", "deleted")
-            return [(p.num_fds(), sum(any(s in x for s in shared) for x in pathlib.Path(f"/proc/{p.pid}/maps").read_text().splitlines())) for p in family]
+            maps = [[x.path for x in p.memory_maps(grouped=False)] for p in family]
+            shared = [sum("shm" in x or "deleted" in x for x in paths) for paths in maps]
+            return [p.num_fds() for p in family], shared
         cycle()
         before = held()
         for _ in range(200):

@@ -1,0 +1,57 @@
+"""The benchmarks' own envs. shmvec gives them no special treatment."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Image(gymnasium.Env):
+    """Does nothing but return a new 196 kB image."""
+
+    observation_space = spaces.Box(0, 255, (256, 256, 3), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.t = 0
+        return np.zeros((256, 256, 3), np.uint8), {}
+
+    def step(self, action: int) -> Any:
+        self.t += 1
+        return np.full((256, 256, 3), self.t % 256, np.uint8), 0.0, False, self.t >= 1000, {}
+
+
+class Waiting(gymnasium.Env):
+    """Waits `usual` seconds a step, and `slow` seconds on one step in twenty."""
+
+    observation_space = spaces.Box(0, 1, (4,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, usual: float = 0.001, slow: float = 0.02) -> None:
+        self.usual, self.slow = usual, slow
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action: int) -> Any:
+        if wait := self.slow if self.np_random.random() < 0.05 else self.usual:
+            time.sleep(wait)
+        return np.zeros(4, np.float32), 0.0, False, False, {}
+
+
+class MaskedCartPole(gymnasium.Wrapper):
+    """Forbids pushing towards the nearer end of the track, once that is close."""
+
+    metadata = {"shmvec_packable": True}
+
+    def __init__(self) -> None:
+        super().__init__(gymnasium.make("CartPole-v1"))
+
+    def action_masks(self) -> np.ndarray:
+        position = self.unwrapped.state[0]
+        return np.array([position > -2, position < 2])

@@ -1,0 +1,138 @@
+"""The contenders that only this suite has: EnvPool, PufferLib, SB3's rollouts, and Ray actors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shmvec._transport.system import usable_cores
+from shmvec.bench._method import Stepper
+
+
+def _samples(space: Any, count: int) -> list[np.ndarray]:
+    return [np.stack([space.sample() for _ in range(count)]) for _ in range(64)]
+
+
+def envpool(env_id: str, count: int) -> dict[str, Callable[[], Any]]:
+    """In lock-step, with one thread and with one for each core."""
+
+    def make(threads: int) -> Stepper:
+        import envpool
+
+        env = envpool.make_gymnasium(env_id, num_envs=count, num_threads=threads)
+        env.reset()
+        return Stepper(env, env.step, _samples(env.action_space, count), count)
+
+    settings = {1, usable_cores()} if importlib.util.find_spec("envpool") else ()
+    return {f"EnvPool #{threads}": functools.partial(make, threads) for threads in settings}
+
+
+class _Puffer:
+    """Its workers spin while idle, so they are stopped outside its own slices."""
+
+    def __init__(self, factory: Any, count: int, workers: int, batch: int, keep: bool) -> None:
+        import pufferlib.emulation
+        import pufferlib.vector
+
+        self.env = env = pufferlib.vector.make(
+            lambda: pufferlib.emulation.GymnasiumPufferEnv(env=factory()),
+            backend=pufferlib.vector.Multiprocessing,
+            num_envs=count,
+            num_workers=workers,
+            batch_size=batch,
+        )
+        env.async_reset(0)
+
+        def step(actions: np.ndarray) -> Any:
+            obs = env.recv()[0]
+            kept = obs.copy() if keep else obs
+            env.send(actions)
+            return kept
+
+        self._stepper = Stepper(env, step, _samples(env.single_action_space, batch), batch)
+        self.rate(0.01)
+
+    def _signal(self, number: int) -> None:
+        for process in self.env.processes:
+            os.kill(process.pid, number)
+
+    def rate(self, seconds: float) -> float:
+        self._signal(signal.SIGCONT)
+        try:
+            return self._stepper.rate(seconds)
+        finally:
+            self._signal(signal.SIGSTOP)
+
+    def close(self) -> None:
+        self._signal(signal.SIGKILL)
+
+
+def pufferlib(factory: Any, count: int, keep: bool = False) -> dict[str, Callable[[], Any]]:
+    """One worker, or two with half-size batches. With `keep`, its results are copied out."""
+    settings = ((1, count), (2, count // 2)) if importlib.util.find_spec("pufferlib") else ()
+    return {
+        f"PufferLib #{x[0]}": functools.partial(_Puffer, factory, count, *x, keep) for x in settings
+    }
+
+
+class Rollouts:
+    """An on-policy algorithm collecting experience, with torch's default threads."""
+
+    def __init__(self, algorithm: Any, env: Any) -> None:
+        self.model = algorithm("MlpPolicy", env, n_steps=32, batch_size=32, seed=0)
+        self.callback = self.model._setup_learn(10**9)[1]
+
+    def rate(self, seconds: float) -> float:
+        model, start = self.model, time.perf_counter()
+        before = model.num_timesteps
+        while (elapsed := time.perf_counter() - start) < seconds:
+            model.collect_rollouts(model.env, self.callback, model.rollout_buffer, model.n_steps)
+        return (model.num_timesteps - before) / elapsed
+
+    def close(self) -> None:
+        self.model.env.close()
+
+
+@dataclasses.dataclass
+class _OneEnv:
+    factory: Any
+
+    def __post_init__(self) -> None:
+        self.env = self.factory()
+        self.env.reset()
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return (
+            self.env.reset()[0] if terminated or truncated else obs,
+            reward,
+            terminated,
+            truncated,
+            info,
+        )
+
+
+class ActorPerEnv:
+    def __init__(self, factory: Any, count: int) -> None:
+        import ray
+
+        self.actors = [ray.remote(num_cpus=0)(_OneEnv).remote(factory) for _ in range(count)]
+
+        def step(actions: list[int]) -> Any:
+            pairs = zip(self.actors, actions, strict=True)
+            return np.stack([x[0] for x in ray.get([actor.step.remote(a) for actor, a in pairs])])
+
+        actions = [batch.tolist() for batch in _samples(factory().action_space, count)]
+        self.rate = Stepper(self, step, actions, count).rate
+        self.rate(0.01)
+
+    def close(self) -> None:
+        self.actors.clear()

@@ -1,0 +1,258 @@
+"""Run every case beside its peers. With --docs, rewrite the tables and the chart in docs/.
+
+python -m benchmarks.suite [--docs] [--rounds N] [WORD ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from sb3_contrib import MaskablePPO
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+import shmvec
+from benchmarks import envs, peers
+from shmvec.bench import _output
+from shmvec.bench._contenders import (
+    builders,
+    built,
+    factory_for,
+    gymnasium_stepper,
+    pool_stepper,
+    sb3_stepper,
+)
+from shmvec.bench._method import LIMIT, Rounds, race
+
+DOCS = Path(__file__).parent.parent / "docs"
+CARTPOLE, CHEETAH = factory_for("CartPole-v1"), factory_for("HalfCheetah-v5")
+Makers = dict[str, Callable[[], Any]]
+
+
+@dataclasses.dataclass
+class Case:
+    table: str
+    title: str
+    subject: str
+    makers: Callable[[], Makers]
+    seconds: float = 0.15
+
+
+def only(makers: Makers, *names: str) -> Makers:
+    return {name: makers[name] for name in names}
+
+
+def stepping(factory: Any, count: int, *extra: Makers, **options: Any) -> Makers:
+    return functools.reduce(dict.__or__, extra, builders(factory, count, **options))
+
+
+def rollouts(algorithm: Any, factory: Any, count: int) -> Makers:
+    def make(kind: Any, **options: Any) -> peers.Rollouts:
+        return peers.Rollouts(
+            algorithm, make_vec_env(factory, count, vec_env_cls=kind, vec_env_kwargs=options)
+        )
+
+    return {
+        "SubprocVecEnv": lambda: make(SubprocVecEnv, start_method="fork"),
+        "DummyVecEnv": lambda: make(DummyVecEnv),
+        "ShmVecEnv": lambda: make(shmvec.ShmVecEnv),
+    }
+
+
+def pool() -> Makers:
+    makers = only(builders(envs.Waiting, 8), "AsyncVectorEnv", "ShmVectorEnv", LIMIT)
+    return makers | {"ShmEnvPool": lambda: pool_stepper(shmvec.ShmEnvPool([envs.Waiting] * 8, 2))}
+
+
+def compiled(count: int) -> Makers:
+    make = functools.partial(shmvec.compiled.make_vec, "CartPole-v1", count)
+    return {
+        "shmvec.compiled": lambda: gymnasium_stepper(make()),
+        "shmvec.compiled in workers": lambda: gymnasium_stepper(make(workers="cores")),
+        "Gymnasium's numpy CartPole": lambda: gymnasium_stepper(
+            gymnasium.make_vec("CartPole-v1", count)
+        ),
+    } | peers.envpool("CartPole-v1", count)
+
+
+def supervision() -> Makers:
+    off = dict.fromkeys(("step_timeout", "reset_timeout", "start_timeout", "warn_after"))
+    settings: dict[str, dict[str, Any]] = {
+        "no timeouts": off,
+        "the defaults": {},
+        'on_failure="restart"': {"on_failure": "restart"},
+        "failure_dir": {"failure_dir": tempfile.gettempdir()},
+    }
+    return {
+        name: builders(CARTPOLE, 64, **options)["ShmVecEnv"] for name, options in settings.items()
+    }
+
+
+def cluster(factory: Any, per_env: bool = False) -> Makers:
+    def make(**options: Any) -> Any:
+        return sb3_stepper(shmvec.ShmVecEnv([factory] * 16, **options))
+
+    makers: Makers = {
+        "one machine": make,
+        "RayNodes(2)": lambda: make(nodes=shmvec.cluster.RayNodes(2, cpus=1)),
+    }
+    return makers | (
+        {"one Ray actor per env": lambda: peers.ActorPerEnv(factory, 16)} if per_env else {}
+    )
+
+
+def cases() -> list[Case]:
+    def cartpoles(count: int) -> Makers:
+        return stepping(
+            CARTPOLE, count, peers.pufferlib(CARTPOLE, count), peers.envpool("CartPole-v1", count)
+        )
+
+    pong, shm = factory_for("ALE/Pong-v5"), "ShmVecEnv"
+    puffer_images = peers.pufferlib(envs.Image, 16, keep=True)
+    return [
+        Case("stepping", "8 CartPoles", shm, lambda: cartpoles(8)),
+        Case(
+            "stepping",
+            "8 CartPoles, a process each",
+            shm,
+            lambda: stepping(CARTPOLE, 8, workers="per_env"),
+        ),
+        Case("stepping", "64 CartPoles", shm, lambda: cartpoles(64)),
+        Case(
+            "stepping",
+            "16 HalfCheetahs",
+            shm,
+            lambda: stepping(CHEETAH, 16, peers.envpool("HalfCheetah-v5", 16)),
+        ),
+        Case("stepping", "8 Pongs", shm, lambda: stepping(pong, 8, peers.pufferlib(pong, 8))),
+        Case(
+            "stepping",
+            "16 images of 196 kB",
+            shm,
+            lambda: stepping(envs.Image, 16, puffer_images, workers="cores"),
+        ),
+        *(
+            Case(
+                "rollouts",
+                f"{algorithm.__name__}, {count} {name}",
+                shm,
+                functools.partial(rollouts, algorithm, factory, count),
+            )
+            for algorithm, factory, count, name in (
+                (PPO, CARTPOLE, 8, "CartPoles"),
+                (PPO, CARTPOLE, 64, "CartPoles"),
+                (MaskablePPO, envs.MaskedCartPole, 8, "CartPoles"),
+                (MaskablePPO, envs.MaskedCartPole, 64, "CartPoles"),
+                (PPO, CHEETAH, 16, "HalfCheetahs"),
+            )
+        ),
+        Case("pool", "8 uneven waiting envs, batches of 2", "ShmEnvPool", pool, 0.6),
+        Case("compiled", "64 compiled CartPoles", "shmvec.compiled", lambda: compiled(64)),
+        Case("compiled", "4096 compiled CartPoles", "shmvec.compiled", lambda: compiled(4096)),
+        Case("supervision", "64 CartPoles, supervised", "no timeouts", supervision),
+        Case(
+            "cluster",
+            "16 CartPoles on a cluster",
+            "RayNodes(2)",
+            lambda: cluster(CARTPOLE, per_env=True),
+            0.3,
+        ),
+        Case(
+            "cluster",
+            "16 envs that wait 20 ms, on a cluster",
+            "RayNodes(2)",
+            lambda: cluster(functools.partial(envs.Waiting, 0.02)),
+            0.3,
+        ),
+    ]
+
+
+def best_settings(timings: Rounds) -> Rounds:
+    """Of the contenders named `peer #setting`, keep each peer's fastest."""
+    return Rounds(
+        {x.partition(" #")[0]: timings.rates[x] for x in sorted(timings.rates, key=timings.rate)}
+    )
+
+
+def measure(case: Case, rounds: int) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        if case.table == "cluster":
+            from benchmarks.local_ray import local_cluster
+
+            stack.enter_context(local_cluster())
+        timings = best_settings(
+            race(stack.enter_context(built(case.makers())), rounds, case.seconds)
+        )
+    print(f"\n{case.title}\n{timings.table(case.subject)}", flush=True)
+    return _output.describe(case.title, case.subject, timings, table=case.table)
+
+
+def markdown(runs: list[dict[str, Any]]) -> str:
+    subject = runs[0]["subject"]
+    others = sorted(
+        {name for run in runs for name in run["results"]} - {subject}, key=lambda x: (x != LIMIT, x)
+    )
+    lines = [f"| Work | {subject}, steps/s | {' | '.join(f'vs {x}' for x in others)} |"]
+    lines.append("| --- |" + " ---: |" * (len(others) + 1))
+    for run in runs:
+        results = run["results"]
+        cells = [f"{results[x]['speedup']:.2f}" if x in results else "" for x in others]
+        lines.append(
+            f"| {run['title']} | {results[subject]['steps_per_second']:,.0f} | "
+            f"{' | '.join(cells)} |"
+        )
+    return "\n".join(lines)
+
+
+def write_docs(runs: list[dict[str, Any]]) -> None:
+    for table in {run["table"] for run in runs}:
+        own = [run for run in runs if run["table"] == table]
+        start, end = f"<!-- {table} -->\n", f"<!-- /{table} -->"
+        for page in DOCS.glob("*.md"):
+            page.write_text(
+                re.sub(f"(?s){start}.*{end}", f"{start}{markdown(own)}\n{end}", page.read_text())
+            )
+        if table == "stepping":
+            _output.plot(DOCS / "speed.png", own)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the tables or titles that match one")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--docs", action="store_true")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--one", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.one is not None:
+        _output.write_json(arguments.json, [measure(cases()[arguments.one], arguments.rounds)])
+        return
+    runs = []
+    for number, case in enumerate(cases()):
+        if any(re.search(word, f"{case.table} {case.title}") for word in arguments.words or [""]):
+            # Each in a program of its own, so that no case leaves threads or a heap to the next.
+            with tempfile.NamedTemporaryFile() as file:
+                options = [f"--one={number}", f"--rounds={arguments.rounds}", f"--json={file.name}"]
+                subprocess.run([sys.executable, "-m", "benchmarks.suite", *options], check=True)
+                runs += json.load(file)["runs"]
+    if arguments.json:
+        _output.write_json(arguments.json, runs)
+    if arguments.docs:
+        write_docs(runs)
+
+
+if __name__ == "__main__":
+    main()
