@@ -84,7 +84,7 @@ def pufferlib(factory: Any, count: int, keep: bool = False) -> dict[str, Callabl
 
 
 class Rollouts:
-    """An on-policy algorithm collecting experience, with torch's default threads."""
+    """An on-policy algorithm collecting experience."""
 
     def __init__(self, algorithm: Any, env: Any) -> None:
         self.model = algorithm("MlpPolicy", env, n_steps=32, batch_size=32, seed=0)

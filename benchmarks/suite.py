@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import torch
 from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -59,7 +60,10 @@ def stepping(factory: Any, count: int, *extra: Makers, **options: Any) -> Makers
     return functools.reduce(dict.__or__, extra, builders(factory, count, **options))
 
 
-def rollouts(algorithm: Any, factory: Any, count: int) -> Makers:
+def rollouts(algorithm: Any, factory: Any, count: int, one_thread: bool) -> Makers:
+    if one_thread:
+        torch.set_num_threads(1)
+
     def make(kind: Any, **options: Any) -> peers.Rollouts:
         return peers.Rollouts(
             algorithm, make_vec_env(factory, count, vec_env_cls=kind, vec_env_kwargs=options)
@@ -147,10 +151,11 @@ def cases() -> list[Case]:
         *(
             Case(
                 "rollouts",
-                f"{algorithm.__name__}, {count} {name}",
+                f"{algorithm.__name__}, {count} {name}" + ", one torch thread" * one_thread,
                 shm,
-                functools.partial(rollouts, algorithm, factory, count),
+                functools.partial(rollouts, algorithm, factory, count, one_thread),
             )
+            for one_thread in (False, True)
             for algorithm, factory, count, name in (
                 (PPO, CARTPOLE, 8, "CartPoles"),
                 (PPO, CARTPOLE, 64, "CartPoles"),
@@ -217,14 +222,16 @@ def markdown(runs: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
+def fill_docs(name: str, table: str) -> None:
+    start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+    for page in DOCS.glob("*.md"):
+        page.write_text(re.sub(f"(?s){start}.*{end}", f"{start}{table}\n{end}", page.read_text()))
+
+
 def write_docs(runs: list[dict[str, Any]]) -> None:
     for table in {run["table"] for run in runs}:
         own = [run for run in runs if run["table"] == table]
-        start, end = f"<!-- {table} -->\n", f"<!-- /{table} -->"
-        for page in DOCS.glob("*.md"):
-            page.write_text(
-                re.sub(f"(?s){start}.*{end}", f"{start}{markdown(own)}\n{end}", page.read_text())
-            )
+        fill_docs(table, markdown(own))
         if table == "stepping":
             _output.plot(DOCS / "speed.png", own)
 

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -83,3 +84,7 @@ def assert_same(found, expected, where="value"):
             assert_same(*pair, f"{where}[{i}]")
     else:
         assert found == expected or (found != found and expected != expected), where
+
+
+def python_of(page):
+    return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))

@@ -16,7 +16,16 @@ from benchmarks.local_ray import add_node, local_cluster
 from shmvec.cluster import RayNodes
 from tests import envs
 from tests.faces.test_pool import assert_each_env_follows_its_own_trajectory
-from tests.helpers import assert_same, is_gone, run_python, script, start_python, wait_until
+from tests.helpers import (
+    ROOT,
+    assert_same,
+    is_gone,
+    python_of,
+    run_python,
+    script,
+    start_python,
+    wait_until,
+)
 
 TWO = RayNodes(2, resources={"simulator": 1})
 
@@ -160,3 +169,9 @@ def test_the_trainers_death_leaves_no_actor_and_no_worker(cluster, tmp_path):
         pids = [int(pid) for pid in trainer.stdout.readline().split()]
         trainer.kill()
     assert len(pids) == 6 and wait_until(lambda: all(map(is_gone, pids)), 60)
+
+
+def test_the_docs_example_runs(cluster, tmp_path):
+    address = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    result = run_python(script(tmp_path, python_of(ROOT / "docs/clusters.md")), env=address)
+    assert result.returncode == 0, result.stderr

@@ -103,7 +103,7 @@ def built(makers: dict[str, Callable[[], Contender]]) -> Iterator[dict[str, Cont
             try:
                 contenders[name] = make()
             except Exception as error:
-                if name.startswith("Shm") or name == LIMIT:
+                if name.lower().startswith("shm") or name == LIMIT:
                     raise
                 progress("")
                 print(f"{name} can't run this env: {error!r:.200}")

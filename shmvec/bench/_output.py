@@ -66,7 +66,7 @@ def plot(path: Path, runs: list[dict[str, Any]]) -> None:
         results = sorted(run["results"].items(), key=lambda item: item[1]["steps_per_second"])
         names, rates = [name for name, _ in results], [x["steps_per_second"] for _, x in results]
         colours = [
-            "#1f6fb5" if x.startswith("Shm") else "#e3e3e3" if x == LIMIT else "#9a9a9a"
+            "#1f6fb5" if x.lower().startswith("shm") else "#e3e3e3" if x == LIMIT else "#9a9a9a"
             for x in names
         ]
         axes.bar_label(
