@@ -61,6 +61,9 @@ class Closing:
     def __enter__(self) -> Self:
         return self
 
+    def __del__(self) -> None:
+        """The engine cleans up after itself, quietly. Gymnasium before 1.3 would call `close`."""
+
     def __exit__(self: Any, *_: object) -> None:
         self.close()
 

@@ -152,8 +152,7 @@ class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         return self._observation.join(rows)
 
     def close_extras(self, **_: Any) -> None:
-        if hasattr(self, "_engine"):
-            self._engine.close()
+        self._engine.close()
 
 
 class _AsOneEnv(gymnasium.Env[Any, Any]):

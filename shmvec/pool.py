@@ -65,7 +65,7 @@ class ShmEnvPool(Attributes, Closing):
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
         self._in_flight: set[int] = set()
-        self._started: bool = False
+        self._never_reset: set[int] = set(range(self.num_envs))
 
     def async_reset(
         self,
@@ -90,12 +90,12 @@ class ShmEnvPool(Attributes, Closing):
         arguments = {env: {"seed": own, "options": option} for env, own, option in given}
         self._engine.send_reset_to(arguments, keep_options=keep_options)
         self._in_flight.update(envs)
-        self._started = True
+        self._never_reset.difference_update(envs)
 
     def send(self, actions: Any, env_id: Iterable[int] | None = None) -> None:
         """Start a step in these envs, or in all. `actions` has one row for each."""
         envs = self._idle_envs(range(self.num_envs) if env_id is None else env_id)
-        if not self._started:
+        if not self._never_reset.isdisjoint(envs):
             raise _MisuseError("call async_reset() and recv() before send()")
         self._engine.send_step_to(envs, actions)
         self._in_flight.update(envs)

@@ -188,8 +188,6 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override,unused-ignore]
         """`terminate` kills the workers without closing their envs."""
-        if not hasattr(self, "_engine"):  # Older Gymnasiums close even an env that failed to start.
-            return
         pending, self._state = self._state, _IDLE
         self._engine.close(0 if terminate else None)
         if pending is not _IDLE:

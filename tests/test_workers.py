@@ -215,3 +215,9 @@ def test_one_cpu_gets_one_worker():
     under = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     code = USE.format(count=4, workers="cores")
     assert run_python("-c", code, under=under, env={"SHMVEC_PORTABLE": "0"}).stdout == "1 1\n"
+
+
+def test_a_trainer_may_hold_many_descriptors():
+    hoard = "import os; [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]"
+    under = ["sh", "-c", 'ulimit -n 2048 && exec "$@"', "sh"]
+    assert run_python("-c", hoard + USE.format(count=2, workers=2), under=under).stdout == "1 2\n"

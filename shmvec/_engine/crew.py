@@ -49,8 +49,8 @@ class Crew(abc.ABC):
         self.restarts = options.on_failure == "restart"
         remember = self.restarts or options.max_worker_memory is not None
         self.recovery = Recovery(plan.histories, self.serializer, enabled=remember)
-        self.ready: collections.deque[int] = collections.deque()
-        """The envs of pooled jobs that have finished, oldest first."""
+        self.ready: collections.OrderedDict[int, None] = collections.OrderedDict()
+        """The envs of pooled jobs that have finished, oldest first, and none of them twice."""
         self.answers: dict[int, bytes | ShmVecError] = {}
         """The outcomes of calls."""
         self.endless: list[int] = []
@@ -89,14 +89,15 @@ class Crew(abc.ABC):
         return []
 
     @abc.abstractmethod
-    def _stop(self, limit: float | None) -> None: ...
+    def _stop(self, limit: float | None) -> list[int]: ...
 
-    def close(self, limit: float | None = None) -> None:
+    def close(self, limit: float | None = None) -> list[int]:
+        """Return the envs whose own `close()` didn't finish."""
         if self._owner != os.getpid():  # Closed already, or a fork's copy.
-            return
+            return []
         self._owner = None
         try:
-            self._stop(limit)
+            return self._stop(limit)
         finally:
             os.close(self._ring_fd)
 
@@ -118,7 +119,7 @@ class Crew(abc.ABC):
     def finish(self, job: Job, envs: range | list[int]) -> None:
         self.recovery.note(job, envs)
         if job.pooled:
-            self.ready.extend(envs)
+            self.ready.update(dict.fromkeys(envs))
 
 
 def split_evenly(count: int, parts: int) -> list[range]:

@@ -90,6 +90,11 @@ class Diagnosis:
         facts.update(signal=name, exit_code=None if name else code, memory=memory, stack=stack)
         return WorkerDiedError("\n".join([*lines, hint]), **facts, cause=cause, hint=hint)
 
+    def unfinished_restart(self, worker: Worker) -> ShmVecError:
+        env, hint = self._first + worker.envs[0], "Reset all envs to go on."
+        cause = "its worker is gone, and replacing it was interrupted or failed"
+        return WorkerDiedError(f"env {env}: {cause}. {hint}", env_index=env, cause=cause, hint=hint)
+
     @staticmethod
     def _reason(worker: Worker, name: str | None) -> str:
         if worker.process.orphaned:

@@ -22,7 +22,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._engine.batch import Batch
-from shmvec._engine.crew import Crew, Plan
+from shmvec._engine.crew import LOG, Crew, Plan
 from shmvec._engine.job import Job
 from shmvec._engine.launch import needs_sb3, without_mpi
 from shmvec._engine.local import LocalCrew
@@ -154,7 +154,7 @@ class Engine:
         ready, ring, results = self._crew.ready, self._ring, self._results
         if len(ready) < count:
             return None
-        envs = [ready.popleft() for _ in range(count)]
+        envs = [ready.popitem(last=False)[0] for _ in range(count)]
         rows = np.array(envs)
         obs = results.observations([array.take(rows, 0) for array in ring.slots[0]], envs)
         return Batch(results, envs, obs, ring.rewards.take(rows), ring.marks.take(rows).tobytes())
@@ -227,7 +227,8 @@ class Engine:
             self._obstacle = functools.partial(_closed, self.closed_at)
             self._finalizer.detach()
             try:
-                self._crew.close(limit)
+                for env in self._crew.close(limit):
+                    LOG.warning("env %d was not closed in time, and was ended", env)
             finally:
                 del self._crew, self._results, self._ring, self._slots, self._actions
 
@@ -283,6 +284,8 @@ class Engine:
         except ShmVecError as error:
             failure = error
         else:
+            if self.closed_at:  # By a signal handler.
+                self.check_usable()
             if self._crew.endless:
                 self._warn_of_endless_episode()
             return outcome

@@ -26,6 +26,9 @@ class Job:
     def envs_in(self, block: range) -> list[int]:
         return list(block) if self.envs is None else [env for env in self.envs if env in block]
 
+    def resets_all_of(self, block: range) -> bool:
+        return self.phase is Phase.RESET and all(env in self.payload for env in block)
+
     def narrowed(self, envs: list[int] | range, *, whole: bool = False) -> Job:
         """The part for `envs`. With `whole`, they are all that the receiver has."""
         payload = {env: self.payload[env] for env in envs if env in self.payload}

@@ -83,8 +83,7 @@ class _Template:
         if self._ready:
             return
         poller = select.poll()
-        poller.register(self._line)
-        poller.modify(self._line, select.POLLIN)
+        poller.register(self._line, select.POLLIN)
         # Loading torch is no env's fault, so a short start_timeout doesn't apply to it.
         limit = min(max(timeout or 600, 120), 86_400)
         if not poller.poll(limit * 1000):

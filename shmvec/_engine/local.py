@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from shmvec._engine.crew import LOG, Crew, Plan, split_evenly
+from shmvec._engine.crew import Crew, Plan, split_evenly
 from shmvec._engine.diagnosis import Diagnosis
 from shmvec._engine.job import Job
 from shmvec._engine.launch import Launcher
@@ -20,10 +20,11 @@ from shmvec._transport.channel import BACK_SOON, HAS_MESSAGE, PHASE_BITS, REPLY,
 from shmvec._transport.messages import Build, Description, Fault, Phase, Request
 from shmvec._transport.ring import RingSpec
 from shmvec._transport.spin import Spinner
-from shmvec.errors import ShmVecError
+from shmvec.errors import ClosedError
 
 _SPIN_SECONDS = 1e-3
 _SOON_SECONDS = 150e-6  # Any policy in torch takes longer, and then its threads get the cores.
+_LONG_AWAY = 3 * _SOON_SECONDS  # A cap, so that one pause isn't taken for a change of pace.
 
 
 class LocalCrew(Crew):
@@ -92,7 +93,7 @@ class LocalCrew(Crew):
         limit = self.plan.options.max_worker_memory
         if limit and (used := max(system.memory_of(x.process.pid) for x in self._workers)) > limit:
             raise ValueError(
-                f"max_worker_memory is {limit:,} bytes, but a new worker holds {used:,}"
+                f"max_worker_memory is {limit:,.0f} bytes, but a new worker holds {used:,}"
             )
 
     def attach(self, spec: RingSpec) -> None:
@@ -107,9 +108,7 @@ class LocalCrew(Crew):
 
     def submit(self, job: Job) -> None:
         away = monotonic() - self._returned_at
-        self._away = (
-            self._away * 0.75 + (away if away < 3 * _SOON_SECONDS else 3 * _SOON_SECONDS) * 0.25
-        )
+        self._away += ((away if away < _LONG_AWAY else _LONG_AWAY) - self._away) * 0.25
         self._pace = pace = BACK_SOON if self._away < _SOON_SECONDS else 0
         if job.envs is None and not job.payload and not self._throttled:
             for worker in self._workers:
@@ -137,8 +136,10 @@ class LocalCrew(Crew):
             return
         if worker.running:
             self._send(worker, worker.queue.popleft())
-        else:
+        elif worker.queue[0].resets_all_of(worker.envs):
             self._launch(worker, worker.queue.popleft(), self.recovery.afresh(worker.envs))
+        else:
+            raise self._diagnosis.unfinished_restart(worker)
 
     def _send(self, worker: Worker, job: Job, request: Request | None = None) -> None:
         rings = job.pooled or (self._throttled and job.phase is not Phase.START)
@@ -170,6 +171,7 @@ class LocalCrew(Crew):
     def _wait_for(self, done: Callable[[], bool], start: float, deadline: float | None) -> bool:
         """Wait on all workers at once, serving each as soon as it replies."""
         while True:
+            self._check_open()
             self._settle_replies()
             if (now := monotonic()) >= self._watch.due:
                 self._look(start)
@@ -198,8 +200,7 @@ class LocalCrew(Crew):
 
     def _look(self, waiting_since: float) -> None:
         """Check every busy worker. This also mends whatever a Ctrl-C left half done."""
-        if self._owner is None:
-            raise ShmVecError("the env was closed, or its process forked, while this call waited")
+        self._check_open()
         self._watch.begin_look(waiting_since)
         try:
             self._settle_replies()
@@ -208,6 +209,8 @@ class LocalCrew(Crew):
                     continue
                 if not worker.running or not worker.was_posted:
                     worker.job = None
+                    if not worker.running and not self._mender.cancelling:
+                        raise self._diagnosis.unfinished_restart(worker)
                 elif worker.has_replied and self._watch.saw_before(worker):
                     self._settle(worker)  # Its post was lost.
                 elif error := self._watch.check(worker, job.phase):
@@ -216,6 +219,12 @@ class LocalCrew(Crew):
                     worker.requests.post()
         finally:
             self._watch.end_look()
+
+    def _check_open(self) -> None:
+        if self._owner is None:
+            raise ClosedError(
+                "this env was closed, by a signal handler or a thread, during this call"
+            )
 
     def _settle(self, worker: Worker) -> None:
         """Take in a reply. The job is marked done last, so that doing this twice is safe."""
@@ -270,10 +279,9 @@ class LocalCrew(Crew):
     def processes(self) -> list[Any]:
         return [worker.process for worker in self._workers if worker.launches]
 
-    def _stop(self, limit: float | None) -> None:
+    def _stop(self, limit: float | None) -> list[int]:
         try:
-            for env in stop(self._workers, limit):
-                LOG.warning("env %d did not finish close() in time", self.plan.first_env + env)
+            return [self.plan.first_env + env for env in stop(self._workers, limit)]
         finally:
             for worker in self._workers:
                 worker.release()

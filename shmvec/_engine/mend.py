@@ -37,7 +37,7 @@ class Mender:
         self._crew.finish(job, [env for env in envs if env not in failed])
         if job.phase is Phase.CALL and not unbuilt:
             self._crew.answers.update(errors)
-            self._crew.ready.extend(failed if job.pooled else ())
+            self._crew.ready.update(dict.fromkeys(failed if job.pooled else ()))
             worker.job = None
             return
         replace = unbuilt or len(errors) < len(faults)
@@ -50,7 +50,7 @@ class Mender:
         else:
             reason = (
                 "The worker outgrew max_worker_memory "
-                f"({self._crew.plan.options.max_worker_memory:,} bytes)."
+                f"({self._crew.plan.options.max_worker_memory:,.0f} bytes)."
             )
             LOG.info(
                 "replacing the worker of env %d. %s", self._crew.plan.first_env + failed[0], reason
@@ -82,7 +82,7 @@ class Mender:
         if job.phase is Phase.CALL and activity:  # The call itself may be to blame.
             blamed = [env for env in envs if env == self._crew.culprit(error)] or envs
             self._crew.answers.update(dict.fromkeys(blamed, error))
-            self._crew.ready.extend(blamed if job.pooled else ())
+            self._crew.ready.update(dict.fromkeys(blamed if job.pooled else ()))
             envs = [env for env in envs if env not in blamed]
         self._retry(
             worker, job.narrowed(envs), builds, [self._crew.culprit(error)] if activity else []

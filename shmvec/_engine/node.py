@@ -116,6 +116,5 @@ class Node:
     def stats(self) -> dict[str, list[dict[str, Any]]]:
         return self._crew.stats()
 
-    def close(self, limit: float | None) -> None:
-        if hasattr(self, "_crew"):
-            self._crew.close(limit)
+    def close(self, limit: float | None) -> list[int]:
+        return self._crew.close(limit) if hasattr(self, "_crew") else []

@@ -150,10 +150,13 @@ class Recovery:
         if not whole:
             results.records.pickles.pop((Lane.INFO, env), None)
             results.records.pickles.pop((Lane.FINAL, env), None)
-        obs = self._last(env)
-        info: Any = {}
-        with contextlib.suppress(KeyError):  # Its form or its pickle died with the worker.
+        try:
             obs = results.final_observation(env, mark)
+        except KeyError:  # Its form or its pickle died with the worker. The ring has it, cast.
+            if self._has_objects:
+                return None
+            obs = results.final_observation(env, 0)
+        info: Any = {}
         with contextlib.suppress(KeyError):
             info = results.records.read(Lane.INFO, env) if mark & HAS_INFO else {}
         reward = float(results.ring.rewards[env])

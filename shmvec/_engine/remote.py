@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import pickle
 from collections.abc import Callable
@@ -246,11 +245,13 @@ class RemoteCrew(Crew):
         parts = self._ask(shares, "stats", [()] * len(shares))
         return {key: [row for part in parts for row in part[key]] for key in ("envs", "workers")}
 
-    def _stop(self, limit: float | None) -> None:
+    def _stop(self, limit: float | None) -> list[int]:
         shares = [share for share in self._shares if share.handle is not None]
         try:
-            with contextlib.suppress(ShmVecError):
-                self._ask(shares, "close", [(limit,)] * len(shares), 8)
+            unclosed = self._ask(shares, "close", [(limit,)] * len(shares), 8)
+            return [env for envs in unclosed for env in envs]
+        except ShmVecError:
+            return []
         finally:
             for share in shares:
                 self._drop(share)

@@ -126,7 +126,7 @@ class Worker:
 
 
 def stop(workers: list[Worker], limit: float | None = None) -> list[int]:
-    """Have workers close their envs and end. Return the envs whose `close()` was cut short."""
+    """Have workers close their envs and end. Return the envs whose `close()` didn't finish."""
     workers = [worker for worker in workers if worker.running]
     start = monotonic()
     watched = {worker: _Closing(worker, start) for worker in workers}
@@ -144,7 +144,7 @@ def stop(workers: list[Worker], limit: float | None = None) -> list[int]:
             worker.process.kill()
         for worker in workers:
             worker.kill()
-    return [env for closing in watched.values() for env in closing.cut_short]
+    return [env for closing in watched.values() for env in sorted(closing.cut_short)]
 
 
 class _Closing:
@@ -153,7 +153,7 @@ class _Closing:
     def __init__(self, worker: Worker, start: float) -> None:
         self._worker, self._start = worker, start
         self._nudged: tuple[float, float] | None = None  # Which call, and when.
-        self.cut_short: list[int] = []
+        self.cut_short: set[int] = set()
         worker.words[CLOSING] = 1
         worker.post(Job(Phase.CLOSE))
 
@@ -165,11 +165,12 @@ class _Closing:
         if self._nudged is not None and self._nudged[0] == since:
             if now - self._nudged[1] > _CLOSE_HASTE:  # Stuck in C, or stopped.
                 worker.process.kill()
+                self.cut_short.update(worker.envs[k if phase is Phase.CLOSE else 0 :])
         elif now - max(since, self._start) > self._patience(phase):
             self._nudged = since, now
             worker.process.signal(system.NUDGE)
             if phase is Phase.CLOSE:
-                self.cut_short.append(worker.envs[k])
+                self.cut_short.add(worker.envs[k])
         return False
 
     def _patience(self, phase: Phase | None) -> float:

@@ -259,6 +259,11 @@ def kill_tree(pid: int) -> None:
         send_signal(member, signal.SIGKILL)
 
 
+def kill_children() -> None:
+    for child in children_of(os.getpid()):
+        kill_tree(child)
+
+
 def die_with_parent() -> None:
     if not PORTABLE:
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -67,6 +67,7 @@ class Block:
         # What the next step calls: the env's own method, or a stand-in for one step.
         self._steps: list[Any] = [None] * len(envs)
         self._rebuilt: dict[int, Build] = {}  # Until their first reset.
+        self._never_reset: set[int] = set()
         self._kept_options: dict[int, bytes | None] = {}
 
     def attach(self, ring: Ring) -> None:
@@ -85,7 +86,7 @@ class Block:
         out, steps, began, clock = self._out, self._steps, self._channel.step_began, monotonic
         rewards, latest, rows, infos = out.rewards, out.latest, out.rows[slot], []
         keep = self._setup.partial_resets
-        out.clear_marks(ks)
+        out.clear_marks(ks)  # Before any stamp: after a crash, a stamp vouches for the marks.
         for k in ks:
             began[k] = clock()
             try:
@@ -132,14 +133,13 @@ class Block:
         """Step with actions that came in several batches, or have pickled leaves."""
         actions = {}
         for k in ks:
-            self._channel.step_began[k] = monotonic()
             try:
                 data = pickled.get(self.indices[k])
                 actions[k] = reader.read(
                     k, self.serializer.load(data, "the action") if data else []
                 )
             except SerializationError as error:
-                self._fault(k, error)
+                self.report.faults.append(Fault(self.indices[k], Phase.STEP, error))
         self.step(list(actions), actions, slot)
 
     def _end_episode(self, k: int, obs: Any, terminated: Any, truncated: Any, info: Any) -> Any:
@@ -221,7 +221,8 @@ class Block:
     def call(self, calls: dict[int, Call]) -> None:
         for env, call in calls.items():
             k = env - self.indices.start
-            if (build := self._rebuilt.get(k)) and build.ending is not None:
+            if (build := self._rebuilt.get(k)) and k in self._never_reset:
+                self._never_reset.remove(k)
                 with self._calling(k, _RESET):  # Methods expect an env in mid-episode.
                     self._envs[k].reset(seed=build.seed)
             with self._calling(k, _CALL):
@@ -269,6 +270,7 @@ class Block:
         if build.ending is not None:
             # The old episode ends through the ordinary loop, so every autoreset mode just works.
             ending = pickle.loads(build.ending)
+            self._never_reset.add(k)
             if build.episode_over and self._next_step:
                 self._steps[k] = functools.partial(self._reset_as_step, k)
             else:

@@ -61,6 +61,7 @@ def run(token: str, channel_fd: int, ring_fd: int, log_fd: int, tape_fd: int | N
     with contextlib.suppress(Abandoned):
         server.serve()
     server.close()
+    system.kill_children()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()

@@ -28,7 +28,7 @@ from shmvec._worker import main as worker
 ORDER = struct.Struct("=?10s")
 """Whether to fork or only to watch, and the semaphores' token. The descriptors come with it."""
 
-_TICK = 0.25
+_TICK_MS = 250
 _PAUSE_NS = 750_000_000  # A tick this late means that the whole job was suspended.
 
 
@@ -43,17 +43,22 @@ class _Template:
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        poller = (
+            select.poll()
+        )  # The line has the trainer's number, which may be too high to select.
+        for end in (self._line, self._woken):
+            poller.register(end, select.POLLIN)
         self._line.send(b"!")
         # A fork of the trainer may hold the line open, so its closing isn't the only sign.
         while os.getppid() == self._trainer:
             before = time.monotonic_ns()
-            readable = select.select([self._line, self._woken], [], [], _TICK)[0]
+            readable = dict(poller.poll(_TICK_MS))
             if (now := time.monotonic_ns()) - before > _PAUSE_NS:
                 self._note_pause(before, now)
-            if self._woken in readable:
+            if self._woken.fileno() in readable:
                 self._woken.recv(4096)
             self._reap()
-            if self._line in readable and not self._take_order():
+            if self._line.fileno() in readable and not self._take_order():
                 return
 
     def _note_pause(self, start: int, end: int) -> None:
@@ -109,14 +114,9 @@ class _Template:
                     channel.words[words.EXIT_CODE] = os.waitstatus_to_exitcode(status)
                     channel.words[words.PEAK_MEMORY] = usage.ru_maxrss * system.PEAK_MEMORY_UNIT
                     channel.words[words.EXITED] = 1
-                if not self._forked:
-                    self._kill_children()
+                if not self._forked:  # What is left was adopted from workers that crashed.
+                    system.kill_children()
         self._channels = {t: c for t, c in self._channels.items() if not c.words[words.EXITED]}
-
-    def _kill_children(self) -> None:
-        """They include the adopted ones: processes that an env started in a group of their own."""
-        for child in system.children_of(os.getpid()):
-            system.kill_tree(child)
 
     def clean_up(self) -> None:
         for token, channel in self._channels.items():
@@ -124,7 +124,7 @@ class _Template:
                 system.kill_tree(channel.words[words.PID])
             for name in semaphore_names(token):
                 system.unlink_semaphore(name)
-        self._kill_children()
+        system.kill_children()
         system.poll(self._all_reaped, 1)
 
     def _all_reaped(self) -> bool:

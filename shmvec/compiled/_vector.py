@@ -155,9 +155,8 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         return {"envs": [], "workers": []}
 
     def close_extras(self, **_: Any) -> None:
-        if hasattr(self, "_lanes"):
-            self._obs, self._closed_at = None, caller()[0]
-            self._lanes.close()
+        self._obs, self._closed_at = None, caller()[0]
+        self._lanes.close()
 
     def _check_open(self) -> None:
         if self.closed:

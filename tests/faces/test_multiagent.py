@@ -2,7 +2,7 @@ import functools
 
 import numpy as np
 import pytest
-from mpe2 import simple_adversary_v3, simple_spread_v4
+from mpe2 import simple_adversary_v3, simple_reference_v3
 from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 from stable_baselines3 import PPO
 
@@ -10,12 +10,12 @@ import shmvec
 from shmvec.multiagent import ShmMultiAgentEnv
 from shmvec.sb3 import as_vec_env
 
-SPREAD = functools.partial(simple_spread_v4.parallel_env, max_cycles=10)
+PARTICLES = functools.partial(simple_reference_v3.parallel_env, max_cycles=10)
 ZOMBIES = functools.partial(knights_archers_zombies.parallel_env, spawn_delay=2, max_cycles=200)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize("factory", [SPREAD, ZOMBIES])
+@pytest.mark.parametrize("factory", [PARTICLES, ZOMBIES])
 def test_rows_equal_the_envs_own_results(factory, mode):
     reference, short_handed, episodes = factory(), 0, 0
     with ShmMultiAgentEnv([factory] * 2, autoreset_mode=mode) as env:
@@ -50,20 +50,20 @@ def test_rows_equal_the_envs_own_results(factory, mode):
 
 
 def test_sb3_trains_a_shared_policy():
-    env = as_vec_env(ShmMultiAgentEnv([SPREAD] * 2, autoreset_mode="SameStep"))
-    model = PPO("MlpPolicy", env, n_steps=32, n_epochs=1).learn(192)
+    env = as_vec_env(ShmMultiAgentEnv([PARTICLES] * 2, autoreset_mode="SameStep"))
+    model = PPO("MlpPolicy", env, n_steps=32, n_epochs=1).learn(128)
     env.close()
-    assert [episode["l"] for episode in model.ep_info_buffer] == [10] * 18
+    assert [episode["l"] for episode in model.ep_info_buffer] == [10] * 12
 
 
 def test_a_reset_mask_takes_whole_envs():
-    with ShmMultiAgentEnv([SPREAD] * 2) as env:
+    with ShmMultiAgentEnv([PARTICLES] * 2) as env:
         before = env.reset(seed=0)[0]
-        after = env.reset(options={"reset_mask": np.arange(6) < 3})[0]
-        assert (before == after).all(axis=1).tolist() == [False] * 3 + [True] * 3
+        after = env.reset(options={"reset_mask": np.arange(4) < 2})[0]
+        assert (before == after).all(axis=1).tolist() == [False, False, True, True]
         with pytest.raises(ValueError, match="all the agents"):
-            env.reset(options={"reset_mask": np.arange(6) < 2})
-        with pytest.raises(shmvec.SpaceMismatchError, match="6 actions"):
+            env.reset(options={"reset_mask": np.arange(4) < 1})
+        with pytest.raises(shmvec.SpaceMismatchError, match="4 actions"):
             env.step(np.zeros(2, int))
         with pytest.raises(ValueError, match="SameStep"):
             as_vec_env(env)
@@ -75,4 +75,4 @@ def test_envs_that_do_not_fit_get_a_clear_error():
     ):
         ShmMultiAgentEnv([simple_adversary_v3.parallel_env])
     with pytest.raises(TypeError, match="parallel_env"):
-        ShmMultiAgentEnv([simple_spread_v4.env])
+        ShmMultiAgentEnv([simple_reference_v3.env])

@@ -88,6 +88,9 @@ def test_misuse_is_an_immediate_error():
     with ShmEnvPool(envs.counters(), 2) as pool:
         with pytest.raises(ShmVecError, match="has 0"):
             pool.recv()
+        pool.async_reset(env_id=[0])
+        with pytest.raises(ShmVecError, match="before send"):
+            pool.send([0], [1])
         pool.async_reset()
         first, second = pool.recv()[4]["env_id"], pool.recv()[4]["env_id"]
         pool.send([0], first[:1])

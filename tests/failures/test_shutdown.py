@@ -48,13 +48,15 @@ def test_interrupts_at_any_moment_leave_a_usable_env(tmp_path):
         random.seed(0)
         env = shmvec.ShmVectorEnv(envs.counters(length=1e9), workers=2, step_timeout=20)
         env.reset()
+        def busy(with_calls):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+            while True:
+                env.step(np.zeros(4, int))
+                if with_calls:
+                    env.call("method")
         for i in range(300):
             try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
-                while True:
-                    env.step(np.zeros(4, int))
-                    if i % 2:
-                        env.call("method")
+                busy(i % 2)
             except KeyboardInterrupt:
                 assert env.step(np.full(4, 2))[1].tolist() == [3] * 4
         print("done")
@@ -114,7 +116,7 @@ def test_nothing_outlives_the_trainer(tmp_path, ending, context):
 
 
 def test_close_ends_the_envs_children(face):
-    driver = face(counters(2))
+    driver, _bystander = face(counters(2)), face(counters(1))
     children = [pid for pids in driver.call("run", envs.start_children) for pid in pids]
     if system.PORTABLE:
         for pid in children[1::2]:
@@ -216,3 +218,17 @@ def test_a_daemonic_process_can_build_one_beside_its_parents(method):
         with multiprocessing.get_context(method).Pool(1) as pool:
             assert pool.apply(_use_an_env) == [0, 1, 2, 3]
         assert env.reset()[0].shape == (4, 3)
+
+
+def test_a_close_from_a_signal_handler_ends_the_wait(face):
+    def fault(trainer=os.getpid()):  # noqa: B008
+        time.sleep(0.02)
+        os.kill(trainer, signal.SIGUSR1)
+        time.sleep(0.2)
+
+    driver = face(counters(fault=fault))
+    driver.reset()
+    before = signal.signal(signal.SIGUSR1, lambda *_: driver.env.close())
+    with pytest.raises(shmvec.ClosedError):
+        driver.step()
+    signal.signal(signal.SIGUSR1, before)
