@@ -71,7 +71,7 @@ class Engine:
             trainer, autoreset, parsed.serializer, parsed.max_worker_memory, partial_resets, convert
         )
         histories = [History(factory) for factory in factories]
-        with_sb3 = needs_sb3(set(factories))
+        with_sb3 = needs_sb3(factories)
         self._plan = Plan(parsed, setup, histories, with_sb3, start_method, max_concurrency)
         self.closed_at: str | None = None
         self._warned: set[str] = set()

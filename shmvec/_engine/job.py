@@ -31,7 +31,9 @@ class Job:
 
     def narrowed(self, envs: list[int] | range, *, whole: bool = False) -> Job:
         """The part for `envs`. With `whole`, they are all that the receiver has."""
-        payload = {env: self.payload[env] for env in envs if env in self.payload}
+        payload = (
+            {env: self.payload[env] for env in envs if env in self.payload} if self.payload else {}
+        )
         return Job(
             self.phase, None if whole else list(envs), payload, self.slot, self.flags, self.pooled
         )

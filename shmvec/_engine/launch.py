@@ -13,8 +13,8 @@ import socket
 import subprocess
 import sys
 import threading
+import types
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 from shmvec._transport import system
@@ -42,22 +42,22 @@ def without_mpi(environ: dict[str, str]) -> dict[str, str]:
     }
 
 
-def needs_sb3(factories: Iterable[bytes]) -> bool:
-    """Whether a pickle names SB3, or a module that imports it. One shared import saves seconds."""
+def needs_sb3(factories: list[bytes]) -> bool:
+    """Whether the factories name SB3, or a module that uses it. One shared import saves seconds."""
     if _SB3 not in sys.modules:
         return False
-    for factory in factories:
-        if _SB3.encode() in factory:
-            return True
-    for _, name, _ in pickletools.genops(factory):
-        if isinstance(name, str) and name != "__main__" and name in sys.modules:
-            values = list(vars(sys.modules[name]).values())
-            origins = (vars(x).get("__module__") for x in values if isinstance(x, type))
-            modules = (x.__name__ for x in values if type(x) is type(sys))
-            functions = (x.__module__ for x in values if type(x) is type(needs_sb3))
-            if any(
-                str(o).startswith((_SB3, "sb3_contrib")) for o in (*origins, *modules, *functions)
-            ):
+    if any(_SB3.encode() in factory for factory in set(factories)):
+        return True
+    names = {name for _, name, _ in pickletools.genops(factories[0]) if isinstance(name, str)}
+    for name in (names - {"__main__"}) & sys.modules.keys():
+        for value in list(getattr(sys.modules[name], "__dict__", {}).values()):
+            if type(value) is types.ModuleType:
+                origin = value.__name__
+            elif type(value) is types.FunctionType or issubclass(type(value), type):
+                origin = value.__module__
+            else:
+                continue
+            if str(origin).startswith((_SB3, "sb3_contrib")):
                 return True
     return False
 

@@ -20,8 +20,6 @@ _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _PYTHON = 16  # Added to a code: the items were Python scalars.
 _PICKLED = 255
 
-Rows = slice | list[int]
-
 
 def _view(ring: Ring, leaf: int, code: int) -> Array:
     dtype, spec = _DTYPES[code % _PYTHON], ring.spec.action.leaves[leaf]
@@ -66,7 +64,7 @@ class ActionWriter:
             columns = layout.split(actions, "actions")
         encoded = [_encode(x, leaf, envs) for x, leaf in zip(columns, layout.leaves, strict=True)]
         self._usual = None
-        rows: Rows = slice(None) if isinstance(envs, range) else list(envs)
+        rows: Any = slice(None) if isinstance(envs, range) else np.array(envs)
         for leaf, (code, column) in enumerate(encoded):
             self._codes[leaf][rows] = code
             if code != _PICKLED:
@@ -88,7 +86,7 @@ def _encode(column: Any, leaf: Leaf, envs: Sequence[int]) -> tuple[int, Any]:
     _check_count(column, len(envs), leaf.path)
     if leaf.dtype is None:
         return _PICKLED, list(column)
-    if hasattr(column, "__array__") and (column := np.asarray(column)).dtype != object:
+    if hasattr(column, "__array__") and (column := np.asarray(column)).dtype.kind != "O":
         if column.shape[1:] != leaf.shape:
             wanted = (len(envs), *leaf.shape)
             raise mismatch("actions", leaf.path, f"shape {wanted}", f"shape {column.shape}")
@@ -130,6 +128,11 @@ class ActionReader:
             code = self._codes[0][0]
             return self._view(0, code).copy() if code < _PYTHON else self._view(0, code).tolist()
         return [self.read(k, []) for k in range(self._count)]
+
+    def has_one_dtype(self) -> bool:
+        """Whether `read_all` serves for any envs of the block, whichever batches they came in."""
+        codes = self._codes[0].tobytes() if self._is_array else b""
+        return bool(codes) and codes.count(codes[0]) == len(codes) and codes[0] != _PICKLED
 
     def read(self, k: int, pickled: list[Any]) -> Any:
         parts = []

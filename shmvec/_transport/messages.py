@@ -84,7 +84,6 @@ class Description:
     action: Layout
     packable: bool
     monitor_files: list[str]
-    spec_id: str | None
     details: bytes
     """(observation space, action space, metadata, render mode)"""
 

@@ -47,13 +47,11 @@ def describe(env: Env, serializer: Serializer) -> Description:
 
     metadata = {key: value for key, value in env.metadata.items() if travels(value)}
     details = (env.observation_space, env.action_space, metadata, env.render_mode)
-    spec = getattr(env.unwrapped, "spec", None)
     return Description(
         observation=Layout.of(env.observation_space),
         action=Layout.of(env.action_space),
         packable=_is_packable(env),
         monitor_files=list(monitors(env)),
-        spec_id=getattr(spec, "id", None),
         details=serializer.dump_result(details, "(observation_space, action_space)"),
     )
 

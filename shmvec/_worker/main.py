@@ -152,7 +152,7 @@ class _Server:
             block.call(payload)
         elif phase == Phase.RESET:
             block.reset(ks, payload, slot)
-        elif payload or word & SOME_ENVS:
+        elif payload or (word & SOME_ENVS and not self._actions.has_one_dtype()):
             block.step_one_by_one(ks, self._actions, payload, slot)
         else:
             block.step(ks, self._actions.read_all(), slot)

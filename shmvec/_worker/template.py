@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import io
 import os
 import select
 import signal
@@ -98,6 +99,10 @@ class _Template:
             for fd, standard in ((stdout, 1), (stderr, 2)):
                 os.dup2(fd, standard)
                 os.close(fd)
+            if isinstance(
+                sys.stdout, io.TextIOWrapper
+            ):  # A crash must not swallow what envs print.
+                sys.stdout.reconfigure(line_buffering=True)
             worker.run(token, *files)
             code = 0
         except BaseException:
