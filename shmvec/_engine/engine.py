@@ -75,7 +75,7 @@ class Engine:
         self._plan = Plan(parsed, setup, histories, with_sb3, start_method, max_concurrency)
         self.closed_at: str | None = None
         self._warned: set[str] = set()
-        self._masks_are_pure = True
+        self._masks_are_pure, self._purity_checks = True, 2
         self._open()
 
     def _open(self) -> None:
@@ -205,8 +205,10 @@ class Engine:
             if masks is not None:
                 self._masks_wanted = True
                 return masks
-        if not self._masks_are_pure:
+        if not (self._masks_are_pure and self._purity_checks):
+            self._masks_wanted = self._masks_are_pure
             return self.call(self._envs, calls.method, "action_masks", (), {})
+        self._purity_checks -= 1
         asked, pure = zip(*self.call(self._envs, calls.masks_and_purity), strict=True)
         self._masks_wanted = self._masks_are_pure = all(pure)
         return list(asked)

@@ -105,6 +105,7 @@ class Block:
                     out.odd_observation(slot, k, obs)
                 if keep:
                     latest[k] = obs
+                del obs  # So that the next env's image gets this one's memory, which is cached.
             except BaseException as error:
                 self._channel.steps[k] -= self._fault(k, error) is Phase.STEP
         self._count(ks, clock())

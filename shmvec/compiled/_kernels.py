@@ -135,11 +135,14 @@ def kernels(
 def first_outside(actions: Any, low: Any, high: Any) -> int:
     """The first lane whose discrete action is not in [low, high), or -1."""
     flat, width = actions.reshape(-1), len(low)
-    for j in range(width):
-        least, bound, bad = low[j], high[j], False
-        for i in range(j, len(flat), width):
-            bad |= (flat[i] < least) | (flat[i] >= bound)
-        for i in range(j, len(flat) if bad else 0, width):
-            if not least <= flat[i] < bound:
-                return i // width
+    if width == 1:  # In a form that the compiler vectorises.
+        outside = 0
+        for i in range(len(flat)):
+            outside += (flat[i] < low[0]) | (flat[i] >= high[0])
+        if not outside:
+            return -1
+    for lane in range(len(actions)):
+        for j in range(width):
+            if not low[j] <= flat[lane * width + j] < high[j]:
+                return lane
     return -1

@@ -107,7 +107,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         if self._obs is None:
             self._check_open()
             raise ResetNeeded("call reset() before step()")
-        actions = self._private_copy(actions)
+        actions = self._checked(actions)
         obs, rewards, terminated, truncated, final = self._lanes.step(actions)
         self._obs[...] = obs  # The caller may edit `obs`, and a partial reset repeats it.
         infos: dict[str, Any] = {}
@@ -125,13 +125,15 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             }
         return obs, rewards, terminated, truncated, infos
 
-    def _private_copy(self, actions: Any) -> Any:
+    def _checked(self, actions: Any) -> Any:
         given = np.asarray(actions)
         if given.shape != self._shape:
             raise SpaceMismatchError(
                 f"actions: expected shape {self._shape}, found shape {given.shape}"
             )
-        actions = given.astype(self._dtype, order="C")
+        actions = given.astype(
+            self._dtype, order="C", copy=given.ndim > 1
+        )  # Only a row is editable.
         if given.dtype != actions.dtype and actions.dtype.kind != "f" and (actions != given).any():
             raise SpaceMismatchError(
                 f"actions: expected values that fit {self._dtype}, found {given}"
