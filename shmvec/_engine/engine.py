@@ -285,8 +285,12 @@ class Engine:
             outcome = wait(*arguments)
         except ShmVecError as error:
             failure = error
+        except Exception:
+            if self.closed_at:  # By a signal handler, which took the files from under the wait.
+                raise _closed(self.closed_at) from None
+            raise
         else:
-            if self.closed_at:  # By a signal handler.
+            if self.closed_at:
                 self.check_usable()
             if self._crew.endless:
                 self._warn_of_endless_episode()

@@ -57,6 +57,7 @@ class Worker:
         if self.launches:
             channel.take_over_counters(self.channel)
         self.channel, self.words = channel, channel.words
+        self._resources.callback(setattr, channel, "fd", -1)  # Its number may go to another file.
         self.log_fd = self._own_file()
         files = [ring_fd, self.log_fd]
         if with_tape:
