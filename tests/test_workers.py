@@ -53,9 +53,7 @@ def test_auto_packs_only_what_is_known_to_be_safe(tmp_path):
 
 @pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
 def test_a_worker_sees_the_trainer_as_it_is_at_construction(tmp_path, monkeypatch, context):
-    blocks(
-        [CARTPOLE], context=context
-    )  # The template, or the fork server, is older than these changes.
+    blocks([CARTPOLE], context=context)  # So the template or fork server predates the changes.
     (tmp_path / "late_module.py").write_text("from tests.envs import Counter as Late")
     monkeypatch.syspath_prepend(tmp_path), monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LATE", "yes"), monkeypatch.setattr(sys, "argv", ["train", "--late"])
@@ -215,6 +213,24 @@ def test_one_cpu_gets_one_worker():
     under = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     code = USE.format(count=4, workers="cores")
     assert run_python("-c", code, under=under, env={"SHMVEC_PORTABLE": "0"}).stdout == "1 1\n"
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="one core is every worker's home")
+@pytest.mark.parametrize(("per_worker", "seconds"), [(1, 0), (2, 0.03)])
+def test_lone_or_slow_envs_may_use_every_core_under_a_policy(per_worker, seconds):
+    cores = os.sched_getaffinity(0)
+
+    class Probe(envs.Counter):
+        def step(self, action):
+            time.sleep(seconds)
+            return self._obs, len(os.sched_getaffinity(0)), False, False, {}
+
+    with shmvec.ShmVectorEnv([Probe] * per_worker * len(cores), workers=len(cores)) as env:
+        env.reset()
+        for _ in range(20):
+            time.sleep(0.002)
+            rewards = env.step(env.action_space.sample())[1]
+        assert set(rewards) == {len(cores)}
 
 
 def test_a_trainer_may_hold_many_descriptors():

@@ -12,19 +12,15 @@ from shmvec._engine.diagnosis import Diagnosis
 from shmvec._engine.job import Job
 from shmvec._engine.launch import Launcher
 from shmvec._engine.mend import Mender
+from shmvec._engine.pace import SPIN_SECONDS, Pace
 from shmvec._engine.stats import worker_stats
 from shmvec._engine.watch import INTERVAL, Watch
 from shmvec._engine.worker import Worker, stop
 from shmvec._transport import system
-from shmvec._transport.channel import BACK_SOON, HAS_MESSAGE, PHASE_BITS, REPLY, REQUEST, RING_BELL
+from shmvec._transport.channel import HAS_MESSAGE, PHASE_BITS, REPLY, REQUEST, RING_BELL
 from shmvec._transport.messages import Build, Description, Fault, Phase, Request
 from shmvec._transport.ring import RingSpec
-from shmvec._transport.spin import Spinner
 from shmvec.errors import ClosedError
-
-_SPIN_SECONDS = 1e-3
-_SOON_SECONDS = 150e-6  # Any policy in torch takes longer, and then its threads get the cores.
-_LONG_AWAY = 3 * _SOON_SECONDS  # A cap, so that one pause isn't taken for a change of pace.
 
 
 class LocalCrew(Crew):
@@ -32,19 +28,12 @@ class LocalCrew(Crew):
         super().__init__(plan)
         self._launcher = Launcher(plan.setup.context, plan.start_method, plan.with_sb3)
         self._diagnosis = Diagnosis(plan.first_env, plan.node, self.restarts)
-        self._watch, self._spinner = (
-            Watch(plan.options, self._diagnosis),
-            Spinner(),
-        )
+        self._watch, self._pace = Watch(plan.options, self._diagnosis), Pace()
         self._workers: list[Worker] = []
         self._owners: list[Worker] = []  # By env.
         self._descriptions: dict[int, Description] = {}
         self._throttled = plan.max_concurrency is not None
         self._mender = Mender(self, self._diagnosis, self._resend)
-        self._returned_at = self._away = (
-            0.0  # When a wait ended, and how long the trainer stays away.
-        )
-        self._pace = 0
 
     def start(self, builds: dict[int, Build]) -> list[Description]:
         count, wanted = len(builds), self.plan.options.workers
@@ -98,6 +87,8 @@ class LocalCrew(Crew):
 
     def attach(self, spec: RingSpec) -> None:
         super().attach(spec)
+        packed = len(self._owners) > len(self._workers)
+        self._pace.has_homes = packed and self._home(self._workers[0]) is not None
         for worker in self._workers:
             worker.send(Job(Phase.START), Request(ring=spec, home=self._home(worker)))
         self.wait_all()
@@ -107,9 +98,7 @@ class LocalCrew(Crew):
         return self._workers.index(worker) if one_per_core else None
 
     def submit(self, job: Job) -> None:
-        away = monotonic() - self._returned_at
-        self._away += ((away if away < _LONG_AWAY else _LONG_AWAY) - self._away) * 0.25
-        self._pace = pace = BACK_SOON if self._away < _SOON_SECONDS else 0
+        pace = self._pace.on_request()
         if job.envs is None and not job.payload and not self._throttled:
             for worker in self._workers:
                 worker.post(job, pace)
@@ -143,13 +132,13 @@ class LocalCrew(Crew):
 
     def _send(self, worker: Worker, job: Job, request: Request | None = None) -> None:
         rings = job.pooled or (self._throttled and job.phase is not Phase.START)
-        worker.send(job, request, self._pace | (RING_BELL if rings else 0))
+        worker.send(job, request, self._pace.flags | (RING_BELL if rings else 0))
 
     def wait_all(self, deadline: float | None = None) -> bool:
-        start, spinner = monotonic(), self._spinner
+        start, spinner = monotonic(), self._pace.spinner
         if self._throttled or deadline is not None:
             return self._wait_for(self._is_idle, start, deadline)
-        spinning, until = self._pace and spinner.pays, start + _SPIN_SECONDS
+        spinning, until = self._pace.flags and spinner.pays, start + SPIN_SECONDS
         for worker in self._workers:
             while worker.job is not None:
                 words, sequence, replies = worker.words, worker.sequence, worker.replies
@@ -158,8 +147,7 @@ class LocalCrew(Crew):
                     self._settle(worker)
                 elif monotonic() >= self._watch.due:
                     self._look(start)
-        self._returned_at = now = monotonic()
-        spinner.learn(now, until)
+        self._pace.on_replies(start, self._workers)
         return True
 
     def wait_ready(self, count: int, deadline: float | None) -> None:
@@ -175,7 +163,7 @@ class LocalCrew(Crew):
             self._settle_replies()
             if (now := monotonic()) >= self._watch.due:
                 self._look(start)
-            self._returned_at = now
+            self._pace.returned_at = now
             if done():
                 return True
             if deadline is not None and now >= deadline:

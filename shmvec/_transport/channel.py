@@ -2,8 +2,7 @@
 
 Requests and replies strictly alternate. The sender fills the ring and the mailbox, writes its word,
 and posts a semaphore; the receiver takes the semaphore before it reads anything else. Each word
-carries a sequence number, so a spare post is harmless and a late reply is never taken for a new
-one.
+carries a sequence number, so a spare post is harmless and a late reply can't pass for a new one.
 
 The mailbox is a file, not a pipe: a message of any size is written whole without a reader, so
 neither side can block on the other, and a death or a Ctrl-C never leaves half a message to be read.
@@ -27,8 +26,9 @@ PID, EXIT_CODE, PEAK_MEMORY, EXITED, PAUSE_START_NS, PAUSE_END_NS = range(32, 38
 _WORDS = 48
 
 # A request word is the sequence number, a slot, flags and a Phase. A reply word has one flag.
-PHASE_BITS, HAS_MESSAGE, SOME_ENVS, RING_BELL, WITH_MASKS, BACK_SOON = 7, 8, 16, 32, 64, 128
-SLOT_SHIFT, SLOT_BITS, SEQUENCE = 8, 15, 1 << 12
+PHASE_BITS, HAS_MESSAGE, SOME_ENVS, RING_BELL, WITH_MASKS = 7, 8, 16, 32, 64
+BACK_SOON, STAY_HOME = 128, 256
+SLOT_SHIFT, SLOT_BITS, SEQUENCE = 9, 7, 1 << 12
 
 _LARGE_MESSAGE = 1 << 20
 

@@ -30,6 +30,7 @@ from shmvec._transport.channel import (
     SLOT_BITS,
     SLOT_SHIFT,
     SOME_ENVS,
+    STAY_HOME,
     WITH_MASKS,
     Channel,
     semaphore_names,
@@ -77,6 +78,7 @@ def run_under_multiprocessing(token: str, *files: Any) -> None:
 class _Server:
     _block: Block
     _home: int | None = None
+    _at_home = False
 
     def __init__(self, token: str, channel: Channel, ring_fd: int, tape_fd: int | None) -> None:
         names = semaphore_names(token)
@@ -98,8 +100,9 @@ class _Server:
             if word < served + SEQUENCE:
                 continue
             spinner.learn(start := monotonic(), deadline if spinning else math.inf)
-            if spinning != (spinner.pays and word & BACK_SOON != 0):
-                self._stay_home(spinning := not spinning)
+            spinning = spinner.pays and word & BACK_SOON != 0
+            if self._at_home != (spinning or word & STAY_HOME != 0):
+                self._stay_home(not self._at_home)
             served = word & -SEQUENCE
             if not word & _NOT_A_PLAIN_STEP:
                 self._block.step(
@@ -119,14 +122,13 @@ class _Server:
             post_reply()
             if word & RING_BELL:
                 self._ring.bell.ring()
-            deadline = (
-                end + _SPIN_SECONDS + min(end - start, 0.01)
-            )  # Slower workers take longer still.
+            deadline = end + _SPIN_SECONDS + min(end - start, 0.01)  # Others may be slower.
 
     def _stay_home(self, stay: bool) -> None:
-        """With one spinning worker per core, the scheduler is as content with two on the same core
-        as with one on each, so each takes its own. Asleep, it is better off wherever there is room.
+        """When every core has something that spins, the scheduler is as content with two workers
+        on the same core as with one on each, so each takes its own.
         """
+        self._at_home = stay
         if self._home is not None:
             system.set_affinity(self._cores[self._home :][:1] if stay else self._cores)
 
@@ -171,7 +173,7 @@ class _Server:
             self._block.attach(self._ring)
             self._actions = ActionReader(self._ring, self._block.indices)
             self._all = range(len(self._block.indices))
-            self._home, self._cores = request.home, system.affinity()
+            self._home, self._cores, self._at_home = request.home, system.affinity(), False
 
     def on_nudge(self, *_: Any) -> None:
         if self._channel.words[CLOSING] and self._channel.activity():
