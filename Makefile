@@ -9,10 +9,12 @@ LOOPBACK = $(if $(or $(CI),$(shell $(ISOLATE) echo yes 2>/dev/null)),$(ISOLATE))
 
 .venv/installed: pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c .ci/constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -c .ci/constraints.txt -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j0 .venv/lib shmvec || true  # Unlike pip, on every core.
 	touch $@
 
-test: lint test-local test-portable test-cluster
+test: lint test-local
+	$(MAKE) -j2 test-portable test-cluster
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,7 +23,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test-local: .venv/installed
-	$(PYTEST) -n 3 --ignore tests/test_cluster.py
+	$(PYTEST) -n 3 --dist worksteal --ignore tests/test_cluster.py
 
 test-portable: .venv/installed
 	SHMVEC_PORTABLE=1 $(PYTEST) -n 3 tests/failures

@@ -103,8 +103,7 @@ class ShmEnvPool(Attributes, Closing):
     def recv(self, timeout: float | None = None) -> _Result:
         """Return (obs, rewards, terminated, truncated, info) of the envs that have waited longest.
 
-        `info["env_id"]` says which they are. A `TimeoutError` after `timeout` seconds loses
-        nothing.
+        `info["env_id"]` says which they are. A `TimeoutError` from `timeout` loses nothing.
         """
         self._engine.check_usable()
         if len(self._in_flight) < self.batch_size:

@@ -167,9 +167,7 @@ class ShmVecEnv(_Base):
 
     @property
     def processes(self) -> list[Any]:  # type: ignore[override]
-        """The workers, each with `pid`, `is_alive()`, `exitcode`, `join()`, `terminate()` and
-        `kill()`.
-        """
+        """The workers, with `pid`, `is_alive`, `exitcode`, `join`, `terminate` and `kill`."""
         return self._engine.processes
 
     def __enter__(self) -> Self:
@@ -271,9 +269,7 @@ class _Adapter(VecEnv):
         )
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _Indices = None) -> list[bool]:
-        """Says yes to Monitor, whose work this does, so that `evaluate_policy` counts true
-        episodes.
-        """
+        """Claims Monitor, whose work this does, so `evaluate_policy` counts true episodes."""
         return [wrapper_class.__name__ == "Monitor"] * len(_chosen(indices, self.num_envs))
 
 

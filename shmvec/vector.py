@@ -60,12 +60,8 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         **options: Unpack[_Keywords],
     ) -> None:
         _check_arguments(worker, observation_mode, max_concurrency)
-        self.env_fns, self.shared_memory, self.copy, self.context = (
-            env_fns,
-            shared_memory,
-            copy,
-            context,
-        )
+        self.env_fns, self.shared_memory = env_fns, shared_memory
+        self.copy, self.context = copy, context
         self.daemon, self.worker, self.observation_mode = daemon, worker, observation_mode
         self.autoreset_mode, self.max_concurrency = AutoresetMode(autoreset_mode), max_concurrency
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
@@ -207,9 +203,7 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         self._timed_out = _IDLE
 
     def _wait(self, state: AsyncState, timeout: float | None) -> None:
-        """After a timeout the caller may wait again, or make a new call, which drops the old
-        result.
-        """
+        """After a timeout, wait again, or make a new call, which drops the old result."""
         if self._state is not state and self._timed_out is not state:
             self._engine.check_usable()
             name = state.value

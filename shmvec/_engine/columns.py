@@ -1,6 +1,4 @@
-"""Gymnasium's batched infos, built from the shared records a column at a time where that is
-possible.
-"""
+"""Gymnasium's batched infos, built from the shared records by whole columns where possible."""
 
 from __future__ import annotations
 

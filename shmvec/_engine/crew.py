@@ -37,9 +37,7 @@ class Plan:
 
 
 class Crew(abc.ABC):
-    """Jobs go in, and their results appear in `results`. A failure is survived, or raised by a
-    wait.
-    """
+    """Jobs go in, and results appear in `results`. A failure is survived, or raised by a wait."""
 
     results: Results
 

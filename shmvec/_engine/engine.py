@@ -191,8 +191,7 @@ class Engine:
         return self.collect_call(envs)
 
     def action_masks(self) -> list[Any]:
-        """Every env's `action_masks()`. While they are asked for after each step, they come with
-        it.
+        """Every env's `action_masks()`. While each step's are asked for, they come with the step.
 
         That takes one call more than was asked for, so it is only done if calls have no effect.
         """

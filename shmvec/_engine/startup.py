@@ -20,10 +20,8 @@ def check_layouts(descriptions: list[Description]) -> None:
             first, own = getattr(descriptions[0], name), getattr(description, name)
             for expected, found in itertools.zip_longest(first.leaves, own.leaves):
                 if expected != found:
-                    what, path = (
-                        f"env {env} differs from env 0 in its {name} space",
-                        (expected or found).path,
-                    )
+                    what = f"env {env} differs from env 0 in its {name} space"
+                    path = (expected or found).path
                     error = mismatch(what, path, _describe(expected), _describe(found))
                     error.env_index, error.phase, error.cause = env, "start", str(error)
                     error.hint = (

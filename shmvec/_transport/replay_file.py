@@ -1,5 +1,4 @@
-"""The replay file: a zip archive, whose checksums and index show a file that was cut off or
-damaged.
+"""The replay file: a zip archive, whose checksums and index show when it is cut off or damaged.
 
 Version 1 has these members:
 

@@ -12,8 +12,7 @@ class Spinner:
     """A sleep and a wake-up cost tens of microseconds, so short waits are better spent awake.
 
     The spinner yields on every turn, so it never keeps a core from a process that has work. It only
-    watches a word: what the word announces is published by the semaphore, which the caller takes
-    next.
+    watches a word: what the word announces is published by the semaphore, taken next.
     """
 
     def __init__(self) -> None:

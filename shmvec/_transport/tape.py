@@ -15,8 +15,7 @@ import numpy as np
 TAPE_BYTES = 16 << 20  # For each env. Only the pages in use take memory.
 _HEADER = 16  # Two words: the bytes in use, and whether entries were dropped.
 
-# Entries are pickled tuples that begin with one of these. Replay files store them, so they are
-# fixed.
+# Entries are pickled tuples that begin with one of these. Replay files fix their values.
 RESET, STEP, ARRAY_STEP, CALL, OUTCOME = range(5)
 
 

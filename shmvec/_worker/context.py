@@ -29,9 +29,7 @@ THREAD_VARIABLES = (
 
 
 def thread_caps(environ: Mapping[str, str]) -> dict[str, str]:
-    if (
-        "OMP_NUM_THREADS" in environ
-    ):  # The others fall back on it, so setting them would overrule it.
+    if "OMP_NUM_THREADS" in environ:  # The others fall back on it, and would overrule it if set.
         return {}
     return {name: "1" for name in THREAD_VARIABLES if name not in environ}
 

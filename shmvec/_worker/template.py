@@ -44,9 +44,7 @@ class _Template:
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        poller = (
-            select.poll()
-        )  # The line has the trainer's number, which may be too high to select.
+        poller = select.poll()  # The line's descriptor may be too high for select().
         for end in (self._line, self._woken):
             poller.register(end, select.POLLIN)
         self._line.send(b"!")
@@ -99,9 +97,7 @@ class _Template:
             for fd, standard in ((stdout, 1), (stderr, 2)):
                 os.dup2(fd, standard)
                 os.close(fd)
-            if isinstance(
-                sys.stdout, io.TextIOWrapper
-            ):  # A crash must not swallow what envs print.
+            if isinstance(sys.stdout, io.TextIOWrapper):  # A crash must not lose envs' output.
                 sys.stdout.reconfigure(line_buffering=True)
             worker.run(token, *files)
             code = 0

@@ -85,11 +85,8 @@ def kernels(
     mode: AutoresetMode,
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The two loops. `observation` and `action` are (dtype, ndim) of one lane's."""
-    state_type, obs_type, rng_type = (
-        _row_type(np.float64, 1),
-        _row_type(*observation),
-        _row_type(np.uint64, 1),
-    )
+    state_type, rng_type = _row_type(np.float64, 1), _row_type(np.uint64, 1)
+    obs_type = _row_type(*observation)
     reset = _compile(user_reset, "reset", (state_type, obs_type, rng_type))
     step = _compile(user_step, "step", (state_type, _row_type(*action), obs_type, rng_type))
     same_step, next_step = mode is AutoresetMode.SAME_STEP, mode is AutoresetMode.NEXT_STEP

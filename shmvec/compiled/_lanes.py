@@ -33,11 +33,8 @@ class Lanes:
         self.state = np.zeros((count, env.state_size))
         self._rng, self._ages = np.zeros((count, 1), np.uint64), np.zeros(count, np.int64)
         self._limit = int(env.max_episode_steps or 2**62)
-        self._count, self._shape, self._dtype = (
-            count,
-            (count, *observation.shape),
-            observation.dtype,
-        )
+        self._count = count
+        self._shape, self._dtype = (count, *observation.shape), observation.dtype
         self._final = np.zeros(self._shape, self._dtype)
 
     def reset(self, lanes: Any, seeds: Any, seeded: Any) -> Any:

@@ -61,10 +61,8 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         self, env: Env, count: int, mode: AutoresetMode, options: dict[str, Any] | None
     ) -> None:
         self.num_envs, self.metadata = count, {"autoreset_mode": mode, "render_modes": []}
-        self.single_observation_space, self.single_action_space = (
-            env.observation_space,
-            env.action_space,
-        )
+        self.single_observation_space = env.observation_space
+        self.single_action_space = env.action_space
         self.observation_space = batch_space(env.observation_space, count)
         self.action_space = batch_space(env.action_space, count)
         self._same_step = mode is AutoresetMode.SAME_STEP
@@ -131,9 +129,8 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             raise SpaceMismatchError(
                 f"actions: expected shape {self._shape}, found shape {given.shape}"
             )
-        actions = given.astype(
-            self._dtype, order="C", copy=given.ndim > 1
-        )  # Only a row is editable.
+        editable = given.ndim > 1  # A step can write to a row, but not to a scalar.
+        actions = given.astype(self._dtype, order="C", copy=editable)
         if given.dtype != actions.dtype and actions.dtype.kind != "f" and (actions != given).any():
             raise SpaceMismatchError(
                 f"actions: expected values that fit {self._dtype}, found {given}"

@@ -215,9 +215,7 @@ def test_workers_are_rebuilt_after_their_template_is_killed():
         template.kill()
         assert wait_until(lambda: is_gone(template.pid))
         with pytest.raises(shmvec.WorkerDiedError, match="template"):
-            for _ in range(
-                100_000
-            ):  # Where workers outlive it, they are found out at the next look.
+            for _ in range(100_000):  # Workers that outlive it are found out at the next look.
                 env.step([0] * 4)
                 for process in env.processes:
                     process.is_alive()

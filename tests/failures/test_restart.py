@@ -183,9 +183,8 @@ def test_learn_goes_on_and_monitor_keeps_its_rows(tmp_path):
 @pytest.mark.parametrize("pool", [False, True])
 def test_a_short_soak(pool):
     counts = soak.run(faults=25, seed=1, pool=pool)
-    assert (
-        counts["faults"] >= 25 and counts["lost episodes"] > 0
-    )  # A worker may be lost twice in one step.
+    assert counts["faults"] >= 25
+    assert counts["lost episodes"] > 0  # A worker may be lost twice in one step.
 
 
 def test_a_crash_in_autoreset_keeps_a_final_observation_of_another_dtype(face):
