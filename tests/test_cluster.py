@@ -162,11 +162,14 @@ def test_the_trainers_death_leaves_no_actor_and_no_worker(cluster, tmp_path):
         ray.init("{ray.get_runtime_context().gcs_address}", logging_level="ERROR")
         env = shmvec.make_vec("CartPole-v1", 2, nodes=shmvec.cluster.RayNodes(2))
         workers = [psutil.Process(worker["pid"]) for worker in env.stats()["workers"]]
-        print(*(x.pid for worker in workers for x in (worker, *worker.parents()[:2])))
+        pids = [str(x.pid) for worker in workers for x in (worker, *worker.parents()[:2])]
+        print(f"pids {{' '.join(pids)}}\\n", end="")
         input()
     """
     with start_python(script(tmp_path, code), env=dict(os.environ)) as trainer:
-        pids = [int(pid) for pid in trainer.stdout.readline().split()]
+        # Ray tells every driver, on its stdout, of the nodes that earlier tests removed.
+        line = next(line for line in trainer.stdout if line.startswith("pids"))
+        pids = [int(pid) for pid in line.split()[1:]]
         trainer.kill()
     assert len(pids) == 6 and wait_until(lambda: all(map(is_gone, pids)), 60)
 

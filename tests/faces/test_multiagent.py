@@ -1,4 +1,5 @@
 import functools
+import inspect
 
 import numpy as np
 import pytest
@@ -11,7 +12,11 @@ from shmvec.multiagent import ShmMultiAgentEnv
 from shmvec.sb3 import as_vec_env
 
 PARTICLES = functools.partial(simple_reference_v3.parallel_env, max_cycles=10)
-ZOMBIES = functools.partial(knights_archers_zombies.parallel_env, spawn_delay=2, max_cycles=200)
+# PettingZoo 1.25 calls it spawn_rate.
+SPAWN = next(
+    x for x in inspect.signature(knights_archers_zombies.raw_env).parameters if "spawn" in x
+)
+ZOMBIES = functools.partial(knights_archers_zombies.parallel_env, max_cycles=200, **{SPAWN: 2})
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
