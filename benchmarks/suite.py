@@ -50,6 +50,8 @@ class Case:
     subject: str
     makers: Callable[[], Makers]
     seconds: float = 0.15
+    repeats: int = 1
+    """Times the usual rounds, to show a small difference."""
 
 
 def only(makers: Makers, *names: str) -> Makers:
@@ -167,7 +169,7 @@ def cases() -> list[Case]:
         Case("pool", "8 uneven waiting envs, batches of 2", "ShmEnvPool", pool, 0.6),
         Case("compiled", "64 compiled CartPoles", "shmvec.compiled", lambda: compiled(64)),
         Case("compiled", "4096 compiled CartPoles", "shmvec.compiled", lambda: compiled(4096)),
-        Case("supervision", "64 CartPoles, supervised", "no timeouts", supervision),
+        Case("supervision", "64 CartPoles, supervised", "no timeouts", supervision, 0.03, 12),
         Case(
             "cluster",
             "16 CartPoles on a cluster",
@@ -199,7 +201,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
 
             stack.enter_context(local_cluster())
         timings = best_settings(
-            race(stack.enter_context(built(case.makers())), rounds, case.seconds)
+            race(stack.enter_context(built(case.makers())), rounds * case.repeats, case.seconds)
         )
     print(f"\n{case.title}\n{timings.table(case.subject)}", flush=True)
     return _output.describe(case.title, case.subject, timings, table=case.table)
@@ -239,7 +241,7 @@ def write_docs(runs: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the tables or titles that match one")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--docs", action="store_true")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--one", type=int, help=argparse.SUPPRESS)
