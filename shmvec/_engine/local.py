@@ -195,6 +195,8 @@ class LocalCrew(Crew):
             for worker in self._workers:
                 if (job := worker.job) is None:
                     continue
+                if job.phase is Phase.CLOSE:  # It was being replaced.
+                    worker.kill()
                 if not worker.running or not worker.was_posted:
                     worker.job = None
                     if not worker.running and not self._mender.cancelling:

@@ -63,11 +63,8 @@ class Watch:
         if activity is not None and activity[2] != seen.since:
             seen = self._seen[worker] = _Seen(worker.sequence, activity[2])
         # A worker that hasn't taken its request up is timed from when that was first seen.
-        k, phase, _ = activity or (
-            0,
-            job_phase if worker.channel.call_began[-1] else Phase.START,
-            0,
-        )
+        expected = job_phase if worker.channel.call_began[-1] else Phase.START
+        k, phase, _ = activity or (0, expected, 0)
         if not system.PORTABLE:
             worker.memory = max(worker.memory, system.memory_of(worker.process.pid))
         elapsed = now - seen.since - self._suspended(worker, seen.since)
@@ -75,9 +72,7 @@ class Watch:
         if limit is not None and elapsed > limit:
             if seen.overdue:
                 return self._diagnosis.timeout(worker, k, phase, name, limit)
-            seen.overdue = (
-                True  # One more look: after a suspension, the template has yet to say so.
-            )
+            seen.overdue = True  # One more look, as the template may yet report a suspension.
         elif not seen.warned and elapsed > (self._options.warn_after or float("inf")):
             seen.warned = True
             LOG.warning("%s", self._diagnosis.slow_call(worker, k, phase, elapsed))

@@ -130,13 +130,10 @@ def stop(workers: list[Worker], limit: float | None = None) -> list[int]:
     """Have workers close their envs and end. Return the envs whose `close()` didn't finish."""
     workers = [worker for worker in workers if worker.running]
     start = monotonic()
-    watched = {worker: _Closing(worker, start) for worker in workers}
-
-    def all_ended() -> bool:
-        return all([closing.advance() for closing in watched.values()])
-
     try:
-        if not system.poll(all_ended, _CLOSE_LIMIT if limit is None else limit):
+        watched = [_Closing(worker, start) for worker in workers]
+        limit = _CLOSE_LIMIT if limit is None else limit
+        if not system.poll(lambda: all([closing.advance() for closing in watched]), limit):
             for worker in workers:
                 worker.process.terminate()
             system.poll(lambda: not any(worker.process.is_alive() for worker in workers), 0.2)
@@ -145,7 +142,7 @@ def stop(workers: list[Worker], limit: float | None = None) -> list[int]:
             worker.process.kill()
         for worker in workers:
             worker.kill()
-    return [env for closing in watched.values() for env in sorted(closing.cut_short)]
+    return [env for closing in watched for env in sorted(closing.cut_short)]
 
 
 class _Closing:
