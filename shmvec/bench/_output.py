@@ -63,16 +63,16 @@ def plot(path: Path, runs: list[dict[str, Any]]) -> None:
     figure = Figure((11 if columns > 1 else 9, rows * (0.8 + 0.24 * tallest)), layout="constrained")
     for position, run in enumerate(runs, 1):
         axes = figure.add_subplot(rows, columns, position)
-        results = sorted(run["results"].items(), key=lambda item: item[1]["steps_per_second"])
-        names, rates = [name for name, _ in results], [x["steps_per_second"] for _, x in results]
+        speeds = {name: 1 / x["speedup"] for name, x in run["results"].items()}
+        names, rates = sorted(speeds, key=speeds.__getitem__), sorted(speeds.values())
         colours = [
             "#1f6fb5" if x.lower().startswith("shm") else "#e3e3e3" if x == LIMIT else "#9a9a9a"
             for x in names
         ]
         axes.bar_label(
-            axes.barh(names, rates, color=colours), [f"{x:,.0f}" for x in rates], padding=3
+            axes.barh(names, rates, color=colours), [f"{x:.2f}" for x in rates], padding=3
         )
         axes.set(xticks=[], xlim=(0, max(rates) * 1.2))
-        axes.set_title(f"{run['title']}: steps/s", loc="left", fontsize=11)
+        axes.set_title(f"{run['title']}: speed, with {run['subject']} as 1", loc="left", size=10)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=90)
