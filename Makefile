@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
+# Modules are compiled on first use, which is quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 # Ray's tests and benchmarks get a network of loopback alone, where the system allows that.
 ISOLATE := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 LOOPBACK = $(if $(or $(CI),$(shell $(ISOLATE) echo yes 2>/dev/null)),$(ISOLATE))
@@ -10,7 +12,6 @@ LOOPBACK = $(if $(or $(CI),$(shell $(ISOLATE) echo yes 2>/dev/null)),$(ISOLATE))
 .venv/installed: pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c .ci/constraints.txt -e ".[dev]"
-	$(BIN)/python -m compileall -qq -j0 .venv/lib shmvec || true  # Unlike pip, on every core.
 	touch $@
 
 test: lint test-local
