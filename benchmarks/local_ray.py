@@ -41,8 +41,10 @@ def local_cluster() -> Iterator[Any]:
             cluster = Cluster()
             try:
                 add_node(cluster)
-                add_node(cluster)
+                # Connect while there is only the head. Older Rays attach to any node that has this
+                # address, and tests remove the second.
                 ray.init(cluster.address, logging_level="ERROR", log_to_driver=False)
+                add_node(cluster)
                 yield cluster
             finally:
                 ray.shutdown()
