@@ -114,9 +114,11 @@ class _RayLinks:
     def send(self, actor: Any, message: bytes) -> Any:
         return actor.serve.remote(message)
 
-    def first_done(self, tickets: list[Any], timeout: float) -> list[Any]:
-        done: list[Any] = ray.wait(tickets, timeout=timeout)[0]
-        return done
+    def answered(self, tickets: list[Any], timeout: float) -> list[Any]:
+        done, rest = ray.wait(tickets, timeout=timeout)  # Only one, however many are done.
+        if done and rest:
+            done += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+        return list(done)
 
     def receive(self, ticket: Any, timeout: float | None) -> bytes | None:
         try:

@@ -87,6 +87,17 @@ def test_the_pool_returns_the_first_that_are_ready(cluster, tmp_path):
         assert seen.count(2) <= 1
 
 
+def test_no_node_starves_under_a_slow_policy(cluster):
+    with shmvec.ShmEnvPool(envs.counters(2), 1, nodes=TWO) as pool:
+        pool.async_reset()
+        seen = []
+        for _ in range(60):
+            pool.stats()  # A node answers in order, so both results are waiting after this.
+            seen += pool.recv()[4]["env_id"].tolist()
+            pool.send([0], seen[-1:])
+    assert np.count_nonzero(np.diff(seen)) >= 54, "they should take turns"
+
+
 @pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])
 def test_errors_keep_their_env_and_stack_and_add_the_node(cluster, fault, tmp_path):
     with shmvec.ShmVecEnv(

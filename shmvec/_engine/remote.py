@@ -33,7 +33,8 @@ class Links(Protocol):
     def send(self, handle: Any, message: bytes) -> Any:
         """Have a node `serve` this. Return a ticket for the reply."""
 
-    def first_done(self, tickets: list[Any], timeout: float) -> list[Any]: ...
+    def answered(self, tickets: list[Any], timeout: float) -> list[Any]:
+        """Wait for one reply, and return the tickets of all that have come."""
 
     def receive(self, ticket: Any, timeout: float | None) -> bytes | None: ...
 
@@ -160,7 +161,7 @@ class RemoteCrew(Crew):
             left = _TURN if deadline is None else min(_TURN, max(deadline - monotonic(), 0))
             # A node that has answered is always served, or a busier one could starve it.
             turn = 0 if enough() else left
-            done = self._links.first_done([share.ticket for share in busy], turn)
+            done = self._links.answered([share.ticket for share in busy], turn)
             for share in busy:
                 share.silent += 0 if done else turn
                 if share.ticket in done or share.silent > _SILENCE:
