@@ -1,5 +1,6 @@
 """On a real Ray with two nodes. `make test-cluster` runs these in a loopback-only network."""
 
+import contextlib
 import functools
 import os
 
@@ -96,6 +97,21 @@ def test_no_node_starves_under_a_slow_policy(cluster):
             seen += pool.recv()[4]["env_id"].tolist()
             pool.send([0], seen[-1:])
     assert np.count_nonzero(np.diff(seen)) >= 54, "they should take turns"
+
+
+def test_a_silent_node_is_reported_while_another_keeps_the_pool_going(cluster, monkeypatch):
+    with shmvec.ShmEnvPool(envs.counters(2), 1, nodes=TWO) as pool:
+        actor = psutil.Process(pool.stats()["envs"][1]["pid"]).parents()[1]
+        pool.async_reset()
+        monkeypatch.setattr("shmvec._engine.remote._SILENCE", 2.0)
+        actor.suspend()
+        try:
+            with pytest.raises(shmvec.WorkerDiedError, match="did not answer") as caught:
+                wait_until(lambda: pool.send([0], pool.recv()[4]["env_id"]), 30)
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                actor.kill()
+        assert caught.value.env_index == 1
 
 
 @pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])

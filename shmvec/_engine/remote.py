@@ -58,7 +58,7 @@ class _Share:
 class RemoteCrew(Crew):
     def __init__(self, plan: Plan, links: Links, count: int) -> None:
         super().__init__(plan)
-        self._links = links
+        self._links, self._looked_at = links, monotonic()
         self._shares = [_Share(envs) for envs in split_evenly(len(plan.histories), count)]
 
     def start(self, builds: dict[int, Build]) -> list[Description]:
@@ -162,8 +162,11 @@ class RemoteCrew(Crew):
             # A node that has answered is always served, or a busier one could starve it.
             turn = 0 if enough() else left
             done = self._links.answered([share.ticket for share in busy], turn)
+            # Capped, as a longer gap may be a suspension, which is no fault of a node.
+            before, self._looked_at = self._looked_at, monotonic()
+            passed = min(self._looked_at - before, _TURN)
             for share in busy:
-                share.silent += 0 if done else turn
+                share.silent += passed
                 if share.ticket in done or share.silent > _SILENCE:
                     self._settle(share)
             if enough():
