@@ -14,8 +14,9 @@ LOOPBACK = $(if $(or $(CI),$(shell $(ISOLATE) echo yes 2>/dev/null)),$(ISOLATE))
 	$(BIN)/pip install -q --no-compile -c .ci/constraints.txt -e ".[dev]"
 	touch $@
 
-test: lint test-local
-	$(MAKE) -j2 test-portable test-cluster
+test: .venv/installed
+	$(MAKE) -j2 lint test-cluster
+	$(MAKE) test-local test-portable
 
 lint: .venv/installed
 	$(BIN)/ruff check .
