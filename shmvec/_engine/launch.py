@@ -150,6 +150,7 @@ class Process:
             code, self.orphaned = -signal.SIGKILL, True
         else:
             return None
+        system.remove_openmp_file(self.pid)
         self._exitcode = int(code)
         del self._words  # A handle that the user keeps shouldn't keep the channel.
         return self._exitcode

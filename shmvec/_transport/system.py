@@ -264,6 +264,14 @@ def kill_children() -> None:
         kill_tree(child)
 
 
+def remove_openmp_file(pid: int) -> None:
+    """LLVM's and Intel's OpenMP, which conda's torch uses, keep a file for each process and each
+    fork of one. They remove it in an exit handler, which a worker never runs.
+    """
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+
+
 def die_with_parent() -> None:
     if not PORTABLE:
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

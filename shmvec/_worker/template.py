@@ -110,6 +110,7 @@ class _Template:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = ended
+                system.remove_openmp_file(pid)
                 if channel := self._forked.pop(pid, None):
                     system.send_signal(-pid, signal.SIGKILL)
                     channel.words[words.EXIT_CODE] = os.waitstatus_to_exitcode(status)
@@ -123,10 +124,12 @@ class _Template:
         for token, channel in self._channels.items():
             if channel.words[words.PID] and not channel.words[words.EXITED]:
                 system.kill_tree(channel.words[words.PID])
+                system.remove_openmp_file(channel.words[words.PID])
             for name in semaphore_names(token):
                 system.unlink_semaphore(name)
         system.kill_children()
         system.poll(self._all_reaped, 1)
+        system.remove_openmp_file(os.getpid())
 
     def _all_reaped(self) -> bool:
         self._reap()

@@ -115,6 +115,25 @@ def test_nothing_outlives_the_trainer(tmp_path, ending, context):
     assert no_semaphore_stays()
 
 
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="OpenMP keeps its file there")
+@pytest.mark.parametrize("context", [None, "fork"])
+@pytest.mark.parametrize("ending", ["env.close()", "os.kill(os.getpid(), 9)"])
+def test_openmps_files_go_with_the_workers(tmp_path, ending, context):
+    code = f"""
+        import os, shmvec
+        from tests import envs
+        def register(_):  # As conda's torch does when it loads.
+            path = f"/dev/shm/__KMP_REGISTERED_LIB_{{os.getpid()}}_{{os.getuid()}}"
+            open(path, "a").close()
+            return path
+        env = shmvec.ShmVectorEnv(envs.counters(2), context={context!r})
+        print(*env.call("run", register), flush=True)
+        {ending}
+    """
+    paths = run_python(script(tmp_path, code)).stdout.split()
+    assert len(paths) == 2 and wait_until(lambda: not any(map(os.path.exists, paths)), 2)
+
+
 def test_close_ends_the_envs_children(face):
     driver, _bystander = face(counters(2)), face(counters(1))
     children = [pid for pids in driver.call("run", envs.start_children) for pid in pids]
