@@ -132,14 +132,19 @@ class Process:
         self.pid: int = channel.words[PID]
         self.orphaned = False
         self._exitcode: int | None = None
+        self._lock = threading.RLock()  # Another thread may ask too, as `stats()` does.
 
     @property
     def exitcode(self) -> int | None:
-        if self._exitcode is not None:
+        with self._lock:
+            if self._exitcode is None:
+                self._collect_if_ended()
             return self._exitcode
+
+    def _collect_if_ended(self) -> None:
         if self._child is not None:
             if (code := self._child.exitcode) is None:
-                return None
+                return
             system.send_signal(-self.pid, signal.SIGKILL)
             self._words[EXITED] = 1
             self._child.close()
@@ -149,11 +154,10 @@ class Process:
             self.kill()
             code, self.orphaned = -signal.SIGKILL, True
         else:
-            return None
-        system.remove_openmp_file(self.pid)
+            return
         self._exitcode = int(code)
         del self._words  # A handle that the user keeps shouldn't keep the channel.
-        return self._exitcode
+        system.remove_openmp_file(self.pid)
 
     def is_alive(self) -> bool:
         return self.exitcode is None
@@ -169,8 +173,9 @@ class Process:
         self.signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        if self._exitcode is None and not self._words[EXITED]:
-            system.kill_tree(self.pid)
+        with self._lock:
+            if self._exitcode is None and not self._words[EXITED]:
+                system.kill_tree(self.pid)
 
 
 class _Descriptor:

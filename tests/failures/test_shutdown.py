@@ -180,6 +180,23 @@ def test_close_returns_with_large_results_unread():
     assert [process.exitcode for process in env.processes] == [0, 0]
 
 
+@pytest.mark.parametrize("context", [None, "fork"])
+def test_threads_may_see_a_worker_end_at_the_same_time(context):
+    def watch(process):
+        while process.is_alive():
+            os.sched_yield()
+        return process.exitcode
+
+    with (
+        concurrent.futures.ThreadPoolExecutor(4) as threads,
+        shmvec.ShmVectorEnv(counters(6), workers="per_env", context=context) as env,
+    ):
+        for process in env.processes:
+            codes = threads.map(watch, [process] * 4, timeout=30)
+            os.kill(process.pid, signal.SIGKILL)
+            assert list(codes) == [-signal.SIGKILL] * 4
+
+
 def test_use_after_close_names_the_line_of_the_close(face):
     driver = face(counters(1))
     driver.reset()
