@@ -15,6 +15,11 @@ _LATE = 300e-6  # To see a reply this late, the trainer must have yielded to a b
 _OUTLIER = 3  # Longer times are capped, so that one pause isn't taken for a change of pace.
 
 
+def _averaged(average: float, seconds: float, threshold: float, weight: float) -> float:
+    most = threshold * _OUTLIER
+    return average + ((seconds if seconds < most else most) - average) * weight
+
+
 class Pace:
     """While the trainer is back soon, both sides spin.
 
@@ -32,8 +37,7 @@ class Pace:
         self._waited = _BRISK * _OUTLIER
 
     def on_request(self) -> int:
-        away, most = monotonic() - self.returned_at, _SOON * _OUTLIER
-        self._away += ((away if away < most else most) - self._away) * 0.25
+        self._away = _averaged(self._away, monotonic() - self.returned_at, _SOON, 0.25)
         if self._away < _SOON:
             self.flags = BACK_SOON
         else:
@@ -43,8 +47,7 @@ class Pace:
 
     def on_replies(self, waiting_since: float, workers: list[Worker]) -> None:
         self.returned_at = now = monotonic()
-        waited, most = now - waiting_since, _BRISK * _OUTLIER
-        self._waited += ((waited if waited < most else most) - self._waited) * 0.1
+        self._waited = _averaged(self._waited, now - waiting_since, _BRISK, 0.1)
         due = waiting_since + SPIN_SECONDS
         if now > due and self.flags & STAY_HOME:
             due = max([worker.channel.call_began[-1] for worker in workers]) + _LATE

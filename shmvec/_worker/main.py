@@ -101,7 +101,7 @@ class _Server:
                 continue
             spinner.learn(start := monotonic(), deadline if spinning else math.inf)
             spinning = spinner.pays and word & BACK_SOON != 0
-            if self._at_home != (spinning or word & STAY_HOME != 0):
+            if self._home is not None and self._at_home != (spinning or word & STAY_HOME != 0):
                 self._stay_home(not self._at_home)
             served = word & -SEQUENCE
             if not word & _NOT_A_PLAIN_STEP:
@@ -129,8 +129,7 @@ class _Server:
         on the same core as with one on each, so each takes its own.
         """
         self._at_home = stay
-        if self._home is not None:
-            system.set_affinity(self._cores[self._home :][:1] if stay else self._cores)
+        system.set_affinity(self._cores[self._home :][:1] if stay else self._cores)
 
     def _send_report(self, served: int) -> int:
         self._channel.write(REPLY_BYTES, self._block.report)
@@ -173,7 +172,7 @@ class _Server:
             self._block.attach(self._ring)
             self._actions = ActionReader(self._ring, self._block.indices)
             self._all = range(len(self._block.indices))
-            self._home, self._cores, self._at_home = request.home, system.affinity(), False
+            self._home, self._cores = request.home, system.affinity()
 
     def on_nudge(self, *_: Any) -> None:
         if self._channel.words[CLOSING] and self._channel.activity():

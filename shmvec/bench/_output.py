@@ -64,7 +64,8 @@ def plot(path: Path, runs: list[dict[str, Any]]) -> None:
     for position, run in enumerate(runs, 1):
         axes = figure.add_subplot(rows, columns, position)
         speeds = {name: 1 / x["speedup"] for name, x in run["results"].items()}
-        names, rates = sorted(speeds, key=speeds.__getitem__), sorted(speeds.values())
+        names = sorted(speeds, key=speeds.__getitem__)
+        rates = [speeds[name] for name in names]
         colours = [
             "#1f6fb5" if x.lower().startswith("shm") else "#e3e3e3" if x == LIMIT else "#9a9a9a"
             for x in names
