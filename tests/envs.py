@@ -253,3 +253,14 @@ class Solo:
 
     def close(self):
         self.unwrapped.close()
+
+
+def lanes_reset(state, obs, rng):
+    obs[0] = state[0] = 0
+
+
+def lanes_step(state, action, obs, rng):
+    """Strays outside its state on the third step."""
+    obs[0] = state[0] = state[0] + 1
+    state[int(state[0]) // 3] += 0
+    return 1.0, False

@@ -115,6 +115,16 @@ def test_a_file_that_cannot_be_used_gets_one_line(tmp_path):
 
 
 def test_a_stored_version_1_file_still_replays():
-    result = replay(ROOT / "tests/data/version1.replay")
+    result = replay(ROOT / "tests/data/replay-v1/cartpole.replay")
     assert "AssertionError" in result.stderr and "raised at step 4" in result.stdout
     assert "same way" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["sb3", "vector", "make_vec", "pool", "multiagent", "compiled", "cluster"]
+)
+def test_a_version_1_file_from_every_face_still_replays(name):
+    result = replay(ROOT / f"tests/data/replay-v1/{name}.replay")
+    assert ("IndexError" if name == "compiled" else "no such sensor") in result.stderr
+    assert "raised at step 3" in result.stdout
+    assert "same way" not in result.stdout and "call raised" not in result.stdout
