@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._transport.system import usable_cores
+from shmvec._os import usable_cores
 from shmvec.bench._method import Stepper
 
 

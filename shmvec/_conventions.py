@@ -6,7 +6,6 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import gymnasium
 import numpy as np
 
 from shmvec._engine import Engine, calls
@@ -50,11 +49,6 @@ def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[lis
     return np.flatnonzero(mask).tolist(), rest
 
 
-def flag_space(count: int) -> gymnasium.Space[Any]:
-    dtype: Any = np.bool_
-    return gymnasium.spaces.Box(0, 1, (count,), dtype)
-
-
 class Closing:
     """Gymnasium's vector envs have no `with`."""
 
@@ -86,8 +80,9 @@ class Attributes:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env. An attribute that isn't callable is returned."""
-        self._send_call(name, args, kwargs)
-        return self._collect_call()
+        with self._engine.turn:
+            self._send_call(name, args, kwargs)
+            return self._collect_call()
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -102,8 +97,9 @@ class Attributes:
                 f"Got `{len(values)}` values for {count} environments."
             )
         orders = {env: (calls.set_on_owner, name, value) for env, value in enumerate(values)}
-        self._engine.send_call(orders, attribute=name)
-        self._collect_call()
+        with self._engine.turn:
+            self._engine.send_call(orders, keep_as=name)
+            self._collect_call()
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")

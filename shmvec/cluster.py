@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
 
-from shmvec._engine.crew import Crew, Plan
-from shmvec._engine.node import Node
-from shmvec._engine.remote import LinkLostError, RemoteCrew
+from shmvec._runners.base import Site, Terms
+from shmvec._runners.node import Node
+from shmvec._runners.notes import Note
+from shmvec._runners.remote import LinkLostError, RemoteSite
 from shmvec.errors import EnvTimeoutError, ShmVecError, _missing_extra
 
 try:
@@ -50,7 +51,7 @@ class RayNodes:
     def _needs(self) -> dict[str, float]:
         return {"CPU": 1 if self.cpus is None else self.cpus, "GPU": self.gpus, **self.resources}
 
-    def _crew(self, plan: Plan) -> Crew:
+    def _site(self, terms: Terms, tell: Callable[[Note], None]) -> Site:
         if not ray.is_initialized():
             raise ShmVecError(
                 'this program is not connected to a Ray cluster. Call ray.init(address="auto") to '
@@ -58,7 +59,7 @@ class RayNodes:
                 phase="start",
             )
         cores = math.ceil(self.cpus) if self.cpus else None
-        return RemoteCrew(dataclasses.replace(plan, cores=cores), _RayLinks(self), self.count)
+        return RemoteSite(terms, tell, _RayLinks(self), self.count, cores)
 
 
 class _Actor:
@@ -77,7 +78,7 @@ _RemoteActor: Any = ray.remote(_Actor)
 
 
 class _RayLinks:
-    """Ray behind the engine's `Links`."""
+    """Ray behind `Links`."""
 
     def __init__(self, nodes: RayNodes) -> None:
         self._nodes = nodes
@@ -95,7 +96,7 @@ class _RayLinks:
         while True:
             actors = [options.remote() for _ in range(count)]
             try:
-                left = timeout and max(deadline - monotonic(), 0.01)
+                left = _for_ray(max(deadline - monotonic(), 0.01))
                 names = ray.get([actor.where.remote() for actor in actors], timeout=left)
                 return list(zip(actors, names, strict=True))
             except BaseException as error:
@@ -122,7 +123,7 @@ class _RayLinks:
 
     def receive(self, ticket: Any, timeout: float | None) -> bytes | None:
         try:
-            reply: bytes = ray.get(ticket, timeout=timeout)
+            reply: bytes = ray.get(ticket, timeout=_for_ray(timeout))
         except ray.exceptions.GetTimeoutError:
             return None
         except ray.exceptions.RayError as error:
@@ -137,6 +138,11 @@ class _RayLinks:
     def connected(self) -> bool:
         """Ray would start a cluster of its own if it were used after `ray.shutdown()`."""
         return bool(ray.is_initialized())
+
+
+def _for_ray(timeout: float | None) -> float | None:
+    """Ray turns a timeout into whole milliseconds, which overflow."""
+    return None if timeout is None or timeout > 1e6 else timeout
 
 
 def _shortage(

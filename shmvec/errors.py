@@ -40,6 +40,7 @@ class EnvError(ShmVecError):
     """An env raised. This is the `__cause__` of that exception, or stands in if it can't travel."""
 
     _pickled: bytes | None = None
+    _original: BaseException | None = None
 
 
 class WorkerDiedError(ShmVecError):

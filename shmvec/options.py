@@ -24,6 +24,7 @@ class _Keywords(TypedDict, total=False):
     step_timeout: float | None
     reset_timeout: float | None
     start_timeout: float | None
+    close_timeout: float | None
     warn_after: float | None
     on_failure: Literal["raise", "restart"]
     max_restarts: int
@@ -39,6 +40,7 @@ class _Options:
     step_timeout: float | None = 600
     reset_timeout: float | None = 600
     start_timeout: float | None = 600
+    close_timeout: float | None = 60
     warn_after: float | None = 30
     on_failure: str = "raise"
     max_restarts: int = 10
@@ -59,11 +61,17 @@ class _Options:
         for name, (holds, wanted) in _RULES.items():
             if not holds(value := getattr(options, name)):
                 raise ValueError(f"{name} must be {wanted}, not {value!r}")
+        if options.workers == 0 and options.nodes is not None:
+            raise ValueError("workers=0 runs the envs in this process, so it can't go with nodes")
         if options.serializer == "dill" and importlib.util.find_spec("dill") is None:
             raise _missing_extra('serializer="dill"', "dill", "dill")
         if options.failure_dir is not None:
             options = dataclasses.replace(options, failure_dir=_writable(options.failure_dir))
         return options
+
+    @property
+    def restarts(self) -> bool:
+        return self.on_failure == "restart"
 
 
 def _is_count(value: Any, least: int = 1) -> bool:
@@ -91,12 +99,13 @@ def _writable(folder: str) -> str:
 _SECONDS = (_is_amount, "a positive number of seconds, or None")
 _RULES: dict[str, tuple[Any, str]] = {
     "workers": (
-        lambda value: _is_count(value) or value in ("auto", "cores", "per_env"),
-        'a positive int, "auto", "cores" or "per_env"',
+        lambda value: _is_count(value, 0) or value in ("auto", "cores", "per_env"),
+        'an int of 0 or more, "auto", "cores" or "per_env"',
     ),
     "step_timeout": _SECONDS,
     "reset_timeout": _SECONDS,
     "start_timeout": _SECONDS,
+    "close_timeout": _SECONDS,
     "warn_after": _SECONDS,
     "on_failure": (lambda value: value in ("raise", "restart"), '"raise" or "restart"'),
     "max_restarts": (lambda value: _is_count(value, 0), "an int of 0 or more"),
@@ -105,7 +114,7 @@ _RULES: dict[str, tuple[Any, str]] = {
     "serializer": (lambda value: value in ("cloudpickle", "dill"), '"cloudpickle" or "dill"'),
     "copy": (lambda value: value in (True, False), "True or False"),
     "nodes": (
-        lambda value: value is None or hasattr(value, "_crew"),
+        lambda value: value is None or hasattr(value, "_site"),
         "a shmvec.cluster.RayNodes or None",
     ),
 }

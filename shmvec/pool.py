@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._conventions import Attributes, Closing, Seed, spread_seed
-from shmvec._engine import Engine, batch_infos
-from shmvec.errors import ShmVecError
+from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
+from shmvec._engine import Batch, Engine, MisuseError, Pool
+from shmvec._infos import batch_infos
+from shmvec._sb3_hook import Monitors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,13 +26,10 @@ __all__ = ["ShmEnvPool"]
 _Result = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
-class _MisuseError(ShmVecError, ValueError):
-    """A call that could only hang or corrupt."""
-
-
 class ShmEnvPool(Attributes, Closing):
     """Steps envs at their own pace, and returns the first `batch_size` that are ready.
 
+    A pool whose batch is all its envs returns all that are in flight, in the order sent.
     An env is *in flight* from `async_reset` or `send` until `recv` returns it. The keyword options
     are described in docs/options.md.
     """
@@ -47,7 +46,9 @@ class ShmEnvPool(Attributes, Closing):
     ) -> None:
         mode = AutoresetMode(autoreset_mode)
         self._same_step = mode is AutoresetMode.SAME_STEP
-        self._engine = Engine(env_fns, {**options, "copy": copy}, mode, start_method=start_method)
+        self._engine = Engine(
+            env_fns, {**options, "copy": copy}, mode, Monitors(), start_method=start_method
+        )
         self.num_envs, first = self._engine.num_envs, self._engine.facts[0]
         self.batch_size = self.num_envs if batch_size is None else batch_size
         if not (
@@ -64,8 +65,7 @@ class ShmEnvPool(Attributes, Closing):
         self.single_action_space: gymnasium.Space[Any] = first.action_space
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
-        self._in_flight: set[int] = set()
-        self._never_reset: set[int] = set(range(self.num_envs))
+        self._pool = Pool(self._engine)
 
     def async_reset(
         self,
@@ -79,82 +79,73 @@ class ShmEnvPool(Attributes, Closing):
 
         An int seed gives env `i` the seed `seed + i`. A list of seeds or of options has one item
         for each env that is reset. With `keep_options`, automatic resets get the same options.
+        `options["reset_mask"]` is another way to give `env_id`.
         """
-        envs = list(range(self.num_envs)) if env_id is None else self._idle_envs(env_id)
+        envs = list(range(self.num_envs)) if env_id is None else self._listed(env_id)
+        if isinstance(options, Mapping) and "reset_mask" in options:
+            if env_id is not None:
+                raise MisuseError('pass either env_id or options["reset_mask"], not both')
+            envs, options = split_reset_mask(options, self.num_envs)
+            if isinstance(seed, Sequence | np.ndarray) and len(seed) == self.num_envs:
+                seed = [seed[env] for env in envs]
         if isinstance(seed, numbers.Integral):
             seed = [int(seed) + env for env in envs]
         each = [options] * len(envs) if options is None or isinstance(options, Mapping) else options
         if len(each) != len(envs):
             raise ValueError(f"expected options for {len(envs)} envs, found {len(each)}")
-        given = zip(envs, spread_seed(seed, len(envs)), each, strict=True)
-        arguments = {env: {"seed": own, "options": option} for env, own, option in given}
-        self._engine.send_reset_to(arguments, keep_options=keep_options)
-        self._in_flight.update(envs)
-        self._never_reset.difference_update(envs)
+        given = zip(spread_seed(seed, len(envs)), each, strict=True)
+        arguments = [{"seed": own, "options": option} for own, option in given]
+        mends = env_id is None and len(envs) == self.num_envs
+        self._pool.send_reset(envs, arguments, keep_options=keep_options, mends=mends)
 
     def send(self, actions: Any, env_id: Iterable[int] | None = None) -> None:
         """Start a step in these envs, or in all. `actions` has one row for each."""
-        envs = self._idle_envs(range(self.num_envs) if env_id is None else env_id)
-        if not self._never_reset.isdisjoint(envs):
-            raise _MisuseError("call async_reset() and recv() before send()")
-        self._engine.send_step_to(envs, actions)
-        self._in_flight.update(envs)
+        envs = list(range(self.num_envs)) if env_id is None else self._listed(env_id)
+        self._pool.send_step(envs, actions)
 
     def recv(self, timeout: float | None = None) -> _Result:
         """Return (obs, rewards, terminated, truncated, info) of the envs that have waited longest.
 
         `info["env_id"]` says which they are. A `TimeoutError` from `timeout` loses nothing.
         """
-        self._engine.check_usable()
-        if len(self._in_flight) < self.batch_size:
-            raise _MisuseError(
-                f"recv() needs {self.batch_size} envs in flight and has {len(self._in_flight)}, "
-                "so it would wait for ever. Call send() or async_reset() first."
-            )
-        batch = self._engine.collect_ready(self.batch_size, timeout)
-        if batch is None and timeout is None:
-            raise _MisuseError(
-                "an interrupt made the pool lose track of an env; call async_reset()"
-            )
-        if batch is None:
-            raise TimeoutError(f"fewer than {self.batch_size} envs were ready after {timeout} s")
-        self._in_flight.difference_update(batch.envs)
+        return self._pool.receive(self.batch_size, self._result, timeout)
+
+    def _result(self, batch: Batch) -> _Result:
         info = batch_infos(batch, same_step=self._same_step)
-        info["env_id"] = np.array(batch.envs, np.int32)
+        info["env_id"] = np.array(batch.rows, np.int32)
         return batch.obs, batch.rewards, *batch.flags(), info
 
     def reset(
         self, seed: Seed = None, options: Any = None, **keywords: Any
     ) -> tuple[Any, dict[str, Any]]:
         """`async_reset`, then `recv`."""
-        self.async_reset(seed, options, **keywords)
-        obs, *_, info = self.recv()
+        send = functools.partial(self.async_reset, seed, options, **keywords)
+        obs, *_, info = self._pool.receive(self.batch_size, self._result, after=send)
         return obs, info
 
     def step(self, actions: Any, env_id: Iterable[int] | None = None) -> _Result:
         """`send`, then `recv`."""
-        self.send(actions, env_id)
-        return self.recv()
+        send = functools.partial(self.send, actions, env_id)
+        return self._pool.receive(self.batch_size, self._result, after=send)
 
-    def close(self) -> None:
-        self._engine.close()
+    def close(self, timeout: float | None = None) -> None:
+        """`timeout` overrides `close_timeout`."""
+        self._engine.close(timeout)
 
     @property
     def closed(self) -> bool:
         return self._engine.closed_at is not None
 
-    def _idle_envs(self, env_id: Iterable[int]) -> list[int]:
-        self._engine.check_usable()
+    @property
+    def processes(self) -> list[Any]:
+        return self._engine.processes
+
+    def _listed(self, env_id: Iterable[int]) -> list[int]:
         ids = np.asarray(env_id if hasattr(env_id, "__len__") else list(env_id))
         if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
-            raise _MisuseError(f"env_id must be a list of one or more ints, not {env_id!r}")
+            raise MisuseError(f"env_id must be a list of one or more ints, not {env_id!r}")
         envs: list[int] = ids.tolist()
         if min(envs) < 0 or max(envs) >= self.num_envs:
             unknown = min(envs) if min(envs) < 0 else max(envs)
-            raise _MisuseError(f"there is no env {unknown}: this pool has {self.num_envs}")
-        if len(set(envs)) < len(envs) or not self._in_flight.isdisjoint(envs):
-            env = next(env for env in envs if env in self._in_flight or envs.count(env) > 1)
-            raise _MisuseError(
-                f"env {env} was sent to twice: wait until recv() returns it", env_index=env
-            )
+            raise MisuseError(f"there is no env {unknown}: this pool has {self.num_envs}")
         return envs

@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import faulthandler
 import pdb
-import pickle
 import random
 import sys
 import sysconfig
@@ -18,10 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._transport import tape
-from shmvec._transport.messages import Build
-from shmvec._transport.replay_file import Replay
-from shmvec._worker import build, context
+from shmvec._blocks.build import make_env
+from shmvec._replay import tape
+from shmvec._replay.file import Replay, unpickle
+from shmvec._runners.context import adopt_registry
+from shmvec._sb3_hook import SB3Hook
+from shmvec._sb3_hook.monitors import set_aside
 from shmvec.errors import ShmVecError
 
 __all__: list[str] = []
@@ -38,10 +39,12 @@ class _Player:
     def play(self) -> None:
         replay = self._replay
         sys.path += [entry for entry in replay.path if entry not in sys.path]
-        context.adopt_registry(replay.registry)
-        with build.set_aside(replay.monitor_files):  # The run's own logs stay as they are.
-            recipe = Build(replay.factory, replay.attributes)
-            self._env = build.make_env(pickle.loads(replay.factory), recipe, replay.convert)
+        adopt_registry(replay.registry, unpickle)
+        hook = SB3Hook() if replay.hook is None else unpickle(replay.hook)
+        with set_aside(replay.memo or []):  # The run's own logs stay as they are.
+            self._env = make_env(unpickle(replay.factory), hook, None, batched=replay.batched)
+        for call in replay.kept_calls:
+            self._prepare(tape.CALL, [call])()
         entries = list(tape.entries(replay.tape))
         result = None
         for position, (kind, *fields) in enumerate(entries, 1):
@@ -61,14 +64,14 @@ class _Player:
     def _prepare(self, kind: int, fields: list[Any]) -> Callable[[], Any]:
         env = self._env
         if kind == tape.CALL:
-            function, *arguments = pickle.loads(fields[0])
+            function, *arguments = unpickle(fields[0])
             return lambda: function(env, *arguments)
         if kind == tape.RESET:
             self._restore_generators(*fields[1:])
-            return lambda: env.reset(**pickle.loads(fields[0]))[0]
+            return lambda: env.reset(**unpickle(fields[0]))[0]
         self.steps += 1
         if kind == tape.STEP:
-            action = pickle.loads(fields[0])
+            action = unpickle(fields[0])
         else:
             dtype, shape, data = fields
             array = np.frombuffer(data, dtype)

@@ -15,7 +15,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import DONE, ENDED, TRUNCATED, Engine, calls
+from shmvec._engine import DONE, ENDED, TRUNCATED, WITH_INFO, Batch, Engine, Phase, calls
+from shmvec._sb3_hook import SB3Hook
 from shmvec.errors import ShmVecError, _missing_extra
 
 try:
@@ -36,7 +37,8 @@ else:
 __all__ = ["ShmVecEnv", "as_vec_env"]
 
 _Indices = int | Iterable[int] | None
-_PATCH_ENV = "stable_baselines3.common.vec_env.patch_gym:_patch_env"
+_Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], list[dict[str, Any]]]
+_STEP = Phase.STEP
 
 
 class ShmVecEnv(_Base):
@@ -58,10 +60,10 @@ class ShmVecEnv(_Base):
             env_fns,
             {**options, "copy": copy},
             AutoresetMode.SAME_STEP,
+            SB3Hook(),
             start_method=start_method,
-            convert=_PATCH_ENV,
         )
-        self.waiting = False
+        self._no_marks = bytes(engine.num_envs)
         first = engine.facts[0]
         try:
             VecEnv.__init__(self, engine.num_envs, first.observation_space, first.action_space)
@@ -72,56 +74,80 @@ class ShmVecEnv(_Base):
 
     def reset(self) -> Any:
         """Also cancels a pending step, mends a failure, and reopens a closed env with a warning."""
-        if self.closed:
-            self._engine.reopen()
-        self.waiting = False
-        arguments = {
-            env: {"seed": seed, **({"options": options} if options else {})}
-            for env, seed, options in zip(
-                range(self.num_envs), self._seeds, self._options, strict=True
-            )
-        }
-        self._engine.send_reset(arguments)
+        engine = self._engine
+        with engine.turn:
+            if self.closed:
+                engine.reopen()
+            engine.awaited = None
+            given = zip(self._seeds, self._options, strict=True)
+            arguments = [{"seed": seed, **({"options": x} if x else {})} for seed, x in given]
+            engine.send_reset(dict(enumerate(arguments)))
+            try:
+                obs = engine.collect(self._reset_result)
+            except Exception:  # An interrupt leaves them for the next try.
+                self._forget_seeds()
+                raise
+            self._forget_seeds()
+            return obs
+
+    def _forget_seeds(self) -> None:
         self._reset_seeds()
         self._reset_options()
-        batch = self._engine.collect()
-        self.reset_infos = [batch.info(env) for env in batch.envs]
+
+    def _reset_result(self, batch: Batch) -> Any:
+        self.reset_infos = [batch.info(env) for env in batch.rows]
         return batch.obs
 
-    def step_async(self, actions: Any) -> None:
-        if self.waiting:
-            raise ShmVecError("a step is already pending: call step_wait() or reset() first")
-        self._engine.send_step(actions, True)
-        self.waiting = True
+    def step(self, actions: Any) -> _Step:
+        engine = self._engine
+        with engine.turn:
+            pending = engine.awaited
+            try:
+                self.step_async(actions)
+                return self.step_wait()
+            except BaseException:
+                engine.awaited = pending
+                raise
 
-    def step_wait(
-        self,
-    ) -> tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], list[dict[str, Any]]]:
-        if not self.waiting:
-            self._engine.check_usable()
+    def step_async(self, actions: Any) -> None:
+        engine = self._engine
+        with engine.turn:
+            if engine.awaited is not None:
+                raise ShmVecError("a step is already pending: call step_wait() or reset() first")
+            engine.send_step(actions, True)
+            engine.awaited = _STEP
+
+    def step_wait(self) -> _Step:
+        engine = self._engine
+        if engine.awaited is None and not engine.owes(_STEP):
             raise ShmVecError("step_wait() was called with no step_async() before it")
-        self.waiting = False
-        batch = self._engine.collect()
+        return engine.collect(self._step_result)
+
+    def _step_result(self, batch: Batch) -> _Step:
         marks = batch.marks
-        if marks[0] and (infos := batch.all_infos()):
+        dones = np.zeros(len(marks), bool)
+        if marks == self._no_marks:
+            return batch.obs, batch.rewards, dones, [{"TimeLimit.truncated": False} for _ in marks]
+        if 0 in marks.translate(WITH_INFO):
+            infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in marks]
+            for env in batch.pick(WITH_INFO):
+                info = infos[env] = batch.info(env)
+                info["TimeLimit.truncated"] = False
+        else:
+            infos = batch.all_infos()
             for info in infos:
                 info["TimeLimit.truncated"] = False
-            rows = batch.rows(ENDED)
-        else:
-            infos, rows = [{"TimeLimit.truncated": False} for _ in marks], batch.rows()
-        dones = np.zeros(len(marks), bool)
-        for env in rows:
-            info = infos[env] = batch.info(env)
+        for env in batch.pick(ENDED):
+            dones[env] = True
+            info = infos[env]
             info["TimeLimit.truncated"] = marks[env] & DONE == TRUNCATED
-            if marks[env] & DONE:
-                dones[env] = True
-                info["terminal_observation"] = batch.final_observation(env)
-                self.reset_infos[env] = batch.reset_info(env)
+            info["terminal_observation"] = batch.final_observation(env)
+            self.reset_infos[env] = batch.reset_info(env)
         return batch.obs, batch.rewards, dones, infos
 
-    def close(self) -> None:
-        self.waiting = False
-        self._engine.close()
+    def close(self, timeout: float | None = None) -> None:
+        """`timeout` overrides `close_timeout`."""
+        self._engine.close(timeout)
 
     def get_images(self) -> Sequence[np.ndarray[Any, Any] | None]:
         if self.render_mode != "rgb_array":
@@ -143,13 +169,21 @@ class ShmVecEnv(_Base):
 
     def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
         envs = _chosen(indices, self.num_envs)
-        self._engine.call(envs, calls.set_outermost, attr_name, value, attribute=attr_name)
+        hidden = self._engine.call(envs, calls.set_outermost, attr_name, value, keep_as=attr_name)
+        if owner := next(filter(None, hidden), None):
+            self._engine.notices.give(
+                "set_attr",
+                f"set_attr({attr_name!r}, ...) writes to the outermost wrapper, as in SB3, so the "
+                f"{owner} under it keeps its own value. To change that one, use "
+                f'env_method("set_wrapper_attr", {attr_name!r}, value).',
+            )
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        if method_name == "action_masks" and indices is None and not (method_args or method_kwargs):
-            return self._engine.action_masks()
+        is_plain = indices is None and not (method_args or method_kwargs)
+        if is_plain and method_name == "action_masks" and (masks := self._engine.extras()):
+            return masks
         envs = _chosen(indices, self.num_envs)
         return self._engine.call(envs, calls.method, method_name, method_args, method_kwargs)
 
@@ -160,6 +194,10 @@ class ShmVecEnv(_Base):
     def stats(self) -> dict[str, list[dict[str, Any]]]:
         """Counters for each env and each worker."""
         return self._engine.stats()
+
+    @property
+    def waiting(self) -> bool:  # type: ignore[override]
+        return self._engine.awaited is not None
 
     @property
     def closed(self) -> bool:  # type: ignore[override]

@@ -15,11 +15,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, _find_spec
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
-from shmvec._engine import Engine, batch_infos
+from shmvec._engine import Batch, Engine, Phase
+from shmvec._infos import batch_infos
+from shmvec._sb3_hook import Monitors
 from shmvec.errors import SpaceMismatchError
 from shmvec.options import _Options
 
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 __all__ = ["ShmVectorEnv", "make_vec"]
 
 _Space = gymnasium.Space[Any]
-_IDLE, _STEPPING = AsyncState.DEFAULT, AsyncState.WAITING_STEP
 
 
 class _UnequalSpacesError(SpaceMismatchError, RuntimeError):
@@ -65,12 +65,12 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         self.daemon, self.worker, self.observation_mode = daemon, worker, observation_mode
         self.autoreset_mode, self.max_concurrency = AutoresetMode(autoreset_mode), max_concurrency
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
-        self._state, self._timed_out = _IDLE, _IDLE
         try:
             self._engine = Engine(
                 env_fns,
                 {**options, "copy": copy},
                 self.autoreset_mode,
+                Monitors(),
                 start_method=context,
                 max_concurrency=max_concurrency,
                 partial_resets=True,
@@ -119,56 +119,67 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self.reset_async(seed, options)
-        return self.reset_wait()
+        with self._engine.turn:
+            self._expect_idle("reset_async")
+            try:
+                self.reset_async(seed, options)
+                return self.reset_wait()
+            finally:
+                self._engine.awaited = None
 
     def reset_async(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
         seeds = spread_seed(seed, self.num_envs)
-        self._expect_idle("reset_async")
-        envs, options = split_reset_mask(options, self.num_envs)
-        self._engine.send_reset({env: {"seed": seeds[env], "options": options} for env in envs})
-        self._state = AsyncState.WAITING_RESET
+        with self._engine.turn:
+            self._expect_idle("reset_async")
+            envs, options = split_reset_mask(options, self.num_envs)
+            self._engine.send_reset({env: {"seed": seeds[env], "options": options} for env in envs})
+            self._engine.awaited = Phase.RESET
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        self._wait(AsyncState.WAITING_RESET, timeout)
-        batch = self._engine.collect()
-        return batch.obs, batch_infos(batch, same_step=False)
+        self._wait(Phase.RESET, timeout)
+        return self._engine.collect(lambda batch: (batch.obs, batch_infos(batch, same_step=False)))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self._expect_idle("step")
-        self._engine.send_step(actions)  # With no state in between for a Ctrl-C to leave behind.
-        return self._step_result()
+        engine = self._engine
+        with engine.turn:
+            self._expect_idle("step")
+            engine.send_step(actions)
+            return engine.collect(self._step_result)
 
     def step_async(self, actions: Any) -> None:
-        self._expect_idle("step_async")
-        self._engine.send_step(actions)
-        self._state = _STEPPING
+        with self._engine.turn:
+            self._expect_idle("step_async")
+            self._engine.send_step(actions)
+            self._engine.awaited = Phase.STEP
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self._wait(_STEPPING, timeout)
-        return self._step_result()
+        self._wait(Phase.STEP, timeout)
+        return self._engine.collect(self._step_result)
 
-    def _step_result(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        batch = self._engine.collect()
+    def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         infos = batch_infos(batch, same_step=self._same_step)
         return batch.obs, batch.rewards, *batch.flags(), infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        self._expect_idle("call")
-        return super().call(name, *args, **kwargs)
+        with self._engine.turn:
+            self._expect_idle("call")
+            return super().call(name, *args, **kwargs)
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
-        self._expect_idle("call_async")
-        self._send_call(name, args, kwargs)
-        self._state = AsyncState.WAITING_CALL
+        with self._engine.turn:
+            self._expect_idle("call_async")
+            self._send_call(name, args, kwargs)
+            self._engine.awaited = Phase.CALL
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        self._wait(AsyncState.WAITING_CALL, timeout)
-        return self._collect_call()
+        with self._engine.turn:
+            self._wait(Phase.CALL, timeout)
+            return self._collect_call()
 
     def set_attr(self, name: str, values: Any) -> None:
-        self._expect_idle("set_attr")
-        super().set_attr(name, values)
+        with self._engine.turn:
+            self._expect_idle("set_attr")
+            super().set_attr(name, values)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -183,38 +194,38 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         return self._engine.processes
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override,unused-ignore]
-        """`terminate` kills the workers without closing their envs."""
-        pending, self._state = self._state, _IDLE
-        self._engine.close(0 if terminate else None)
-        if pending is not _IDLE:
+        """`timeout` overrides `close_timeout`. `terminate` ends the workers with no `close()`."""
+        pending = self._engine.awaited
+        self._engine.close(0 if terminate else timeout)
+        if pending is not None:
             message = (
-                f"Calling `close` while waiting for a pending call to `{pending.value}` to "
+                f"Calling `close` while waiting for a pending call to `{pending.label}` to "
                 "complete."
             )
             warnings.warn(message, stacklevel=3)
 
     def _expect_idle(self, method: str) -> None:
-        if self._state is not _IDLE:
-            name = self._state.value
+        if self._engine.awaited is not None:
+            name = self._engine.awaited.label
             message = (
                 f"Calling `{method}` while waiting for a pending call to `{name}` to complete."
             )
             raise AlreadyPendingCallError(message, name)
-        self._timed_out = _IDLE
 
-    def _wait(self, state: AsyncState, timeout: float | None) -> None:
+    def _wait(self, phase: Phase, timeout: float | None) -> None:
         """After a timeout, wait again, or make a new call, which drops the old result."""
-        if self._state is not state and self._timed_out is not state:
-            self._engine.check_usable()
-            name = state.value
-            raise NoAsyncCallError(
-                f"Calling `{name}_wait` without any prior call to `{name}_async`.", name
-            )
-        self._state = self._timed_out = _IDLE
-        if timeout is not None and not self._engine.wait(timeout):
-            self._timed_out = state
-            message = f"The call to `{state.value}_wait` has timed out after {timeout} second(s)."
-            raise multiprocessing.TimeoutError(message)
+        engine = self._engine
+        with engine.turn:
+            if engine.awaited is not phase and not (engine.awaited is None and engine.owes(phase)):
+                name = phase.label
+                message = f"Calling `{name}_wait` without any prior call to `{name}_async`."
+                raise NoAsyncCallError(message, name)
+            engine.awaited = None
+            if timeout is not None and not engine.wait(timeout):
+                message = (
+                    f"The call to `{phase.label}_wait` has timed out after {timeout} second(s)."
+                )
+                raise multiprocessing.TimeoutError(message)
 
 
 def _check_arguments(worker: Any, mode: Any, max_concurrency: Any) -> None:
@@ -263,13 +274,21 @@ def make_vec(
     if not isinstance(num_envs, numbers.Integral) or num_envs < 1:
         raise ValueError(f"num_envs must be a positive int, not {num_envs!r}")
     ours = {field.name for field in dataclasses.fields(_Options)} | {"autoreset_mode"}
-    direct = {name: kwargs.pop(name) for name in ours & kwargs.keys()}
+    # Gymnasium would refuse shmvec's options among a spec's keywords, so they lie beside those.
+    direct = {
+        **vars(spec).pop("shmvec_options", {}),
+        **{x: kwargs.pop(x) for x in ours & kwargs.keys()},
+    }
+    if "autoreset_mode" in direct:
+        arguments["autoreset_mode"] = direct.pop("autoreset_mode")
+    kwargs, spec.kwargs = {**spec.kwargs, **kwargs}, {}
     factory = functools.partial(_make, copying.deepcopy(spec), kwargs, wrappers)
-    env = ShmVectorEnv([factory] * num_envs, **arguments, **direct)
+    env = ShmVectorEnv([factory] * num_envs, **{**arguments, **direct})
     made_with = {"num_envs": num_envs, "vector_kwargs": arguments, "wrappers": wrappers}
     spec.kwargs.update(
         kwargs, vectorization_mode="async", **{k: v for k, v in made_with.items() if v}
     )
+    vars(spec)["shmvec_options"] = direct
     env.spec = spec
     return env
 

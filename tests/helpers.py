@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -28,12 +29,12 @@ def is_gone(pid):
 
 
 def workers_left(trainer):
-    """The children of the trainer's template processes."""
+    """Its descendants that have a named semaphore open, whatever they are called or started by."""
     left = []
-    for child in trainer.children():
-        with contextlib.suppress(psutil.Error):
-            if "shmvec._worker.template" in " ".join(child.cmdline()):
-                left += child.children()
+    for child in trainer.children(recursive=True):
+        with contextlib.suppress(OSError):
+            if "/dev/shm/sem." in Path(f"/proc/{child.pid}/maps").read_text():
+                left.append(child.pid)
     return left
 
 
@@ -47,19 +48,21 @@ def no_semaphore_stays():
     return wait_until(lambda: not names & semaphore_names())
 
 
+@contextlib.contextmanager
 def start_python(*arguments, **keywords):
     environ = {**os.environ, "PYTHONPATH": str(ROOT), **keywords.pop("env", {})}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [*keywords.pop("under", ()), sys.executable, "-u", *map(str, arguments)]
-    return subprocess.Popen(command, text=True, env=environ, **pipes, **keywords)
+    with subprocess.Popen(command, text=True, env=environ, **pipes, **keywords) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def run_python(*arguments, input="", **keywords):
     with start_python(*arguments, **keywords) as process:
-        try:
-            output = process.communicate(input, timeout=220)
-        finally:
-            process.kill()
+        output = process.communicate(input, timeout=220)
     return subprocess.CompletedProcess(arguments, process.returncode, *output)
 
 
@@ -84,6 +87,15 @@ def assert_same(found, expected, where="value"):
             assert_same(*pair, f"{where}[{i}]")
     else:
         assert found == expected or (found != found and expected != expected), where
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
 
 
 def python_of(page):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import shmvec
-from shmvec._transport.system import usable_cores
+from shmvec._os import usable_cores
 from tests import envs
 from tests.helpers import run_python, script
 
@@ -131,7 +131,7 @@ def test_idle_workers_use_no_cpu():
     ("fns", "options", "message"),
     [
         ([CARTPOLE], {"step_timeot": 1}, "Did you mean 'step_timeout'"),
-        ([CARTPOLE], {"workers": 0}, "workers must be"),
+        ([CARTPOLE], {"workers": -1}, "workers must be"),
         ([CARTPOLE], {"step_timeout": float("nan")}, "step_timeout must be"),
         ([CARTPOLE], {"on_failure": "retry"}, "on_failure must be"),
         ([CARTPOLE], {"failure_dir": "/dev/null/x"}, "can't be written to"),

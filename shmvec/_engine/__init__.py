@@ -1,24 +1,34 @@
-"""The trainer side: send, collect, deadlines, restart, launch. Faces use what is named here."""
+"""The trainer's side: what is sent, what is awaited, and what a failure leads to.
 
-from shmvec._engine.batch import ENDED, Batch
-from shmvec._engine.columns import batch_infos, merge_infos
+Faces use what is named here.
+"""
+
+from shmvec._blocks import Batched, Rows, calls
+from shmvec._engine.batch import ENDED, WITH_INFO, Batch
 from shmvec._engine.engine import Engine
+from shmvec._engine.pooling import MisuseError, Pool
 from shmvec._engine.user import caller
-from shmvec._transport.layout import Layout
-from shmvec._transport.ring import DONE, TRUNCATED
-from shmvec._transport.system import usable_cores
-from shmvec._worker import calls
+from shmvec._memory.layout import Layout
+from shmvec._memory.messages import Hook, Phase
+from shmvec._memory.ring import ABSENT, DONE, TRUNCATED
+from shmvec._os import usable_cores
 
 __all__ = [
+    "ABSENT",
     "DONE",
     "ENDED",
     "TRUNCATED",
+    "WITH_INFO",
     "Batch",
+    "Batched",
     "Engine",
+    "Hook",
     "Layout",
-    "batch_infos",
+    "MisuseError",
+    "Phase",
+    "Pool",
+    "Rows",
     "caller",
     "calls",
-    "merge_infos",
     "usable_cores",
 ]

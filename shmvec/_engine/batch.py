@@ -2,68 +2,161 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shmvec._engine.results import Results
-from shmvec._transport.layout import Array
-from shmvec._transport.ring import DONE, HAS_INFO, HAS_RESET_INFO, TERMINATED, TRUNCATED, Lane
+from shmvec._memory.forms import HEADER, Form
+from shmvec._memory.layout import Array, mismatch
+from shmvec._memory.records import RecordReader
+from shmvec._memory.ring import (
+    DONE,
+    HAS_FINAL_RECORD,
+    HAS_INFO,
+    HAS_RESET_INFO,
+    HAS_REWARD_VECTOR,
+    TERMINATED,
+    TRUNCATED,
+    Record,
+    Ring,
+)
 
-_INFO, _RESET_INFO = int(Lane.INFO), int(Lane.RESET_INFO)
+_INFO, _RESET_INFO = int(Record.INFO), int(Record.RESET_INFO)
 
 
 def _selector(bits: int) -> bytes:
     return bytes(mark & bits != 0 for mark in range(256))
 
 
-ANY, ENDED, WITH_INFO = _selector(255), _selector(DONE), _selector(HAS_INFO)
+ENDED, WITH_INFO, WITH_NEWS = _selector(DONE), _selector(HAS_INFO), _selector(DONE | HAS_INFO)
+_TERMINATED, _TRUNCATED = _selector(TERMINATED), _selector(TRUNCATED)
+
+
+class Results:
+    """The trainer's view of the ring."""
+
+    def __init__(self, ring: Ring, *, reward_vectors: bool) -> None:
+        self.ring = ring
+        self.records = RecordReader(ring)
+        self.all_rows = range(ring.spec.rows)
+        self._layout = ring.spec.observation
+        self._has_objects = self._layout.has_objects
+        self.is_simple = self._layout.is_array and not ring.spec.reward_shape
+        """The observation is one array, and the reward one number."""
+        self._reward_vectors = reward_vectors
+
+    def batch(
+        self, rows: Sequence[int], arrays: list[Array], rewards: Array, marks: bytes
+    ) -> Batch:
+        objects = [self.records.read(Record.OBJECTS, x) for x in rows] if self._has_objects else []
+        # Each leaf that is no array becomes a tuple with an item for each row.
+        obs = self._layout.merge(arrays, list(zip(*objects, strict=True)))
+        if self.ring.spec.reward_shape:
+            rewards = self._as_vectors(rows, rewards, marks)
+        return Batch(self, rows, obs, rewards, marks)
+
+    def _as_vectors(self, rows: Sequence[int], numbers: Array, marks: bytes) -> Array:
+        """A wrapper may make numbers of an env's vectors, so what the envs return decides."""
+        is_vector = np.frombuffer(marks, np.uint8) & HAS_REWARD_VECTOR != 0
+        if is_vector.any() and numbers.any():
+            raise mismatch("reward", (), "a vector from every env or from none", "both kinds")
+        if is_vector.any() or numbers.any():
+            self._reward_vectors = bool(is_vector.any())
+        if not self._reward_vectors:
+            return numbers
+        vectors: Array = self.ring.reward_vectors[list(rows)]
+        vectors[~is_vector] = 0
+        return vectors
+
+    def final_observation(self, row: int, mark: int) -> Any:
+        if mark & HAS_FINAL_RECORD:
+            return self.records.read(Record.FINAL, row)
+        if self.is_simple:
+            return self.ring.final[0][row, ...].copy()
+        return self._layout.join([array[row, ...].copy() for array in self.ring.final])
+
+    def true_ending(self, row: int, *, replied: bool) -> tuple[Any, ...] | None:
+        """The step result that ended a row's episode, if the ring holds one."""
+        mark, records = int(self.ring.marks[row]), self.records
+        if not mark & DONE:
+            return None
+        if not (replied or records.is_self_contained(Record.FINAL, row)):
+            if self._has_objects:
+                return None
+            mark &= ~HAS_FINAL_RECORD  # The ring has it too, cast.
+        info = {}
+        if mark & HAS_INFO and (replied or records.is_self_contained(Record.INFO, row)):
+            with contextlib.suppress(Exception):  # Which would have been an error of its own.
+                info = records.read(Record.INFO, row)
+        is_vector = mark & HAS_REWARD_VECTOR
+        reward = (
+            self.ring.reward_vectors[row].copy() if is_vector else float(self.ring.rewards[row])
+        )
+        obs = self.final_observation(row, mark)
+        return obs, reward, bool(mark & TERMINATED), bool(mark & TRUNCATED), info
 
 
 class Batch:
-    """Its arrays are the caller's. Its infos must be read before these envs get another request.
+    """Its arrays are the caller's. Its infos must be read before these envs get another job.
 
-    Marks are bytes, and searched as bytes, because most are zero and numpy is slow on so little.
+    `i` counts its own rows. Marks are bytes, and searched as bytes, because most are zero and numpy
+    is slow on so little.
     """
 
-    __slots__ = ("envs", "marks", "obs", "results", "rewards")
+    __slots__ = ("marks", "obs", "results", "rewards", "rows")
 
     def __init__(
-        self, results: Results, envs: Sequence[int], obs: Any, rewards: Array, marks: bytes
+        self, results: Results, rows: Sequence[int], obs: Any, rewards: Array, marks: bytes
     ) -> None:
-        self.results, self.envs, self.marks = results, envs, marks
-        self.obs, self.rewards = obs, rewards
+        self.results = results
+        self.rows = rows
+        self.obs = obs
+        self.rewards = rewards
+        self.marks = marks
 
-    def rows(self, selector: bytes = ANY) -> list[int]:
-        """The rows whose marks the selector picks."""
-        find, rows, row = self.marks.translate(selector).find, [], -1
-        while (row := find(1, row + 1)) >= 0:
-            rows.append(row)
-        return rows
+    def pick(self, selector: bytes = WITH_NEWS) -> list[int]:
+        find, found, i = self.marks.translate(selector).find, [], -1
+        while (i := find(1, i + 1)) >= 0:
+            found.append(i)
+        return found
 
     def flags(self) -> tuple[Array, Array]:
         """Terminated and truncated."""
-        marks = self.marks
-        terminated, truncated = np.zeros(len(marks), bool), np.zeros(len(marks), bool)
-        for row in self.rows(ENDED):
-            terminated[row], truncated[row] = marks[row] & TERMINATED, marks[row] & TRUNCATED
-        return terminated, truncated
+        marks = bytearray(self.marks)
+        terminated = np.frombuffer(marks.translate(_TERMINATED), bool).copy()
+        return terminated, np.frombuffer(marks.translate(_TRUNCATED), bool).copy()
 
-    def info(self, row: int) -> Any:
-        has_one = self.marks[row] & HAS_INFO
-        return self.results.records.read(_INFO, self.envs[row]) if has_one else {}
+    def info(self, i: int) -> Any:
+        return self.results.records.read(_INFO, self.rows[i]) if self.marks[i] & HAS_INFO else {}
 
-    def all_infos(self) -> list[Any] | None:
-        """The infos of a lock-step batch, if every env has one and there is a quick way to them."""
-        return (
-            None if 0 in self.marks.translate(WITH_INFO) else self.results.records.read_all(_INFO)
-        )
+    def all_infos(self) -> list[Any]:
+        """Of a lock-step batch in which every row has one."""
+        return self.results.records.read_all(_INFO)
 
-    def reset_info(self, row: int) -> Any:
+    def reset_info(self, i: int) -> Any:
         """Of the reset that followed within the same step."""
-        has_one = self.marks[row] & HAS_RESET_INFO
-        return self.results.records.read(_RESET_INFO, self.envs[row]) if has_one else {}
+        has_one = self.marks[i] & HAS_RESET_INFO
+        return self.results.records.read(_RESET_INFO, self.rows[i]) if has_one else {}
 
-    def final_observation(self, row: int) -> Any:
-        return self.results.final_observation(self.envs[row], self.marks[row])
+    def final_observation(self, i: int) -> Any:
+        return self.results.final_observation(self.rows[i], self.marks[i])
+
+    def final_array(self) -> Array:
+        """Of a lock-step batch whose observation is one array. Only rows that ended are valid."""
+        return self.results.ring.final[0]
+
+    def info_table(self, dtype_of: Any) -> Array | None:
+        """All infos as one structured array, if they have one form and `dtype_of` gives a type."""
+        records = self.results.records
+        rows: Any = slice(None) if type(self.rows) is range else self.rows
+        ids = records.ids[_INFO, rows].tolist()
+        if ids.count(ids[0]) < len(ids) or ids[0] not in records.schemas:
+            return None
+        form: Form = records.schemas[ids[0]].form
+        if (dtype := dtype_of(form)) is None or dtype.names is None:
+            return None
+        content = self.results.ring.records[_INFO, :, HEADER : HEADER + dtype.itemsize]
+        table: Array = content.view(dtype)[rows, 0]
+        return table

@@ -2,47 +2,63 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
+import pickle
 import secrets
 import sysconfig
 import time
 from pathlib import Path
 
-from shmvec._engine.crew import LOG, Plan, summary
-from shmvec._engine.worker import Worker
-from shmvec._transport.replay_file import Replay
-from shmvec._transport.tape import read_tape
-from shmvec.errors import ShmVecError
+from shmvec._engine.ledger import Entry
+from shmvec._engine.wording import summary
+from shmvec._memory.serial import Serializer
+from shmvec._replay.file import Replay
+from shmvec._runners.base import Failure, Terms
+from shmvec.errors import SerializationError, ShmVecError
+
+LOG = logging.getLogger("shmvec")
 
 
-def write(plan: Plan, worker: Worker, error: ShmVecError) -> None:
-    folder = plan.options.failure_dir
-    if folder is None or worker.tape_fd is None or error.env_index is None:
+def write(terms: Terms, entry: Entry, failure: Failure, error: ShmVecError) -> None:
+    """Trouble here must not hide the failure itself."""
+    folder = terms.options.failure_dir
+    if folder is None or failure.tape is None:
         return
-    env = error.env_index - plan.first_env
-    history, context = plan.histories[env], plan.setup.context
-    tape, complete = read_tape(worker.tape_fd, worker.envs.index(env))
-    replay = Replay(
-        failure=summary(error),
-        env_index=error.env_index,
-        phase=error.phase or "",
-        complete=complete,
-        path=context.path,
-        python=sysconfig.get_python_version(),
-        monitor_files=history.monitor_files,
-        convert=plan.setup.convert,
-        factory=history.factory,
-        attributes=list(history.attributes.values()),
-        registry=context.registry,
-        tape=b"" if error.phase == "start" else tape,
-    )
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-env{error.env_index}-{secrets.token_hex(3)}"
-    path = os.path.join(folder, f"{name}.replay")
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-env{failure.env}-{secrets.token_hex(3)}"
+    path, report = Path(folder, f"{name}.replay"), Path(folder, f"{name}.txt")
     try:
         os.makedirs(folder, exist_ok=True)
-        replay.save(path)
-        error.replay_file = path
+        _replay(terms, entry, failure, error).save(str(path))
+        error.replay_file = str(path)
         error._append(f"To run the episode again: python -m shmvec.replay {path}")
-        Path(folder, f"{name}.txt").write_text(summary(error) + "\n", "utf-8", "replace")
-    except OSError as trouble:  # It must not hide the failure itself.
-        LOG.warning("could not write to failure_dir: %s", trouble)
+    except (OSError, SerializationError) as trouble:
+        LOG.warning("could not write a replay file to failure_dir: %s", trouble)
+    try:
+        report.write_text(summary(error) + "\n", "utf-8", "replace")
+    except OSError as trouble:
+        LOG.warning("could not write a report to failure_dir: %s", trouble)
+        with contextlib.suppress(OSError):
+            report.unlink()
+
+
+def _replay(terms: Terms, entry: Entry, failure: Failure, error: ShmVecError) -> Replay:
+    assert failure.tape is not None
+    serializer, (tape, complete) = Serializer(terms.options.serializer), failure.tape
+    at_start = error.phase == "start"  # Otherwise the tape has the kept calls.
+    return Replay(
+        failure=summary(error),
+        env_index=failure.env,
+        phase=failure.phase.label,
+        complete=complete,
+        path=terms.trainer.path,
+        python=sysconfig.get_python_version(),
+        memo=entry.memo,
+        batched=terms.block.batched,
+        factory=entry.factory.pickled(serializer),
+        kept_calls=[call.call.pickled(serializer) for call in entry.kept_calls if at_start],
+        registry=terms.trainer.registry,
+        hook=pickle.dumps(terms.block.hook, 4),
+        tape=b"" if at_start else tape,
+    )

@@ -1,167 +1,152 @@
-"""What the trainer remembers so that it can rebuild an env and end the episode that was lost."""
+"""What a failure leads to: it is raised, or the envs are rebuilt. Nothing is changed here.
+
+A restart is the failed job sent again, narrowed to the envs that didn't finish it, together with
+their builds. So nothing waits for it that wouldn't have waited for the job.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterable
-from time import monotonic
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from shmvec._engine.job import Job
-from shmvec._engine.results import Results
-from shmvec._transport.messages import Build, Phase
-from shmvec._transport.ring import DONE, HAS_INFO, TERMINATED, TRUNCATED, UNTOUCHED, Lane
-from shmvec._transport.serial import Serializer
-from shmvec.errors import ShmVecError
+from shmvec._engine.ledger import Entry, Ledger
+from shmvec._engine.wording import outgrown, summary
+from shmvec._memory.messages import Build, Phase
+from shmvec._memory.serial import Parcel
+from shmvec._runners.base import Cause, Job, Outcome
+from shmvec.errors import EnvError, EnvTimeoutError, ShmVecError, WorkerDiedError
+from shmvec.options import _Options
 
 RESTART_WINDOW = 3600.0
 
 
 @dataclasses.dataclass
-class History:
-    """One env's, across its restarts and across `close()`."""
-
-    factory: bytes
-    attributes: dict[str, bytes] = dataclasses.field(default_factory=dict)
-    monitor_files: list[str] = dataclasses.field(default_factory=list)
-    kept_options: bytes | None = None
-    seed: int | None = None
-    builds: int = 0
-    restarts: int = 0
-    failures: list[tuple[float, int | None]] = dataclasses.field(default_factory=list)
-    """When, and after how many steps."""
-
-    def next_build(self) -> Build:
-        build = Build(
-            self.factory, [*self.attributes.values()], self.monitor_files, self.kept_options
-        )
-        if self.builds:  # New, yet the same on every run of a seeded script.
-            entropy = None if self.seed is None else [abs(self.seed), self.builds]
-            build.seed = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
-        self.builds += 1
-        return build
-
-    def may_restart(self, error: ShmVecError, limit: int) -> bool:
-        """Count a failure. Those with no step between them never expire, however far apart."""
-        now, steps = monotonic(), error.steps
-        kept = [
-            x for x in self.failures if now - x[0] < RESTART_WINDOW or x[1] == steps is not None
-        ]
-        self.failures = [*kept, (now, steps)]
-        if len(self.failures) <= limit:
-            return True
-        self.failures.clear()
-        error._append(f"It had already been restarted {limit} times, which is max_restarts.")
-        return False
+class Decision:
+    error: ShmVecError | None = None
+    """To be raised. The vector env then needs a reset."""
+    retry: Job | None = None
+    answers: dict[int, ShmVecError] = dataclasses.field(default_factory=dict)
+    """For calls that have failed."""
+    abandoned: bool = False
+    """The job has no result, and nobody need hear of that."""
+    entries: dict[int, Entry] = dataclasses.field(default_factory=dict)
+    logs: list[tuple[int, str]] = dataclasses.field(default_factory=list)
 
 
+@dataclasses.dataclass
 class Recovery:
-    def __init__(self, histories: list[History], serializer: Serializer, *, enabled: bool) -> None:
-        self.histories, self.enabled = histories, enabled
-        self._serializer = serializer
-        self.undelivered: dict[int, Build] = {}
-        """Builds whose ending hasn't come back yet. A second failure must not lose it."""
+    ledger: Ledger
+    options: _Options
+    same_step: bool
+    seal: Callable[[Any], Parcel]
 
-    def attach(self, results: Results) -> None:
-        # Copies: the user may edit a lent slot, and a dying worker may leave half a row.
-        self._results, ring = results, results.ring
-        self._arrays = [np.zeros_like(array) for array in ring.final] if self.enabled else []
-        self._marks = np.full_like(ring.marks, UNTOUCHED)
-        self._objects: dict[int, bytes] = {}
-        self._has_objects = ring.spec.observation.has_objects
-
-    def note(self, job: Job, envs: range | list[int]) -> None:
-        """Remember what a job that has succeeded for these envs did to them."""
-        if job.phase is Phase.STEP:
-            if self.enabled:
-                self._keep(envs, job.slot)
-            return
-        given = [(env, job.payload[env]) for env in envs if env in job.payload]
-        for env, order in given:
-            history = self.histories[env]
-            if job.phase is Phase.RESET:
-                history.kept_options = order.kept_options
-                history.seed = history.seed if order.seed is None else order.seed
-            elif order.attribute is not None:
-                history.attributes.pop(order.attribute, None)  # Repeated in the order last set.
-                history.attributes[order.attribute] = order.call
-        if self.enabled and job.phase is Phase.RESET:
-            self._keep([env for env, _ in given], job.slot)
-
-    def _keep(self, envs: range | list[int], slot: int) -> None:
-        ring = self._results.ring
-        rows = slice(envs.start, envs.stop) if type(envs) is range else envs
-        for kept, array in zip(self._arrays, ring.slots[slot], strict=True):
-            kept[rows] = array[rows]
-        self._marks[rows] = ring.marks[rows]
-        if self._has_objects:
-            pickles = self._results.records.pickles
-            self._objects.update((env, pickles[Lane.OBJECTS, env]) for env in envs)
-        if self.undelivered:
-            for env in envs:
-                self.undelivered.pop(env, None)
-
-    def rebuild(
-        self, env: int, failure: str | None, *, ended: bool = False, whole: bool = True
-    ) -> Build:
-        """A new env for one that was lost.
-
-        `ended`: the ring holds the episode's true end, which is delivered instead of a truncation.
-        `whole`: the worker's report came too, and with it the pickled parts of that ending.
-        """
-        history = self.histories[env]
-        history.restarts += 1
-        build = history.next_build()
-        build.failure = failure
-        ending = self._true_ending(env, whole) if ended else None
-        if ending is None and env in self.undelivered:
-            before = self.undelivered[env]
-            build.ending, build.episode_over = before.ending, before.episode_over
-        elif self.enabled and self._marks[env] != UNTOUCHED:
-            obs, reward, terminated, truncated, info = ending or (
-                self._last(env),
-                0.0,
-                False,
-                True,
-                {},
+    def decide(
+        self, job: Job, block: range, outcome: Outcome, errors: dict[int, ShmVecError], now: float
+    ) -> Decision:
+        """`errors` has the outcome's failures in words, by env."""
+        first = outcome.failures[0]
+        if job.void:
+            texts = (
+                f"a failure in a step that a reset had cancelled: {x}" for x in errors.values()
             )
-            info = info if failure is None else {**info, "failure": failure}
-            result = obs, reward, terminated, truncated, info
-            build.ending = self._serializer.dump(result, "the last observation", env)
-            build.episode_over = bool(self._marks[env] & DONE)
-        self.undelivered[env] = build
-        return build
+            return Decision(logs=[(logging.INFO, text) for text in texts])
+        if first.cause is Cause.INTERRUPTED and not job.pooled and not outcome.lost:
+            return Decision(abandoned=True)
+        if job.mends and outcome.lost and not first.in_call and not job.builds:
+            return self._afresh(job, block)
+        if job.phase is Phase.CALL and not outcome.spoils_the_block:
+            return Decision(answers=errors)
+        decision = Decision()
+        for env, error in errors.items():
+            if not self._survives(job, env, error, now, decision):
+                return Decision(error, entries=decision.entries)
+        decision.logs = [
+            (logging.WARNING, f"restarting after a failure: {x}") for x in errors.values()
+        ]
+        self._restart(job, block, outcome, errors, decision)
+        return decision
 
-    def _last(self, env: int) -> Any:
-        objects = (
-            self._serializer.load(self._objects[env], "an observation") if self._objects else []
+    def _afresh(self, job: Job, block: range) -> Decision:
+        """For envs that owe no ending: in a reset of all, after their worker has gone."""
+        pairs = {env: self.ledger.entries[env].next_build() for env in block}
+        builds = {env: build for env, (_, build) in pairs.items()}
+        entries = {env: entry for env, (entry, _) in pairs.items()}
+        return Decision(retry=job._replace(builds=builds, fresh=True), entries=entries)
+
+    def _survives(
+        self, job: Job, env: int, error: ShmVecError, now: float, decision: Decision
+    ) -> bool:
+        """Bad shapes or pickles would only recur. Failures with no step between never expire."""
+        mendable = isinstance(error, EnvError | WorkerDiedError | EnvTimeoutError)
+        if not (self.options.restarts and mendable) or job.phase is Phase.START:
+            return False
+        entry, limit = self.ledger.entries[env], self.options.max_restarts
+        failures = tuple(
+            (when, steps)
+            for when, steps in (*entry.failures, (now, error.steps))
+            if now - when < RESTART_WINDOW or steps == error.steps is not None
         )
-        arrays = [array[env].copy() for array in self._arrays]
-        return self._results.ring.spec.observation.merge(arrays, objects)
+        survives = len(failures) <= limit
+        decision.entries[env] = entry._replace(failures=failures if survives else ())
+        if not survives:
+            error._append(f"It had already been restarted {limit} times, which is max_restarts.")
+        return survives
 
-    def _true_ending(self, env: int, whole: bool) -> tuple[Any, ...] | None:
-        results = self._results
-        mark = int(results.ring.marks[env])
-        if not mark & DONE:
-            return None
-        if not whole:
-            results.records.pickles.pop((Lane.INFO, env), None)
-            results.records.pickles.pop((Lane.FINAL, env), None)
-        try:
-            obs = results.final_observation(env, mark)
-        except KeyError:  # Its form or its pickle died with the worker. The ring has it, cast.
-            if self._has_objects:
-                return None
-            obs = results.final_observation(env, 0)
-        info: Any = {}
-        with contextlib.suppress(KeyError):
-            info = results.records.read(Lane.INFO, env) if mark & HAS_INFO else {}
-        reward = float(results.ring.rewards[env])
-        return obs, reward, bool(mark & TERMINATED), bool(mark & TRUNCATED), info
+    def _restart(
+        self,
+        job: Job,
+        block: range,
+        outcome: Outcome,
+        errors: dict[int, ShmVecError],
+        decision: Decision,
+    ) -> None:
+        envs, first = outcome.unfinished(job.envs_in(block)), outcome.failures[0]
+        if errors:
+            reason = summary(next(iter(errors.values())))
+        else:
+            reason = outgrown(self.options)
+            decision.logs.append((logging.INFO, f"replacing the worker of env {envs[0]}. {reason}"))
+        ended = self._ended(job, envs, outcome)
+        culprits = {x.env for x in outcome.failures if x.in_call and x.env in errors}
+        outgrew = {x.env for x in outcome.failures if x.cause is Cause.OUTGROWN}
+        builds = {}
+        for env in block if outcome.spoils_the_block else envs:
+            failure = summary(errors[env]) if env in errors else None if env in outgrew else reason
+            entry = decision.entries.get(env, self.ledger.entries[env])
+            decision.entries[env], build = entry._replace(restarts=entry.restarts + 1).next_build()
+            ending = (
+                self.ledger.true_ending(env, replied=not outcome.lost) if env in ended else None
+            )
+            force_seed = env in culprits and job.phase is Phase.RESET
+            build = dataclasses.replace(build, failure=failure, force_seed=force_seed)
+            builds[env] = self._with_ending(env, build, ending)
+        if job.phase is Phase.CALL and outcome.lost and first.in_call:  # The call may be to blame.
+            blamed = [first.env] if first.env in envs else envs
+            decision.answers = dict.fromkeys(blamed, errors[first.env])
+            envs = [env for env in envs if env not in blamed]
+        retry = job.narrowed(envs)
+        decision.retry = retry._replace(builds=builds, fresh=outcome.spoils_the_block)
 
-    def afresh(self, envs: Iterable[int]) -> dict[int, Build]:
-        """Builds for envs that owe no ending: at the start, or in a reset after a failure."""
-        return {env: self.histories[env].next_build() for env in envs}
+    def _ended(self, job: Job, envs: list[int], outcome: Outcome) -> Sequence[int]:
+        """The envs whose marks in the ring are of this step, and may show an episode's end."""
+        if job.phase is not Phase.STEP or not self.same_step:
+            return ()
+        if not outcome.lost:
+            return [x.env for x in outcome.failures if x.phase is Phase.RESET]
+        first = outcome.failures[0]
+        return envs if first.in_call and first.phase is not Phase.START else ()
+
+    def _with_ending(self, env: int, build: Build, true_ending: list[Any] | None) -> Build:
+        if true_ending is None and env in self.ledger.owed:
+            before = self.ledger.owed[env]
+            return dataclasses.replace(
+                build, ending=before.ending, episode_over=before.episode_over
+            )
+        if (truncation := self.ledger.truncation(env)) is None:
+            return build
+        ending, over = true_ending or truncation[0], truncation[1]
+        if build.failure is not None:
+            ending = [(*result, {**info, "failure": build.failure}) for *result, info in ending]
+        return dataclasses.replace(build, ending=self.seal(ending), episode_over=over)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import os
+import functools
 import weakref
 from typing import Any
 
-from shmvec._transport.layout import Array
-from shmvec._transport.ring import Ring
+from shmvec import _os
+from shmvec._memory.layout import Array
+from shmvec._memory.ring import Ring
 
 _LEND_FROM_BYTES = 48 * 1024  # Below this, a copy costs less than making views.
 _LENDABLE_SLOTS = 4
+
+_Loans = dict[int, Any]
+"""By slot, a weak reference to the root of the views that were handed out."""
 
 
 class Copied:
@@ -32,14 +36,19 @@ class Reused(Copied):
     """`copy=False`. Two slots take turns, as SB3 reads an observation after the next step."""
 
     count = 2
-    _slot = 0
+
+    def __init__(self, ring: Ring) -> None:
+        super().__init__(ring)
+        self._next = 1
+        self._views = [ring.fresh_views(slot) for slot in range(self.count)]
+        _note_loans(ring, {slot: weakref.ref(root) for slot, (root, _) in enumerate(self._views)})
 
     def choose(self) -> int:
-        self._slot ^= 1
-        return self._slot
+        return self._next
 
     def hand_out(self, slot: int) -> list[Array]:
-        return [array[...] for array in self._ring.slots[slot]]
+        self._next = slot ^ 1
+        return [array[...] for array in self._views[slot][1]]
 
 
 class Lent(Copied):
@@ -53,8 +62,8 @@ class Lent(Copied):
 
     def __init__(self, ring: Ring) -> None:
         super().__init__(ring)
-        self._loans: dict[int, Any] = {slot: lambda: None for slot in range(1, self.count)}
-        _lenders.add(self)
+        self._loans: _Loans = {slot: lambda: None for slot in range(1, self.count)}
+        _note_loans(ring, self._loans)
 
     def choose(self) -> int:
         for slot, loan in self._loans.items():
@@ -63,26 +72,11 @@ class Lent(Copied):
         return 0
 
     def hand_out(self, slot: int) -> list[Array]:
-        if not slot:
+        if not slot or self._loans[slot]() is not None:  # The latter after an interrupt.
             return super().hand_out(slot)
         root, arrays = self._ring.fresh_views(slot)
         self._loans[slot] = weakref.ref(root)
         return arrays
-
-    def write_off_loans(self) -> None:
-        """A forked child shares the memory of the arrays that it inherits, and may keep them."""
-        self._loans = {slot: loan for slot, loan in self._loans.items() if loan() is None}
-
-
-_lenders: weakref.WeakSet[Lent] = weakref.WeakSet()
-
-
-def _before_fork() -> None:
-    for lender in list(_lenders):
-        lender.write_off_loans()
-
-
-os.register_at_fork(before=_before_fork)
 
 
 def policies(slot_bytes: int, *, copy: bool) -> list[type[Copied]]:
@@ -90,3 +84,33 @@ def policies(slot_bytes: int, *, copy: bool) -> list[type[Copied]]:
     if not copy:
         return [Reused, Copied]
     return [Lent, Copied] if slot_bytes >= _LEND_FROM_BYTES else [Copied]
+
+
+# A fork would share the views with its parent. It gets memory of its own in their place instead,
+# with what they held at the fork, as it does for any other array. This outlasts `close()`.
+_lenders: dict[int, tuple[weakref.ref[Array], _Loans]] = {}
+_snapshots: list[tuple[Array, list[tuple[Array, Array]]]] = []
+
+
+def _note_loans(ring: Ring, loans: _Loans) -> None:
+    key = id(ring.memory)
+    _lenders[key] = weakref.ref(ring.memory, functools.partial(_lenders.pop, key)), loans
+
+
+def _before_fork() -> None:
+    for reference, loans in list(_lenders.values()):
+        roots = [root for loan in list(loans.values()) if (root := loan()) is not None]
+        if (memory := reference()) is not None and roots:
+            _snapshots.append((memory, [(root, root.copy()) for root in roots]))
+
+
+def _in_fork() -> None:
+    for memory, copies in _snapshots:
+        _os.make_private(memory)
+        for root, copy in copies:
+            root[:] = copy
+    _snapshots.clear()
+    _lenders.clear()
+
+
+_os.around_forks(before=_before_fork, after_in_parent=_snapshots.clear, after_in_child=_in_fork)

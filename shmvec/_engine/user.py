@@ -5,25 +5,37 @@ from __future__ import annotations
 import contextlib
 import pickle
 import sys
+import warnings
 from typing import Any, NoReturn
 
-from shmvec.errors import EnvError
+from shmvec.errors import EnvError, ShmVecError
 
 _LIBRARIES = ("shmvec", "stable_baselines3", "gymnasium", "contextlib")
 
 
-def raise_for_user(error: BaseException) -> NoReturn:
+def raise_for_user(error: ShmVecError) -> NoReturn:
     """Raise an env's own exception as its own type, with the EnvError as its cause."""
-    original = None
-    if isinstance(error, EnvError) and error._pickled:
+    original = vars(error).pop("_original", None)
+    if original is None and isinstance(error, EnvError) and error._pickled:
         with contextlib.suppress(Exception):
             original = pickle.loads(error._pickled)
     if not isinstance(original, Exception):
         raise error
-    assert isinstance(error, EnvError)
     with contextlib.suppress(AttributeError):  # Python 3.10 has no notes.
         original.add_note(f"Raised by env {error.env_index} in {error.phase}.")  # type: ignore[attr-defined,unused-ignore]
     raise original from error.with_traceback(None)
+
+
+class Notices:
+    """The user hears of each topic once."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def give(self, topic: str, message: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            warnings.warn(message, stacklevel=caller()[1])
 
 
 def caller() -> tuple[str, int]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import shmvec
-from shmvec._transport import system
+from shmvec import _os
 from shmvec.bench import _output, _startup
 from shmvec.bench._contenders import HAS_SB3, Factory, builders, built, factory_for
 from shmvec.bench._method import progress, race
@@ -89,7 +89,7 @@ def _check(parser: _Parser, arguments: argparse.Namespace) -> Factory:
         parser.error("--plot takes a file that ends in .png, .svg or .pdf")
     if arguments.startup and not HAS_SB3:
         parser.error(str(_missing_extra("--startup", "stable-baselines3", "sb3")))
-    if arguments.startup and system.PORTABLE:
+    if arguments.startup and _os.PORTABLE:
         parser.error("--startup reads /proc, so it needs Linux")
     try:
         factory = factory_for(arguments.env)
@@ -114,13 +114,13 @@ def _main() -> None:
         with built(builders(factory, count, workers=arguments.workers)) as contenders:
             workers = len(contenders[subject].env.stats()["workers"])  # type: ignore[attr-defined]
             timings = race(contenders, arguments.rounds, arguments.slice)
-        if workers > system.usable_cores() and arguments.workers == "auto":
+        if workers > _os.usable_cores() and arguments.workers == "auto":
             notes = [
                 "Each env got its own process. --tune checks whether packing them is "
                 "safe and faster."
             ]
     title = f"{count} x {arguments.env}"
-    print(f"{title} on {system.usable_cores()} cores, median of {arguments.rounds} rounds\n")
+    print(f"{title} on {_os.usable_cores()} cores, median of {arguments.rounds} rounds\n")
     print(timings.table(subject), *notes, sep="\n\n", flush=True)
     extra = {"startup": _startup.measure(arguments.env)} if arguments.startup else {}
     if extra:

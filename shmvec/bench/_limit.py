@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from shmvec._transport import system
+from shmvec import _os
 
 
 class Limit:
@@ -20,14 +20,14 @@ class Limit:
 
     def __init__(self, factory: Callable[[], Any], num_envs: int) -> None:
         self._factory, self._num_envs = cloudpickle.dumps(factory), num_envs
-        self._start(min(system.usable_cores(), num_envs))
+        self._start(min(_os.usable_cores(), num_envs))
         busy = max(cpu for _, cpu in self._run(0.2))
         if busy < 0.5 and num_envs > len(self._lines):
             self.close()
             self._start(num_envs)
 
     def _start(self, loops: int) -> None:
-        context, cores = multiprocessing.get_context("spawn"), system.affinity()
+        context, cores = multiprocessing.get_context("spawn"), _os.affinity()
         self._lines: list[Any] = []
         self._processes = []
         for i in range(loops):
@@ -57,7 +57,7 @@ class Limit:
 
 def _loop(line: Any, factory: bytes, count: int, core: list[int]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    system.set_affinity(core)
+    _os.set_affinity(core)
     envs = [pickle.loads(factory)() for _ in range(count)]
     for env in envs:
         env.reset()

@@ -9,7 +9,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from shmvec._transport.system import usable_cores
+from shmvec._os import usable_cores
 from shmvec.bench._method import LIMIT, Rounds
 
 _PACKAGES = (

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import shmvec
-from shmvec._transport import system
 from shmvec.bench._contenders import factory_for
 from shmvec.bench._method import progress
 
@@ -63,16 +63,12 @@ def _measure_here(name: str, env_name: str) -> None:
         return env, time.perf_counter() - began
 
     env, first = start()
-    family = system.children_of(os.getpid())
-    for pid in family:
-        family += system.children_of(pid)
-    rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in family)
-    pss = sum(int(text.partition("\nPss:")[2].split()[0]) for text in rollups) / 1024
+    family = psutil.Process().children(recursive=True)
+    pss = sum(process.memory_full_info().pss for process in family) / 2**20
 
     def cpu_seconds() -> float:
-        return (
-            sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in family) / 1e9
-        )
+        texts = (Path(f"/proc/{x.pid}/schedstat").read_text() for x in family)  # In nanoseconds.
+        return sum(int(text.split()[0]) for text in texts) / 1e9
 
     time.sleep(0.1)
     before = cpu_seconds()

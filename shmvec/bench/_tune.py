@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import shmvec
-from shmvec._transport.system import usable_cores
-from shmvec._transport.tape import fingerprint
+from shmvec._os import usable_cores
+from shmvec._replay.tape import fingerprint
 from shmvec.bench._contenders import (
     HAS_SB3,
     Factory,

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
 
-from shmvec._conventions import flag_space
+from shmvec._engine import Batched, Rows
 from shmvec.compiled._definition import Env
 from shmvec.compiled._kernels import kernels
 from shmvec.compiled._random import scramble
@@ -62,37 +59,43 @@ class Lanes:
         )
         return obs, rewards, terminated, truncated, self._final if ended else None
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         pass
 
 
-class LanesAsOneEnv(gymnasium.Env[Any, Any]):
-    """In a worker: lanes as one env that never ends, whose observation carries their results."""
+class BatchedLanes(Batched):
+    """In a worker: lanes as the rows of one env. They reset themselves."""
 
-    metadata: dict[str, Any] = {"shmvec_packable": True}
+    metadata = {"shmvec_packable": True}
+    record_bytes = 16  # Their only info is a failure, which goes with the reply.
+    has_own_episodes = False
 
     def __init__(self, env: Env, count: int, mode: AutoresetMode) -> None:
-        self._lanes, self._count, self._fresh = Lanes(env, count, mode), count, True
-        obs, flags = batch_space(env.observation_space, count), flag_space(count)
-        rewards = spaces.Box(-np.inf, np.inf, (count,), np.float64)
-        self._parts = 5 if mode is AutoresetMode.SAME_STEP else 4
-        self.observation_space = spaces.Tuple((obs, rewards, flags, flags, obs)[: self._parts])
-        self.action_space = batch_space(env.action_space, count)
+        self.width = count
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+        self._lanes = Lanes(env, count, mode)
+        self._same_step = mode is AutoresetMode.SAME_STEP
+        self._fresh = True
         # Compile now, so that it counts against start_timeout and not against the first step.
         trial = Lanes(env, 0, mode)
         trial.reset(np.zeros(0, bool), np.zeros(0, np.uint64), np.zeros(0, bool))
         trial.step(np.zeros((0, *(env.action_space.shape or ())), env.action_space.dtype))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
         lanes, seeds, seeded = options["lanes"] if options else (False, np.uint64(0), False)
         if self._fresh:  # After a restart, lanes that bring no seed get new streams.
-            new = np.random.SeedSequence(seed).generate_state(self._count, np.uint64)
+            new = np.random.SeedSequence(seed).generate_state(self.width, np.uint64)
             seeds = np.where(seeded, seeds, new)
-            lanes = seeded = np.ones(self._count, bool)
+            lanes = seeded = np.ones(self.width, bool)
         self._fresh = False
-        obs, no = self._lanes.reset(lanes, seeds, seeded), np.zeros(self._count, bool)
-        return (obs, np.zeros(self._count), no, no, obs)[: self._parts], {}
+        return self._lanes.reset(lanes, seeds, seeded), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        obs, *rest, final = self._lanes.step(action)
-        return (obs, *rest, obs if final is None else final)[: self._parts], 0.0, False, False, {}
+    def step(self, actions: Any) -> Rows:
+        obs, rewards, terminated, truncated, final = self._lanes.step(np.asarray(actions))
+        return Rows(
+            obs, rewards, terminated, truncated, {}, final=final if self._same_step else None
+        )
+
+    def close(self) -> None:
+        pass

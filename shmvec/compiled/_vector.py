@@ -13,7 +13,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from shmvec._conventions import Closing, Seed, split_reset_mask, spread_seed
-from shmvec._engine import caller, merge_infos
+from shmvec._engine import caller
+from shmvec._infos import merge_infos
 from shmvec.compiled._classic import CLASSIC
 from shmvec.compiled._definition import Env
 from shmvec.compiled._kernels import first_outside
@@ -153,9 +154,9 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             return self._lanes.engine.stats()
         return {"envs": [], "workers": []}
 
-    def close_extras(self, **_: Any) -> None:
+    def close_extras(self, timeout: float | None = None, **_: Any) -> None:
         self._obs, self._closed_at = None, caller()[0]
-        self._lanes.close()
+        self._lanes.close(timeout)
 
     def _check_open(self) -> None:
         if self.closed:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import DONE, Engine, usable_cores
+from shmvec._engine import WITH_INFO, Batch, Engine, Hook, usable_cores
 from shmvec.compiled._definition import Env
-from shmvec.compiled._lanes import LanesAsOneEnv, Step
+from shmvec.compiled._lanes import BatchedLanes, Step
 from shmvec.options import _Options
 
 
 class WorkerLanes:
-    """Each worker has one block of lanes, which the engine takes for one env.
+    """Each worker has one block of lanes, which are the rows of one batched env.
 
     Blocks are equally wide, so the last may have spare lanes, whose results are dropped.
     """
@@ -24,43 +24,41 @@ class WorkerLanes:
         wanted = _Options.parse(options).workers
         if wanted == "per_env":
             raise ValueError('lanes share their workers: give workers an int or "cores"')
-        self._count, self._same_step = count, mode is AutoresetMode.SAME_STEP
-        self._width = -(-count // (usable_cores() if isinstance(wanted, str) else wanted))
-        self._blocks = -(-count // self._width)
-        factories = [functools.partial(LanesAsOneEnv, env, self._width, mode)] * self._blocks
-        self.engine = Engine(factories, {**options, "workers": "per_env"}, mode)
+        self._count = count
+        self._same_step = mode is AutoresetMode.SAME_STEP
+        width = -(-count // (usable_cores() if isinstance(wanted, str) else wanted or 1))
+        self._blocks = -(-count // width)
+        self._spare = self._blocks * width - count
+        factories = [functools.partial(BatchedLanes, env, width, mode)] * self._blocks
+        options = {**options, "workers": wanted and "per_env"}
+        self.engine = Engine(factories, options, mode, Hook(), batched=True)
         self.failures: list[tuple[int, str]] = []
         """(lane, why) for the lanes that the last step lost."""
 
-    def _split(self, rows: Any) -> Any:
-        if spare := self._blocks * self._width - self._count:
-            rows = np.concatenate([rows, rows[:1].repeat(spare, 0)])
-        return rows.reshape(self._blocks, self._width, *rows.shape[1:])
-
-    def _join(self, blocks: Any) -> Any:
-        return blocks.reshape(-1, *blocks.shape[2:])[: self._count]
+    def _padded(self, rows: Any) -> Any:
+        return np.concatenate([rows, rows[:1].repeat(self._spare, 0)]) if self._spare else rows
 
     def reset(self, lanes: Any, seeds: Any, seeded: Any) -> Any:
-        parts = zip(self._split(lanes), self._split(seeds), self._split(seeded), strict=True)
-        self.engine.send_reset({block: {"options": {"lanes": x}} for block, x in enumerate(parts)})
-        return self._join(self.engine.collect().obs[0])
+        parts = zip(
+            *(np.split(self._padded(x), self._blocks) for x in (lanes, seeds, seeded)), strict=True
+        )
+        with self.engine.turn:
+            self.engine.send_reset({i: {"options": {"lanes": x}} for i, x in enumerate(parts)})
+            return self.engine.collect(lambda batch: batch.obs[: self._count])
 
     def step(self, actions: Any) -> Step:
-        self.engine.send_step(self._split(actions))
-        batch = self.engine.collect()
-        obs, rewards, terminated, truncated, *final = batch.obs
-        self.failures = []
-        for block in batch.rows():
-            if batch.marks[block] & DONE:  # Only a restart ends a block's episode.
-                rewards[block], terminated[block], truncated[block] = 0, False, True
-                if self._same_step:
-                    final[0][block] = batch.final_observation(block)[0]
-                lanes = range(block * self._width, min((block + 1) * self._width, self._count))
-                why = batch.info(block).get("failure")
-                self.failures += [(lane, why) for lane in lanes]
-        obs, rewards, terminated, truncated = map(self._join, (obs, rewards, terminated, truncated))
-        ended = final and (terminated.any() or truncated.any())
-        return obs, rewards, terminated, truncated, self._join(final[0]) if ended else None
+        with self.engine.turn:
+            self.engine.send_step(self._padded(actions))
+            return self.engine.collect(self._step_result)
 
-    def close(self) -> None:
-        self.engine.close()
+    def _step_result(self, batch: Batch) -> Step:
+        count = self._count
+        lost = (lane for lane in batch.pick(WITH_INFO) if lane < count)
+        self.failures = [(lane, batch.info(lane)["failure"]) for lane in lost]
+        terminated, truncated = (flags[:count] for flags in batch.flags())
+        ended = self._same_step and (terminated.any() or truncated.any())
+        final = batch.final_array()[:count].copy() if ended else None
+        return batch.obs[:count], batch.rewards[:count], terminated, truncated, final
+
+    def close(self, timeout: float | None = None) -> None:
+        self.engine.close(timeout)

@@ -12,7 +12,7 @@ import shmvec
 from benchmarks import soak
 from tests import envs
 from tests.envs import counters
-from tests.helpers import is_gone, wait_until
+from tests.helpers import handling, is_gone, wait_until
 
 FAULTS = [envs.raise_key_error, envs.segfault, envs.hang_holding_the_gil]
 RESTART = {"on_failure": "restart", "step_timeout": 0.5, "reset_timeout": 0.5}
@@ -196,7 +196,7 @@ def test_a_crash_in_autoreset_keeps_a_final_observation_of_another_dtype(face):
     assert driver.step().final[0][1] == 2
 
 
-def test_a_restart_that_is_interrupted_is_an_error_not_a_stale_row(face):
+def test_a_restart_that_is_interrupted_is_finished_by_the_next_call(face):
     def interrupt(trainer=os.getpid()):  # noqa: B008
         os.kill(trainer, signal.SIGUSR1)
         envs.hang_in_python()
@@ -209,11 +209,9 @@ def test_a_restart_that_is_interrupted_is_an_error_not_a_stale_row(face):
     limit = face([SlowToClose]).env.stats()["workers"][0]["memory"] + 60e6
     driver = face([SlowToClose], max_worker_memory=limit)
     driver.reset()
-    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
+    with handling(signal.SIGUSR1, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         while True:
             driver.step()
-    signal.signal(signal.SIGUSR1, before)
-    with pytest.raises(shmvec.WorkerDiedError, match=r"env 0.*interrupted"):
-        driver.call("method")
+    assert driver.call("method") == [0]
+    assert driver.env.stats()["workers"][0]["restarts"] == 1
     assert driver.reset()[0, 1] == 0 and driver.step().obs[0, 1] == 1

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import shmvec
-from shmvec._transport import system
+from shmvec import _os
 from tests import envs
 from tests.envs import counters
 from tests.helpers import is_gone, no_semaphore_stays, run_python, script, start_python, wait_until
@@ -17,8 +17,9 @@ from tests.helpers import is_gone, no_semaphore_stays, run_python, script, start
 
 def test_ctrl_c_is_one_interrupt_and_leaves_no_stale_reply(tmp_path):
     code = f"""
-        import shmvec
+        import signal, shmvec
         from tests import envs
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         def fault():
             print("stepping")
             envs.wait_for("{tmp_path}/go")
@@ -103,7 +104,7 @@ def test_nothing_outlives_the_trainer(tmp_path, ending, context):
         detached = [int(pid) for pid in trainer.stdout.readline().split()]
         family = [process.pid for process in psutil.Process(trainer.pid).children(recursive=True)]
         assert len(family) >= 10
-        if system.PORTABLE or (context and ending == "returns"):
+        if _os.PORTABLE or (context and ending == "returns"):
             for (
                 pid
             ) in detached:  # These can't be found without /proc, or once their parent is gone.
@@ -137,7 +138,7 @@ def test_openmps_files_go_with_the_workers(tmp_path, ending, context):
 def test_close_ends_the_envs_children(face):
     driver, _bystander = face(counters(2)), face(counters(1))
     children = [pid for pids in driver.call("run", envs.start_children) for pid in pids]
-    if system.PORTABLE:
+    if _os.PORTABLE:
         for pid in children[1::2]:
             os.kill(pid, signal.SIGKILL)
     everyone = children + driver.pids()
@@ -156,7 +157,8 @@ def test_close_ends_the_envs_children(face):
 )
 def test_a_bad_close_does_not_keep_other_envs_from_closing(tmp_path, fault, workers):
     log = tmp_path / "closed"
-    env = shmvec.ShmVectorEnv(counters(fault=fault, phase="close", closed=log), workers=workers)
+    fns = counters(fault=fault, phase="close", closed=log)
+    env = shmvec.ShmVectorEnv(fns, workers=workers, close_timeout=1)
     env.close(), env.close()
     assert sorted(log.read_text().split()) == ["0", "1", "2", "3"]
 

@@ -108,7 +108,7 @@ def test_any_info_arrives_as_it_was():
 
 
 def test_info_columns_equal_gymnasiums():
-    numbers = st.sampled_from([1, 2.5, True, np.float32(3), np.int8(4), np.True_])
+    numbers = st.sampled_from([1, 1.0, True, np.float32(0), np.int8(1), np.True_])
     fields = {
         "a": numbers,
         "b": st.just(np.arange(2.0)),

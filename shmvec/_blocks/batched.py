@@ -1,0 +1,152 @@
+"""A block whose envs have several rows each: the agents of a game, or compiled lanes."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from shmvec._blocks.block import Block
+from shmvec._blocks.env import Env, State
+from shmvec._memory.layout import Array
+from shmvec._memory.messages import Phase
+from shmvec._memory.ring import ABSENT, RECORD_BYTES, TERMINATED, TRUNCATED, UNTOUCHED, Ring
+
+
+class Rows(NamedTuple):
+    """The result of a batched step. Each of the first four has an item for each row."""
+
+    obs: Any
+    rewards: Any
+    terminated: Array
+    truncated: Array
+    infos: dict[int, Any]
+    """By row, for those that have one."""
+    over: bool = False
+    """Every row has ended, and the env as a whole is due for a reset."""
+    final: Array | None = None
+    """Last observations, if the rows that ended have reset themselves within the step."""
+
+
+class Batched(abc.ABC):
+    """The spaces are those of one row."""
+
+    width: int
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None = None
+    record_bytes = RECORD_BYTES
+    has_own_episodes = True
+    """False if only its rows have."""
+    absent: Array | None = None
+    """The rows whose next action doesn't count."""
+
+    @abc.abstractmethod
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
+        """Observations and infos, as in `Rows`."""
+
+    @abc.abstractmethod
+    def step(self, actions: Any) -> Rows: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class BatchedBlock(Block):
+    def attach(self, ring: Ring) -> None:
+        super().attach(ring)
+        rows = ring.spec.span(self.indices)
+        block = slice(rows.start, rows.stop)
+        self._rewards = ring.rewards[block]
+        self._marks = ring.marks[block]
+        self._slots = [[array[block] for array in slot] for slot in ring.slots]
+        self._final = [array[block] for array in ring.final]
+
+    def _rows_of(self, env: Env) -> slice:
+        return slice(env.k * self._width, (env.k + 1) * self._width)
+
+    def step_all(self, slot: int) -> None:
+        self._marks[:] = 0
+        self._step(self._in_order, self._actions.read_all(), slot)
+
+    def _step(self, envs: Sequence[Env], actions: Any, slot: int) -> None:
+        channel, width = self._channel, self._width
+        for i, env in enumerate(envs):
+            channel.began[Phase.STEP][env.k] = start = monotonic()
+            try:
+                result = env.step(actions[i * width : (i + 1) * width])
+                channel.steps[env.k] += 1
+                self._store_step(env, result, slot)
+            except BaseException as error:
+                self._fault(env.index, error)
+            channel.step_time[env.k] += monotonic() - start
+        self._steps_to_checkup -= 1
+        if not self._steps_to_checkup:
+            self._checkup()
+
+    def _store_step(self, env: Env, result: Rows, slot: int) -> None:
+        out, rows, obs = self._out, self._rows_of(env), result.obs
+        self._rewards[rows] = result.rewards
+        for row, info in result.infos.items():
+            out.info(rows.start + row, info)
+        marks = result.terminated * np.uint8(TERMINATED) | result.truncated * np.uint8(TRUNCATED)
+        if result.final is not None:
+            self._final[0][rows] = result.final
+        elif self._same_step:
+            for row in marks.nonzero()[0].tolist():
+                marks[row] |= out.final_observation(rows.start + row, obs[row])
+        self._marks[rows] |= marks
+        if result.over and self._same_step:
+            obs, infos = self._autoreset(env)
+            for row, info in infos.items():
+                out.reset_info(rows.start + row, info)
+        elif result.over and self._next_step:
+            self._enter(env, State.RESET_DUE)
+        self._store_observations(env, obs, slot)
+
+    def _store_observations(self, env: Env, obs: Any, slot: int) -> None:
+        rows = self._rows_of(env)
+        if type(obs) is np.ndarray:
+            self._slots[slot][0][rows] = obs
+        else:
+            for k, own in enumerate(obs, rows.start):
+                self._out.writers[slot](k, own)
+        if env.own.absent is not None:
+            self._marks[rows] |= env.own.absent * np.uint8(ABSENT)
+        env.latest = obs
+
+    def _store_reset(self, env: Env, result: Any, slot: int) -> None:
+        rows, (obs, infos) = self._rows_of(env), result
+        self._marks[rows] = 0
+        self._rewards[rows] = 0
+        for row, info in infos.items():
+            self._out.info(rows.start + row, info)
+        self._store_observations(env, obs, slot)
+
+    def _repeat_observation(self, env: Env, slot: int) -> None:
+        self._marks[self._rows_of(env)] = UNTOUCHED
+        if env.build is not None and env.build.ending is not None:
+            env.latest = self._ending_as_step(env.build.ending.open("the last observation")).obs
+        if env.latest is not None:
+            self._store_observations(env, env.latest, slot)
+
+    def _reset_as_step(self, env: Env, result: Any) -> Rows:
+        obs, infos = result
+        no = np.zeros(self._width, bool)
+        return Rows(obs, 0.0, no, no, infos)
+
+    def _ending_as_step(self, ending: list[Any]) -> Rows:
+        obs, rewards, terminated, truncated, infos = zip(*ending, strict=True)
+        flags = np.array(terminated), np.array(truncated)
+        return Rows(obs, rewards, *flags, dict(enumerate(infos)), over=True)
+
+    def _with_failure(self, info: Any, failure: str) -> Any:
+        return {row: {**info.get(row, {}), "failure": failure} for row in range(self._width)}
+
+    def _may_never_end(self, env: Env) -> bool:
+        return bool(env.own.has_own_episodes)

@@ -1,0 +1,61 @@
+"""The functions that faces have a worker apply to an env. Replay files hold their names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+
+Env = gymnasium.Env[Any, Any]
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers from the outside in, then the env."""
+    yield env
+    while isinstance(env, gymnasium.Wrapper):
+        yield (env := env.env)
+
+
+def get(env: Env, name: str) -> Any:
+    return env.get_wrapper_attr(name)
+
+
+def has(env: Env, name: str) -> bool:
+    try:
+        env.get_wrapper_attr(name)
+    except AttributeError:
+        return False
+    return True
+
+
+def set_outermost(env: Env, name: str, value: Any) -> str | None:
+    """Return the class of an inner layer whose attribute this only hides."""
+    owners = [] if hasattr(env, name) else [x for x in layers(env) if hasattr(x, name)]
+    setattr(env, name, value)
+    return type(owners[0]).__name__ if owners else None
+
+
+def set_on_owner(env: Env, name: str, value: Any) -> None:
+    env.set_wrapper_attr(name, value)
+
+
+def method(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return env.get_wrapper_attr(name)(*args, **kwargs)
+
+
+def call_or_get(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found = env.get_wrapper_attr(name)
+    return found(*args, **kwargs) if callable(found) else found
+
+
+def is_wrapped(env: Env, module: str, name: str) -> bool:
+    """By name, since unpickling SB3's Monitor class would load torch into the worker."""
+    wrappers = (layer for layer in layers(env) if isinstance(layer, gymnasium.Wrapper))
+    bases = (base for wrapper in wrappers for base in type(wrapper).__mro__)
+    return any((base.__module__, base.__qualname__) == (module, name) for base in bases)
+
+
+def masks_and_purity(env: Env) -> tuple[Any, bool]:
+    """Only replay files of version 1 call this."""
+    return method(env, "action_masks", (), {}), False

@@ -1,0 +1,69 @@
+"""One env of a block, with all that is kept for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from shmvec import _os
+from shmvec._memory.messages import Build
+from shmvec._memory.serial import Parcel
+
+_WATCHED_STEPS = 100
+
+
+class State(enum.Enum):
+    """What the env's next step is."""
+
+    PLAYING = enum.auto()
+    RESET_DUE = enum.auto()
+    """Its episode has ended, and the mode is NextStep."""
+    ENDING_DUE = enum.auto()
+    """It replaces an env that was lost, and has to end that one's episode."""
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Env:
+    index: int
+    k: int
+    """Its number within the block."""
+    own: Any
+    """What the factory returned."""
+    player: Any
+    """That, or something that watches its `step` and `reset`."""
+    build: Build | None
+    """Until its first reset."""
+    options: Parcel | None
+    """For its automatic resets."""
+    extra: Callable[[], Any] | None
+    state: State = State.PLAYING
+    step: Any = None
+    """The player's method, or a stand-in for its state. The hot loop calls it and tests nothing."""
+    has_episode: bool = False
+    latest: Any = None
+    """Its last observation, if a reset may leave it out."""
+    recorder: Any = None
+
+
+class WaitWatch:
+    """A player that says whether an env's first steps computed, rather than waited."""
+
+    def __init__(self, player: Any, if_it_computes: Callable[[], None]) -> None:
+        self.reset = player.reset
+        self._step = player.step
+        self._if_it_computes = if_it_computes
+        self._steps = 0
+        self._waits = 0
+
+    def step(self, action: Any) -> Any:
+        if self._steps == _WATCHED_STEPS:
+            return self._step(action)
+        before = _os.times_slept()
+        result = self._step(action)
+        self._waits += _os.times_slept() > before
+        self._steps += 1
+        if self._steps == _WATCHED_STEPS and self._waits < _WATCHED_STEPS // 4:
+            self._if_it_computes()
+        return result

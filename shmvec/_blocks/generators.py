@@ -1,0 +1,43 @@
+"""A worker's global generators: `np.random` and `random`."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_STREAM = 0x5EED  # So that they don't repeat the `np_random` that Gymnasium makes of the same seed.
+
+
+class GlobalGenerators:
+    """Seeds them at each seeded reset, until the user's code seeds one itself."""
+
+    def __init__(self) -> None:
+        self._ours: dict[str, Callable[[int], None]] = {"numpy": np.random.seed, "own": random.seed}
+        np.random.seed()  # A fork would repeat its siblings' streams. `random` reseeds itself.
+        self._watch("numpy", np.random, ("seed", "set_state", "set_bit_generator"))
+        self._watch("own", random, ("seed", "setstate"))
+
+    def _watch(self, generator: str, module: Any, setters: tuple[str, ...]) -> None:
+        def watched(setter: Any) -> Any:
+            @functools.wraps(setter)
+            def watcher(*arguments: Any, **keywords: Any) -> Any:
+                self._ours.pop(generator, None)
+                return setter(*arguments, **keywords)
+
+            watcher.__module__ = module.__name__
+            watcher.__qualname__ = watcher.__name__
+            return watcher
+
+        for name in setters:
+            setattr(module, name, watched(getattr(module, name)))
+
+    def seed(self, seed: Any) -> None:
+        if isinstance(seed, numbers.Integral):
+            states = np.random.SeedSequence([abs(int(seed)), _STREAM]).generate_state(2).tolist()
+            for generator, setter in self._ours.items():
+                setter(states[generator == "numpy"])

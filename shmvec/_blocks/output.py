@@ -1,0 +1,153 @@
+"""Checking a block's results and storing them in the ring."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shmvec._memory.layout import Array, Leaf, mismatch
+from shmvec._memory.messages import Report
+from shmvec._memory.records import RecordWriter
+from shmvec._memory.ring import (
+    HAS_FINAL_RECORD,
+    HAS_INFO,
+    HAS_RESET_INFO,
+    HAS_REWARD_VECTOR,
+    Record,
+    Ring,
+)
+from shmvec._memory.serial import Serializer
+
+_Writer = Callable[[int, Any], bool]
+"""Stores row k's value, and says whether the ring now holds it exactly, type and all."""
+
+
+class Output:
+    """Rows are numbered `k` within the block."""
+
+    def __init__(self, ring: Ring, rows: range, serializer: Serializer, report: Report) -> None:
+        self._block = block = slice(rows.start, rows.stop)
+        self._layout = ring.spec.observation
+        self._vectors = ring.reward_vectors[block]
+        self.rewards: Any = ring.rewards[block].data
+        self.marks = ring.marks[block].data
+        self.no_marks = bytes(len(rows))
+        self.infos, self._reset_infos, self._finals, self._objects, self.extras = (
+            RecordWriter(ring, kind, rows, serializer, report.forms, report.spills)
+            for kind in Record
+        )
+        self.writers = [self._writer(slot, final=False) for slot in ring.slots]
+        self._write_final = self._writer(ring.final, final=True)
+        self.rows = [self._rows(*pair) for pair in zip(ring.slots, self.writers, strict=True)]
+        """`rows[slot][k][:] = obs` stores an observation."""
+
+    def _rows(self, arrays: list[Array], write: _Writer) -> list[Any]:
+        is_vector = self._layout.is_array and len(self._layout.tree.shape) == 1
+        if is_vector and arrays[0].dtype.char in "bBhHiIlLqQfd?":
+            # A memoryview checks dtype and length, and copies, in one cheap call.
+            return [row.data for row in arrays[0][self._block]]
+        return [_Row(write, k) for k in range(len(self.marks))]
+
+    def odd_observation(self, slot: int, k: int, value: Any) -> None:
+        """An env that returns one such observation will return more."""
+        self.rows[slot][k] = row = _Row(self.writers[slot], k)
+        row[:] = value
+
+    def odd_reward(self, k: int, reward: Any) -> None:
+        try:
+            array = np.asarray(reward)
+        except (ValueError, TypeError, RuntimeError):
+            array = np.asarray(None)
+        shape = self._vectors.shape[1:]
+        if array.dtype.kind in "biuf" and array.size == 1:
+            self.rewards[k] = float(array.item())
+        elif array.dtype.kind in "biuf" and array.shape == shape:
+            self.rewards[k] = 0.0
+            self._vectors[k] = array
+            self.marks[k] |= HAS_REWARD_VECTOR
+        else:
+            expected = f"shape {shape}, as in reward_space" if shape else "one number"
+            raise mismatch("reward", (), expected, f"{reward!r:.60}") from None
+
+    def info(self, k: int, info: Any) -> None:
+        if info:
+            self.infos.write(k, info)
+            self.marks[k] |= HAS_INFO
+
+    def reset_info(self, k: int, info: Any) -> None:
+        if info:
+            self._reset_infos.write(k, info)
+            self.marks[k] |= HAS_RESET_INFO
+
+    def final_observation(self, k: int, value: Any) -> int:
+        """Store it as the env gave it, uncast. Return the mark that says where it went."""
+        if self._write_final(k, value):
+            return 0
+        self._finals.write(k, value)
+        return HAS_FINAL_RECORD
+
+    def _writer(self, arrays: list[Array], *, final: bool) -> _Writer:
+        layout, targets = self._layout, iter(arrays)
+        if layout.is_array:
+            return _array_writer(layout.tree, arrays[0][self._block])
+        leaves = [x.dtype and _array_writer(x, next(targets)[self._block]) for x in layout.leaves]
+        return functools.partial(self._write_nested, leaves, final)
+
+    def _write_nested(self, leaves: list[Any], final: bool, k: int, value: Any) -> bool:
+        exact, objects = True, []
+        for write, part in zip(leaves, self._layout.split(value, "observation")):  # noqa: B905
+            if write is None:
+                objects.append(part)
+            elif not write(k, part):
+                exact = False
+        if objects and not final:
+            self._objects.write(k, objects)
+        return final and exact and not objects and _same_nesting(self._layout.tree, value)
+
+
+class _Row:
+    __slots__ = ("_k", "_write")
+
+    def __init__(self, write: _Writer, k: int) -> None:
+        self._write, self._k = write, k
+
+    def __setitem__(self, _: slice, value: Any) -> None:
+        self._write(self._k, value)
+
+
+def _array_writer(leaf: Leaf, target: Array) -> _Writer:
+    """What envs usually return takes the shortest way, and all else goes through `Leaf.fit`."""
+    dtype, shape, is_float = target.dtype, leaf.shape, target.dtype.kind == "f"
+
+    def write_array(k: int, value: Any) -> bool:
+        if type(value) is np.ndarray and value.shape == shape:
+            exact: bool = value.dtype == dtype
+            if exact or (is_float and value.dtype.kind == "f"):
+                target[k] = value
+                return exact
+        target[k] = leaf.fit(value)
+        return False
+
+    if shape or dtype != np.int64:
+        return write_array
+    integers: Any = target.data
+
+    def write_integer(k: int, value: Any) -> bool:
+        if (type(value) is int and -(1 << 62) < value < 1 << 62) or type(value) is np.int64:
+            integers[k] = value
+            return False
+        return write_array(k, value)
+
+    return write_integer
+
+
+def _same_nesting(tree: Any, value: Any) -> bool:
+    if type(tree) is Leaf:
+        return True
+    if type(tree) is not type(value) or len(tree) != len(value):
+        return False
+    keys = tree if type(tree) is dict else range(len(tree))
+    return all(_same_nesting(tree[key], value[key]) for key in keys)

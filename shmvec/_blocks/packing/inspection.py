@@ -1,0 +1,324 @@
+"""Seeing whether an env keeps to itself, from the objects that it holds and the code they have.
+
+A value is either *held*, by this env alone, and may then be anything that is understood; or it is
+*shared*, as a global, a class attribute or a default is, and must then be unable to change.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import functools
+import logging
+import pathlib
+import random
+import re
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from shmvec._blocks.packing import bytecode, trust
+from shmvec._blocks.packing.bytecode import Root, Use
+
+_CONSTANTS = (
+    type(None), int, float, complex, str, bytes, range, slice, type(...), type(NotImplemented),
+    np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo, enum.Enum, re.Pattern, logging.Logger,
+    types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType,
+)  # fmt: skip
+_PLAIN = frozenset([type(None), bool, int, float, str])
+_CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_BOOKKEEPING = ("spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata")
+_CLASS_BOOKKEEPING = ("metadata", "_abc_impl", "_field_defaults")
+_BACK_DOORS = ("__globals__", "__builtins__", "__closure__", "__defaults__", "__subclasses__")
+_HEAP_TYPE = 1 << 9
+_TRUSTED_DEPTH = 3  # How deep a safe package's own objects are searched for the user's callables.
+
+
+class Against(Exception):
+    """The text goes on from the name of a layer."""
+
+
+class Inspection:
+    """Of one env."""
+
+    def __init__(self, held_by_others: dict[int, Any]) -> None:
+        self._all_held = held_by_others
+        self._seen: dict[tuple[int, bool], Any] = {}
+        self._class_attributes: set[str] = set()
+        self._stored_through_others: set[str] = set()
+        self._shared_space: str | None = None
+        self._samples = False
+
+    def of_layer(self, layer: Any) -> None:
+        self._held(layer, "itself", skip=("env",) if isinstance(layer, gymnasium.Wrapper) else ())
+        if self._shared_space and self._samples:
+            raise Against(f"samples from a space, and {self._shared_space} is one that envs share")
+        if names := self._class_attributes & self._stored_through_others:
+            raise Against(f"may assign to the class attribute {min(names)}")
+
+    def _is_new(self, value: Any, *, held: bool) -> bool:
+        key = id(value), held
+        new = key not in self._seen
+        self._seen[key] = value
+        return new
+
+    # Values that the env holds.
+
+    def _held(self, value: Any, where: str, skip: tuple[str, ...] = ()) -> None:
+        if isinstance(value, _CONSTANTS) or not self._is_new(value, held=True):
+            return
+        if trust.is_global_generator(value):
+            raise Against(f"holds a global generator in {where}")
+        if _is_code(value):
+            self._code(value, where, held=True)
+        elif isinstance(value, gymnasium.Space):
+            self._space(value, where, shared=id(value) in self._all_held)
+            self._all_held[id(value)] = value
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
+            if value.flags.writeable:
+                self._claim(value if value.base is None else value.base, where)
+        elif isinstance(value, _GENERATORS):
+            self._claim(value, where)
+        elif not isinstance(value, pathlib.PurePath):
+            self._object(value, where, skip)
+
+    def _claim(self, value: Any, where: str) -> None:
+        if self._is_new(value, held=False):
+            if id(value) in self._all_held:
+                raise Against(f"holds the same object as another env in {where}")
+            self._all_held[id(value)] = value
+
+    def _object(self, value: Any, where: str, skip: tuple[str, ...]) -> None:
+        kind = type(value)
+        if not isinstance(value, tuple | frozenset) and not _is_frozen(value):
+            self._claim(value, where)
+        self._class(kind, where)
+        for item in _items(value):
+            self._held(item, where)
+        # What a safe class has put there is its own affair, but for callables that it was given.
+        is_safe = trust.is_within(trust.name_of(kind), trust.SAFE_PACKAGES)
+        for name, item in _attributes(value).items():
+            if name in skip or (name in _BOOKKEEPING and isinstance(value, gymnasium.Env)):
+                continue
+            if is_safe:
+                self._given(item, name, _TRUSTED_DEPTH)
+            else:
+                self._held(item, name)
+
+    def _given(self, value: Any, where: str, depth: int) -> None:
+        if isinstance(value, _CONSTANTS):
+            return
+        is_safe = trust.is_within(trust.name_of(type(value)), trust.SAFE_PACKAGES)
+        if isinstance(value, gymnasium.Env) or (callable(value) and not is_safe):
+            self._held(value, where)
+        elif depth and (is_safe or (isinstance(value, _CONTAINERS) and len(value) < 64)):
+            for item in (*_items(value), *_attributes(value).values()):
+                self._given(item, where, depth - 1)
+
+    # Values that all envs of a process share.
+
+    def _shared(self, value: Any, where: str, reached_by: str = "") -> None:
+        if isinstance(value, _CONSTANTS):
+            return
+        if trust.is_global_generator(value):
+            raise Against(f"uses a global generator through {where}")
+        if _is_code(value):
+            self._code(value, where, held=False, reached_by=reached_by)
+        elif isinstance(value, gymnasium.Space):
+            self._space(value, where, shared=True)
+        elif isinstance(value, tuple | frozenset) or _is_frozen(value):
+            self._class(type(value), where)
+            for item in (*_items(value), *_attributes(value).values()):
+                self._shared(item, where)
+        elif not _is_fixed(value):
+            raise Against(f"reaches {where}, a {type(value).__name__} that envs would share")
+
+    def _space(self, space: Any, where: str, *, shared: bool) -> None:
+        """All that changes in one is its generator."""
+        self._class(type(space), where)
+        if shared:
+            self._shared_space = where
+
+    # Code.
+
+    def _code(self, thing: Any, where: str, *, held: bool, reached_by: str = "") -> None:
+        part = self._held if held else self._shared
+        if isinstance(thing, types.ModuleType):
+            raise Against(f"passes the module {thing.__name__} around in {where}")
+        if isinstance(thing, type):
+            self._class(thing, where)
+        elif isinstance(thing, functools.partial):
+            for item in (thing.func, *thing.args, *thing.keywords.values()):
+                part(item, where)
+        elif isinstance(thing, types.MethodType):
+            self._shared(thing.__func__, where)
+            part(thing.__self__, where)
+        elif isinstance(thing, staticmethod | classmethod):
+            self._shared(thing.__func__, where)
+        elif isinstance(thing, property):
+            self._shared((thing.fget, thing.fset, thing.fdel), where)
+        elif isinstance(thing, functools.cached_property):
+            self._shared(thing.func, where)
+        elif isinstance(thing, types.FunctionType):
+            self._function(thing, where, held=held)
+        elif not isinstance(owner := getattr(thing, "__self__", None), types.ModuleType | None):
+            part(owner, where)
+        else:
+            self._require_stateless(thing, trust.name_of(thing, reached_by))
+
+    @staticmethod
+    def _require_stateless(thing: Any, name: str) -> None:
+        if trust.is_global_generator(thing, name):
+            raise Against(f"uses a global generator through {name}")
+        if not trust.is_stateless(name):
+            raise Against(f"uses {name.removeprefix('builtins.')}, which may reach beyond the env")
+
+    def _class(self, kind: type, where: str) -> None:
+        for base in kind.__mro__:
+            name = trust.name_of(base)
+            if not self._is_new(base, held=False) or trust.is_stateless(name):
+                continue
+            if trust.is_library(name) or not base.__flags__ & _HEAP_TYPE:
+                if base.__module__ == "_random":  # Under `random.Random`.
+                    continue
+                raise Against(f"uses {name} in {where}, which may reach beyond the env")
+            for attribute, member in vars(base).items():
+                self._member(base, attribute, member)
+
+    def _member(self, kind: type, name: str, member: Any) -> None:
+        if not _is_code(member):
+            is_special = name.startswith("__") or issubclass(kind, enum.Enum)
+            if is_special or name in _CLASS_BOOKKEEPING:
+                return
+            if name not in getattr(kind, "__dataclass_fields__", ()) and not _is_slot(member):
+                self._class_attributes.add(name)
+        if isinstance(member, classmethod) and isinstance(member.__func__, types.FunctionType):
+            code = member.__func__.__code__
+            stores = (x for x in bytecode.uses(code) if x.stores and x.name in code.co_varnames[:1])
+            for use in stores:
+                raise Against(f"assigns to the class attribute {use.stores} in {name}()")
+        self._shared(member, f"{kind.__name__}.{name}")
+
+    def _function(self, function: types.FunctionType, where: str, *, held: bool) -> None:
+        name = trust.name_of(function)
+        if not held and not self._is_new(function, held=False):
+            return
+        if trust.is_library(name) or trust.is_global_generator(function, name):
+            self._require_stateless(function, name)
+            for cell in function.__closure__ or ():
+                self._given(bytecode.cell_value(cell), where, _TRUSTED_DEPTH)
+            return
+        part = self._held if held else self._shared
+        for default in bytecode.defaults_of(function):
+            part(default, f"a default of {function.__name__}()")
+        for use in bytecode.uses(function.__code__):
+            self._use(function, use, held=held)
+
+    def _use(self, function: types.FunctionType, use: Use, *, held: bool) -> None:
+        inside = f"in {function.__name__}()"
+        self._check_attributes(use, inside)
+        if use.root is Root.IMPORT:
+            name = ".".join([use.name, *use.attributes])
+            # A module that is imported here is a local variable, whose uses can't be followed.
+            if not trust.is_within(name, ("math", "collections", "copy", "itertools")):
+                raise Against(f"imports {use.name} {inside}")
+        elif use.root is Root.CELL and held:
+            cell = bytecode.cell_of(function, use.name)
+            if use.stores == "":
+                self._claim(cell, use.name)
+            if isinstance(bytecode.cell_value(cell), types.ModuleType | type):
+                self._named(function, use, inside)
+            elif (value := bytecode.cell_value(cell)) is not bytecode.MISSING:
+                self._held(value, use.name)
+        elif use.root in (Root.GLOBAL, Root.CELL):
+            self._named(function, use, inside)
+        elif use.stores and (use.root is Root.RESULT or "__class__" in use.attributes):
+            raise Against(f"assigns to {use.stores} of an unknown object {inside}")
+        elif use.stores and (use.attributes or use.name != "self"):
+            self._stored_through_others.add(use.stores)
+
+    def _check_attributes(self, use: Use, inside: str) -> None:
+        names = use.attributes
+        for name in names:
+            if name in _BACK_DOORS or name == "rvs":
+                raise Against(f"uses {name} {inside}")
+        if "sample" in names or ("np_random" in names[1:] and "space" in "".join(names)):
+            self._samples = True
+        reads_a_setting = use.key in ("render_modes", "render_fps") and names[-1:] != ("pop",)
+        if "metadata" in names and not reads_a_setting:
+            raise Against(f"may change its metadata, which envs share, {inside}")
+
+    def _named(self, function: types.FunctionType, use: Use, inside: str) -> None:
+        value, name, rest = bytecode.resolve(function, use)
+        if use.stores is not None:
+            raise Against(
+                f"assigns to {'.'.join(filter(None, [name, *rest, use.stores]))} {inside}"
+            )
+        if value is bytecode.MISSING:
+            raise Against(f"uses {name} {inside}, which doesn't exist yet")
+        if name.endswith(".metadata"):
+            return
+        if value is gymnasium.make and function.__name__ != "__init__":
+            raise Against(f"makes another env {inside}")
+        if isinstance(value, types.ModuleType) and rest:
+            raise Against(f"uses {name}.{rest[0]} {inside}, which doesn't exist yet")
+        if use.attributes:  # A class on the way has code of its own.
+            first, _, _ = bytecode.resolve(function, dataclasses.replace(use, attributes=()))
+            if isinstance(first, type):
+                self._class(first, name)
+        if trust.is_within(name, ("scipy", "cv2", "numpy.random")) and callable(value):
+            self._require_stateless(value, name)  # By the name that users know it by.
+        self._shared(value, f"{name} {inside}", reached_by=name)
+
+
+def _is_code(value: Any) -> bool:
+    """Callable objects of the user's classes are objects first."""
+    wrappers = (staticmethod, classmethod, property, functools.cached_property, functools.partial)
+    if isinstance(value, (types.ModuleType, type, types.FunctionType, types.MethodType, *wrappers)):
+        return True
+    if isinstance(value, np.vectorize) or hasattr(value, "cache_info"):
+        return False
+    return callable(value) and not isinstance(type(value).__call__, types.FunctionType)
+
+
+def _is_frozen(value: Any) -> bool:
+    parameters = getattr(type(value), "__dataclass_params__", None)
+    return parameters is not None and bool(parameters.frozen)
+
+
+def _is_slot(member: Any) -> bool:
+    return hasattr(type(member), "__set__")
+
+
+def _is_fixed(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return not value.flags.writeable and not value.dtype.hasobject
+    name = trust.name_of(type(value))
+    helpers = ("typing", "dataclasses", "collections._tuplegetter", "numpy.lib")  # As `np.r_`.
+    return (
+        type(value) is object
+        or isinstance(value, pathlib.PurePath)
+        or trust.is_within(name, helpers)
+    )
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, np.ndarray):
+        return value.ravel().tolist() if value.dtype.hasobject else ()
+    if isinstance(value, collections.defaultdict):
+        return [value.default_factory, *value, *value.values()]
+    if not isinstance(value, _CONTAINERS):
+        return ()
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return () if _PLAIN.issuperset(map(type, items)) else items
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
+    found = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return {**found, **getattr(value, "__dict__", {})}

@@ -1,0 +1,106 @@
+"""A block of envs that have one row each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from gymnasium.wrappers import TimeLimit
+
+from shmvec._blocks.block import Block
+from shmvec._blocks.calls import layers
+from shmvec._blocks.env import Env, State
+from shmvec._memory.messages import Phase
+from shmvec._memory.ring import HAS_INFO, TERMINATED, TRUNCATED, UNTOUCHED, Ring
+
+
+class PlainBlock(Block):
+    def attach(self, ring: Ring) -> None:
+        super().attach(ring)
+        channel, out = self._channel, self._out
+        counters = channel.began[Phase.STEP], channel.steps, channel.step_time
+        results = out.rewards, out.marks, out.infos.packers
+        self._hot = [(*counters, *results, rows, self._spec.partial_resets) for rows in out.rows]
+
+    def step_all(self, slot: int) -> None:
+        out = self._out
+        out.marks[:] = out.no_marks  # Before any stamp: after a crash, a stamp vouches for them.
+        self._step(self._in_order, self._actions.read_all(), slot)
+
+    def _step(self, envs: Sequence[Env], actions: Any, slot: int) -> None:
+        # The hot loop. What is usual stands here in line, and all else is a call.
+        began, steps, spent, rewards, marks, pack_info, rows, keep = self._hot[slot]
+        now = monotonic()
+        for env, action in zip(envs, actions):  # noqa: B905
+            k = env.k
+            began[k] = start = now
+            try:
+                obs, reward, terminated, truncated, info = env.step(action)
+                steps[k] += 1
+                try:
+                    rewards[k] = reward
+                except (TypeError, ValueError, DeprecationWarning):
+                    self._out.odd_reward(k, reward)
+                if info:
+                    if not pack_info[k](info, k):
+                        self._out.infos.write_other(k, info)
+                    marks[k] |= HAS_INFO
+                if terminated or truncated:
+                    obs = self._end_episode(env, obs, terminated, truncated)
+                try:
+                    rows[k][:] = obs
+                except (TypeError, ValueError, BufferError):
+                    self._out.odd_observation(slot, k, obs)
+                if keep:
+                    env.latest = obs
+                del obs  # So that the next env's image gets this one's memory, which is cached.
+            except BaseException as error:
+                self._fault(env.index, error)
+            now = monotonic()
+            spent[k] += now - start
+        self._steps_to_checkup -= 1
+        if not self._steps_to_checkup:
+            self._checkup()
+
+    def _end_episode(self, env: Env, obs: Any, terminated: Any, truncated: Any) -> Any:
+        out, k = self._out, env.k
+        mark = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
+        if not self._same_step:
+            out.marks[k] |= mark
+            if self._next_step:
+                self._enter(env, State.RESET_DUE)
+            return obs
+        # The ending is stored first: the reset may reuse the array, or never return.
+        out.marks[k] |= mark | out.final_observation(k, obs)
+        obs, info = self._autoreset(env)
+        out.reset_info(k, info)
+        return obs
+
+    def _store_reset(self, env: Env, result: Any, slot: int) -> None:
+        out, k = self._out, env.k
+        env.latest, info = result
+        out.marks[k] = 0
+        out.rewards[k] = 0.0
+        out.info(k, info)
+        out.writers[slot](k, env.latest)
+
+    def _repeat_observation(self, env: Env, slot: int) -> None:
+        self._out.marks[env.k] = UNTOUCHED
+        if env.build is not None and env.build.ending is not None:
+            env.latest = env.build.ending.open("the last observation")[0][0]
+        if env.latest is not None:
+            self._out.writers[slot](env.k, env.latest)
+
+    def _reset_as_step(self, env: Env, result: Any) -> Any:
+        obs, info = result
+        return obs, 0.0, False, False, info
+
+    def _ending_as_step(self, ending: list[Any]) -> Any:
+        return ending[0]
+
+    def _with_failure(self, info: Any, failure: str) -> Any:
+        return {**(info or {}), "failure": failure}
+
+    def _may_never_end(self, env: Env) -> bool:
+        return not any(isinstance(layer, TimeLimit) for layer in layers(env.own))

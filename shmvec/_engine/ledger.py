@@ -1,0 +1,120 @@
+"""What the trainer remembers of each env, so that it can build it again and end a lost episode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec._engine.batch import Results
+from shmvec._memory.messages import Build, Call, Description, Phase
+from shmvec._memory.ring import DONE, UNTOUCHED, Record
+from shmvec._memory.serial import Parcel
+from shmvec._runners.base import Job
+
+
+class Entry(NamedTuple):
+    """One env's, across its restarts and across `close()`."""
+
+    factory: Parcel
+    kept_calls: tuple[Call, ...] = ()
+    memo: Any = None
+    kept_options: Parcel | None = None
+    seed: int | None = None
+    builds: int = 0
+    restarts: int = 0
+    failures: tuple[tuple[float, int | None], ...] = ()
+    """When, and after how many steps."""
+
+    def next_build(self) -> tuple[Entry, Build]:
+        seed = None
+        if self.builds:  # New, yet the same on every run of a seeded script.
+            entropy = None if self.seed is None else [abs(self.seed), self.builds]
+            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
+        build = Build(self.factory, self.kept_calls, self.memo, self.kept_options, seed)
+        return self._replace(builds=self.builds + 1), build
+
+
+class Ledger:
+    """Noting the same thing twice changes nothing."""
+
+    def __init__(self, factories: list[Parcel], *, keeps_rows: bool) -> None:
+        self.entries = {env: Entry(factory) for env, factory in enumerate(factories)}
+        self.keeps_rows = keeps_rows
+        self.owed: dict[int, Build] = {}
+        """Builds whose ending hasn't come back yet. A second failure must not lose it."""
+        self._results: Results | None = None
+
+    def attach(self, results: Results | None) -> None:
+        self.owed = {}
+        self._results = results
+        if results is not None:
+            # Copies: the user may edit a lent slot, and a dying worker may leave half a row.
+            ring = results.ring
+            self._arrays = [np.zeros_like(array) for array in ring.final if self.keeps_rows]
+            self._marks = np.full_like(ring.marks, UNTOUCHED)
+            self._objects: dict[int, Any] = {}
+
+    def note_built(self, descriptions: dict[int, Description]) -> None:
+        for env, description in descriptions.items():
+            self.entries[env] = self.entries[env]._replace(memo=description.memo)
+
+    def note_done(self, job: Job, envs: Sequence[int]) -> None:
+        """The job has succeeded for these envs."""
+        if job.phase is Phase.STEP:
+            if self.keeps_rows:
+                self.keep_rows(envs, job.slot)
+            return
+        ordered = [env for env in envs if env in job.orders]
+        for env in ordered:
+            entry, order = self.entries[env], job.orders[env]
+            if job.phase is Phase.RESET:
+                seed = entry.seed if order.seed is None else order.seed
+                self.entries[env] = entry._replace(kept_options=order.kept_options, seed=seed)
+            elif order.keep_as is not None:
+                others = (call for call in entry.kept_calls if call.keep_as != order.keep_as)
+                self.entries[env] = entry._replace(kept_calls=(*others, order))
+        if self.keeps_rows and job.phase is Phase.RESET:
+            self.keep_rows(ordered, job.slot)
+
+    def keep_rows(self, envs: Sequence[int], slot: int) -> None:
+        assert self._results is not None
+        ring = self._results.ring
+        rows = ring.spec.span(envs) if isinstance(envs, range) else ring.spec.rows_of(envs)
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        for kept, array in zip(self._arrays, ring.slots[slot], strict=True):
+            kept[index] = array[index]
+        self._marks[index] = ring.marks[index]
+        if ring.spec.observation.has_objects:
+            read = self._results.records.read
+            self._objects.update({row: read(Record.OBJECTS, row) for row in rows})
+        if self.owed:
+            for env in envs:
+                self.owed.pop(env, None)
+
+    def truncation(self, env: int) -> tuple[list[Any], bool] | None:
+        """Step results that cut the env's episode off at its last good rows, and whether it had
+        ended there anyway. None if it has had no episode.
+        """
+        if self._results is None or not self.keeps_rows:
+            return None
+        spec = self._results.ring.spec
+        rows = spec.rows_of([env])
+        if self._marks[rows[0]] & UNTOUCHED:
+            return None
+        ending = []
+        for row in rows:
+            arrays = [array[row].copy() for array in self._arrays]
+            obs = spec.observation.merge(arrays, self._objects.get(row, []))
+            ending.append((obs, 0.0, False, True, {}))
+        return ending, bool((self._marks[rows] & DONE).all())
+
+    def true_ending(self, env: int, *, replied: bool) -> list[Any] | None:
+        """The step results with which the env's episode had just ended, if it had."""
+        assert self._results is not None
+        rows = self._results.ring.spec.rows_of([env])
+        if not (self._results.ring.marks[rows] & DONE).all():
+            return None
+        ending = [self._results.true_ending(row, replied=replied) for row in rows]
+        return ending if all(ending) else None

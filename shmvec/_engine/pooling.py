@@ -1,0 +1,146 @@
+"""The engine for a pool: some envs get a job, and `receive` takes those that have finished."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shmvec._engine.batch import Batch
+from shmvec._engine.engine import Engine
+from shmvec._memory.messages import Phase
+from shmvec._runners.base import LOOK_INTERVAL, Job
+from shmvec.errors import ShmVecError
+
+_Result = TypeVar("_Result")
+_FIRST_SEND_SECONDS = 1.0
+
+
+class MisuseError(ShmVecError, ValueError):
+    """A call that could only hang or corrupt."""
+
+
+class Pool:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._senders: set[threading.Thread] = set()
+        self._never_reset = set(range(engine.num_envs))
+
+    def send_step(self, envs: list[int], actions: Any) -> None:
+        engine = self._engine
+        with engine.turn:
+            self._check_idle(envs)
+            if not self._never_reset.isdisjoint(envs):
+                raise MisuseError("call async_reset() and recv() before send()")
+            pickled = engine.parts.actions.write(actions, envs, by_env=False)
+            orders = engine.seal_actions(pickled) if pickled else {}
+            self._submit(Job(Phase.STEP, envs, orders, pooled=True))
+
+    def send_reset(
+        self, envs: list[int], arguments: list[Any], *, keep_options: bool, mends: bool
+    ) -> None:
+        with self._engine.turn:
+            if not mends:
+                self._check_idle(envs)
+            by_env = dict(zip(envs, arguments, strict=True))
+            resets = self._engine.seal_resets(by_env, keep_options=keep_options)
+            self._submit(Job(Phase.RESET, envs, resets, pooled=True, mends=mends))
+
+    def _check_idle(self, envs: list[int]) -> None:
+        self._engine.check_usable()
+        scheduler = self._engine.parts.scheduler
+        if scheduler.answers is not None:  # A call that was interrupted may still be running.
+            self._engine.wait()
+            scheduler.answers = None
+        in_flight = scheduler.in_flight
+        if len(set(envs)) < len(envs) or not in_flight.keys().isdisjoint(envs):
+            env = next(env for env in envs if env in in_flight or envs.count(env) > 1)
+            message = f"env {env} was sent to twice: wait until recv() returns it"
+            raise MisuseError(message, env_index=env)
+
+    def _submit(self, job: Job) -> None:
+        self._senders.add(threading.current_thread())
+        self._engine.parts.scheduler.submit(job)
+
+    def receive(
+        self,
+        size: int,
+        present: Callable[[Batch], _Result],
+        timeout: float | None = None,
+        after: Callable[[], None] | None = None,
+    ) -> _Result:
+        """Make `after` and this one turn, if it is given. Otherwise others may act during the wait.
+
+        No signal handler runs between the end of the `try` and the face's return, since Python runs
+        them only at calls and loops. So a batch that is taken reaches the caller.
+        """
+        taken: list[int] = []
+        try:
+            with self._engine.turn if after else contextlib.nullcontext():
+                if after:
+                    after()
+                return self._await(size, present, timeout, taken, others_may_send=after is None)
+        except BaseException as error:
+            self._engine.raise_if_closed(error)
+            if taken:
+                with self._engine.turn:
+                    self._engine.parts.scheduler.give_back(taken)
+            raise
+
+    def _await(
+        self,
+        size: int,
+        present: Callable[[Batch], _Result],
+        timeout: float | None,
+        taken: list[int],
+        *,
+        others_may_send: bool,
+    ) -> _Result:
+        engine, start = self._engine, monotonic()
+        in_order = size == engine.num_envs  # Then a batch is all that is in flight.
+        while True:
+            with engine.turn:
+                scheduler = engine.parts.scheduler
+                scheduler.serve(start)
+                wanted = max(len(scheduler.in_flight), 1) if in_order else size
+                if len(scheduler.ready) >= wanted:
+                    order = scheduler.in_flight if in_order else scheduler.ready
+                    envs = list(itertools.islice(order, wanted))
+                    result = present(self._batch(envs))
+                    self._never_reset.difference_update(envs)
+                    taken += envs
+                    scheduler.take(envs)
+                    return result
+                waited = monotonic() - start
+                if len(scheduler.in_flight) < wanted and not (
+                    others_may_send and self._expects(waited)
+                ):
+                    raise MisuseError(
+                        f"recv() needs {wanted} envs in flight and has {len(scheduler.in_flight)}, "
+                        "so it would wait for ever. Call send() or async_reset() first."
+                    )
+                busy = scheduler.busy()
+            left = math.inf if timeout is None else timeout - waited
+            if left <= 0:
+                raise TimeoutError(f"fewer than {wanted} envs were ready after {timeout} s")
+            scheduler.site.sleep(busy, min(left, LOOK_INTERVAL))
+
+    def _expects(self, waited: float) -> bool:
+        """Whether another thread may yet send: one that has before, or for a moment any."""
+        me = threading.current_thread()
+        self._senders = {thread for thread in self._senders if thread.is_alive()}
+        if self._senders - {me}:
+            return waited < (self._engine.options.step_timeout or math.inf)
+        return threading.active_count() > 1 and waited < _FIRST_SEND_SECONDS
+
+    def _batch(self, envs: list[int]) -> Batch:
+        results, rows = self._engine.parts.results, np.array(envs)
+        ring = results.ring
+        arrays = [array.take(rows, 0) for array in ring.slots[0]]
+        return results.batch(envs, arrays, ring.rewards.take(rows), ring.marks.take(rows).tobytes())

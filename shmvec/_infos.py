@@ -1,0 +1,101 @@
+"""Gymnasium's batched infos: a column and a mask for each key."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmvec._engine import DONE, ENDED, WITH_INFO, Batch
+
+
+def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
+    size = len(batch.marks)
+    if not (same_step and 1 in batch.marks.translate(ENDED)):
+        with_info = batch.marks.translate(WITH_INFO)
+        if 1 not in with_info:
+            return {}
+        if 0 not in with_info and (table := batch.info_table(_record_dtype)) is not None:
+            return _whole_columns(table, np.ones(size, bool))
+    rows = []
+    for i in batch.pick():
+        info = batch.info(i)
+        if same_step and batch.marks[i] & DONE:
+            rows.append((i, {"final_obs": batch.final_observation(i), "final_info": info}))
+            info = batch.reset_info(i)
+        rows.append((i, info))
+    return merge_infos(rows, size)
+
+
+def merge_infos(rows: Iterable[tuple[int, dict[str, Any]]], size: int) -> dict[str, Any]:
+    """As in Gymnasium, the first row that has a key sets its column's type. But a column of whole
+    numbers is widened for a value that it would change.
+    """
+    infos: dict[str, Any] = {}
+    for row, info in rows:
+        _add(infos, info, row, size)
+    return infos
+
+
+def _add(infos: dict[str, Any], info: dict[str, Any], row: int, size: int) -> None:
+    for key, value in info.items():
+        if isinstance(value, dict) and key != "final_obs":
+            _add(infos.setdefault(key, {}), value, row, size)
+        else:
+            if key not in infos:
+                infos[key] = _empty_column(None if key == "final_obs" else value, size)
+            elif infos[key].dtype.kind in "biu" and type(value) is not bool:
+                infos[key] = _wide_enough(infos[key], value)
+            infos[key][row] = value
+        mask = f"_{key}"
+        if mask not in infos:
+            infos[mask] = np.zeros(size, bool)
+        infos[mask][row] = True
+
+
+def _empty_column(value: Any, size: int) -> NDArray[Any]:
+    if type(value) in (int, float, bool) or isinstance(value, np.number):
+        return np.zeros(size, type(value))
+    if isinstance(value, np.ndarray):
+        return np.zeros((size, *value.shape), value.dtype)
+    return np.full(size, None, object)
+
+
+def _wide_enough(column: NDArray[Any], value: Any) -> NDArray[Any]:
+    if type(value) is int and column.itemsize == 8 and value >= 0:
+        return column
+    array = np.asarray(value)
+    if array.dtype == column.dtype or array.dtype.kind not in "biuf":
+        return column
+    with np.errstate(invalid="ignore"):
+        fits = (array.astype(column.dtype) == array).all()
+    return column if fits else column.astype(np.result_type(column, array.dtype))
+
+
+def _whole_columns(table: NDArray[Any], mask: NDArray[Any]) -> dict[str, Any]:
+    infos = {}
+    for key in table.dtype.names or ():
+        column = table[key]
+        infos[key] = _whole_columns(column, mask) if column.dtype.names else column.copy()
+        infos["_" + key] = mask.copy()
+    return infos
+
+
+@functools.lru_cache(maxsize=1024)
+def _record_dtype(form: Any) -> np.dtype[Any] | None:
+    """A record as a numpy type, if Gymnasium would make numeric columns of all of it."""
+    if not isinstance(form, tuple):
+        return None if form in (None, np.bool_) else np.dtype(form)
+    if form[0] is np.ndarray:
+        return np.dtype((form[1], form[2])) if all(form[2]) else None
+    if form[0] is not dict:
+        return None
+    _, keys, forms = form
+    fields = [_record_dtype(sub) for sub in forms]
+    special = any(not key or key == "final_obs" or key.startswith("_") for key in keys)
+    if not keys or special or any(field is None for field in fields):
+        return None
+    return np.dtype(list(zip(keys, fields, strict=True)))

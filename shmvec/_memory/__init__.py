@@ -1,0 +1,1 @@
+"""What the trainer and its workers share: memory layouts, and the messages between them."""

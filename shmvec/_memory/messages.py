@@ -1,0 +1,166 @@
+"""What the trainer and a worker tell each other when the request word isn't enough.
+
+Users' objects appear here only as parcels and bytes, so that these messages always unpickle, and
+so that a bad object fails where its env can be named.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from shmvec._memory.ring import RingSpec, RowSpec
+from shmvec._memory.serial import Parcel
+from shmvec._os import Inheritance
+from shmvec.errors import ShmVecError
+
+
+class Phase(enum.IntEnum):
+    STEP = 0
+    RESET = 1
+    CALL = 2
+    START = 3
+    CLOSE = 4
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class Hook:
+    """What a face adds to the making and stepping of its envs. It runs where they do."""
+
+    def make(self, factory: Callable[[], Any], memo: Any) -> Any:
+        """`memo` is that of the env which this one replaces, or None."""
+        return factory()
+
+    def memo(self, env: Any) -> Any:
+        return None
+
+    def extra(self, env: Any) -> Callable[[], Any] | None:
+        """A call whose result may come with a step. It must change nothing."""
+        return None
+
+
+@dataclasses.dataclass
+class TrainerState:
+    """The trainer as it was at construction."""
+
+    registry: dict[str, bytes | str]
+    """Each Gymnasium spec, pickled, or the reason why it couldn't be."""
+    path: list[str]
+    argv: list[str]
+    cwd: str | None
+    environ: dict[str, str]
+    log_levels: dict[str, int]
+    inheritance: Inheritance
+
+
+@dataclasses.dataclass
+class BlockSpec:
+    """What is the same for all blocks of one vector env."""
+
+    envs_on_machine: int
+    autoreset: AutoresetMode
+    serializer: str
+    hook: Hook
+    batched: bool
+    partial_resets: bool
+    """Whether a reset may leave envs out, which then have to repeat their last observation."""
+    max_memory: int | None
+    taped: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Build:
+    """How to make one env, for the first time or again."""
+
+    factory: Parcel | None
+    """None if the worker, a fork of the trainer, has it."""
+    kept_calls: tuple[Call, ...] = ()
+    memo: Any = None
+    kept_options: Parcel | None = None
+    seed: int | None = None
+    """For the first reset, unless that brings its own."""
+    force_seed: bool = False
+    """Even then: the old env failed on that seed."""
+    failure: str | None = None
+    ending: Parcel | None = None
+    """For each row, the step result that ends the old env's episode."""
+    episode_over: bool = False
+    """The trainer has already seen that episode end."""
+    apart_because: str | None = None
+    """Why it has a process to itself, if the user might want to hear that."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reset:
+    arguments: Parcel
+    seed: int | None
+    kept_options: Parcel | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    call: Parcel
+    """(function, *arguments); the function takes the env first."""
+    keep_as: str | None = None
+    """A new env gets it again, unless a later call was kept under the same name."""
+
+
+@dataclasses.dataclass
+class Request:
+    orders: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """By env: its rows' pickled action leaves, a `Reset`, or a `Call`."""
+    builds: dict[int, Build] = dataclasses.field(default_factory=dict)
+    only_if_packable: bool = False
+    ring: RingSpec | None = None
+    home: int | None = None
+    """The worker's own core, if there is one worker for each."""
+    welcome: tuple[TrainerState, str | None, BlockSpec, range] | None = None
+    """For a new worker, with its start method and its block."""
+
+
+@dataclasses.dataclass
+class Description:
+    """What the trainer learns of an env that was built."""
+
+    rows: RowSpec
+    details: bytes
+    """(observation space, action space, metadata, render mode)"""
+    memo: Any = None
+    has_extra: bool = False
+    has_reward_vectors: bool = False
+    """A guess, which serves until a step shows."""
+    apart_because: str | None = None
+
+
+@dataclasses.dataclass
+class Fault:
+    env: int
+    phase: Phase
+    error: ShmVecError | None
+    """None if nothing went wrong, but the worker has outgrown `max_worker_memory`."""
+
+
+@dataclasses.dataclass
+class Report:
+    forms: list[Any] = dataclasses.field(default_factory=list)
+    spills: dict[int, bytes] = dataclasses.field(default_factory=dict)
+    answers: dict[int, bytes] = dataclasses.field(default_factory=dict)
+    descriptions: dict[int, Description] = dataclasses.field(default_factory=dict)
+    faults: list[Fault] = dataclasses.field(default_factory=list)
+    notices: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By topic. The user hears of each topic once."""
+
+    def take(self) -> Report:
+        """Move all to a new report. The containers stay, as writers hold them."""
+        parts: Sequence[Any] = list(vars(self).values())
+        taken = Report(*(part.copy() for part in parts))
+        for part in parts:
+            part.clear()
+        return taken

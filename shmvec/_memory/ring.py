@@ -1,0 +1,139 @@
+"""The memory that the trainer and all its workers share.
+
+    actions, action_codes   written by the trainer, read by the row's worker
+    slots                   observations: the ring. The trainer names the slot for each request
+    final                   the last observation of an episode that was reset in the same step
+    rewards, marks          marks say how the step ended, and what else it wrote
+    records                 infos and the like, one record of each kind (see records.py)
+
+Every array has a row for each env, or `width` rows for a batched one. A row has one writer at a
+time: it belongs to its worker from request to reply, and to the trainer otherwise. The scheduler
+keeps at most one job open for an env, and lets a worker die before its rows go to another.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shmvec._memory.layout import Array, Layout
+from shmvec._os import Bell, SharedFile
+
+LINE = 128  # Two cache lines, since processors fetch them in pairs.
+RECORD_BYTES = 4096 + 64  # Not a power of two, or all rows would compete for one cache set.
+ACTION_ITEM_BYTES = 8  # Actions keep the caller's dtype, so there is room for the widest.
+
+# Marks are plain ints because every step tests them.
+TERMINATED = 1
+TRUNCATED = 2
+HAS_INFO = 4
+HAS_RESET_INFO = 8
+HAS_FINAL_RECORD = 16
+HAS_REWARD_VECTOR = 32
+UNTOUCHED = 64  # A reset left this env out.
+ABSENT = 128  # The row's next action doesn't count.
+DONE = TERMINATED | TRUNCATED
+
+
+class Record(enum.IntEnum):
+    INFO = 0
+    RESET_INFO = 1
+    FINAL = 2
+    """A final observation whose types aren't the space's own."""
+    OBJECTS = 3
+    """The leaves of the observation that aren't arrays."""
+    EXTRA = 4
+    """What the face's hook adds to a step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSpec:
+    """What one env writes. All envs of a ring agree on it."""
+
+    observation: Layout
+    action: Layout
+    width: int = 1
+    reward_shape: tuple[int, ...] = ()
+    record_bytes: int = RECORD_BYTES
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RingSpec(RowSpec):
+    num_envs: int
+    slots: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.num_envs * self.width
+
+    def span(self, envs: range) -> range:
+        return range(envs.start * self.width, envs.stop * self.width)
+
+    def rows_of(self, envs: Iterable[int]) -> list[int]:
+        if self.width == 1:
+            return list(envs)
+        return [row for env in envs for row in self.span(range(env, env + 1))]
+
+    @property
+    def slot_bytes(self) -> int:
+        sizes = (leaf.size * np.dtype(leaf.dtype).itemsize for leaf in self.observation.arrays)
+        return sum(_aligned(self.rows * size) for size in sizes)
+
+    def regions(self) -> list[tuple[tuple[int, ...], Any]]:
+        """Shape and dtype of each region, in the order that `Ring` unpacks them."""
+        rows = self.rows
+        return [
+            ((Bell.SIZE,), np.uint8),
+            ((self.slots + 1, self.slot_bytes), np.uint8),
+            ((rows,), np.float64),
+            ((rows, *self.reward_shape), np.float64),
+            ((rows,), np.uint8),
+            ((len(Record), rows, self.record_bytes), np.uint8),
+            ((len(self.action.leaves), rows), np.uint8),
+            *(((rows, leaf.size * ACTION_ITEM_BYTES), np.uint8) for leaf in self.action.leaves),
+        ]
+
+    @property
+    def size(self) -> int:
+        return sum(_aligned(math.prod(s) * np.dtype(d).itemsize) for s, d in self.regions())
+
+
+class Ring:
+    def __init__(self, spec: RingSpec, file: SharedFile, *, create: bool) -> None:
+        if create:
+            file.reserve(spec.size)
+        self.spec = spec
+        self.memory = file.map(spec.size)
+        bell, slots, *rest = carve(self.memory, places(spec.regions()))
+        self.bell = Bell(bell, create=create)
+        self.rewards, self.reward_vectors, self.marks, self.records, *actions = rest
+        self.action_codes, *self.actions = actions
+        self._leaves = places([((spec.rows, *x.shape), x.dtype) for x in spec.observation.arrays])
+        *self.slots, self.final = (carve(slot, self._leaves) for slot in slots)
+        self.slot_memory = slots
+
+    def fresh_views(self, slot: int) -> tuple[Array, list[Array]]:
+        """New views of a slot, and the array that lives for as long as any view of them does."""
+        root = np.frombuffer(self.slot_memory[slot].data, np.uint8)
+        return root, carve(root, self._leaves)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // LINE) * LINE
+
+
+def places(regions: list[tuple[tuple[int, ...], Any]]) -> list[tuple[Any, ...]]:
+    found, offset = [], 0
+    for shape, dtype in regions:
+        found.append((shape, np.dtype(dtype), offset))
+        offset += _aligned(math.prod(shape) * np.dtype(dtype).itemsize)
+    return found
+
+
+def carve(raw: Array, places: list[tuple[Any, ...]]) -> list[Array]:
+    return [np.ndarray(shape, dtype, raw, offset) for shape, dtype, offset in places]

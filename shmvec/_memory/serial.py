@@ -1,0 +1,286 @@
+"""Pickling of users' objects, with errors that name the part at fault."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import io
+import marshal
+import pickle
+import socket
+import sys
+import types
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+
+from shmvec.errors import SerializationError
+
+_HINT = 'Create it inside the env or its factory, leave it out, or try serializer="dill".'
+FORK_HINT = (
+    'start_method="fork" (context="fork" in ShmVectorEnv) gives workers all that the trainer has '
+    "at construction, without pickling it."
+)
+
+
+def _main_class(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
+
+
+def _is_handle(value: Any) -> bool:
+    """Whether it stands for something of the system's, which a plain pickle would cut it from."""
+    if isinstance(value, Connection | socket.socket):
+        return True
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and bool(value.is_shared())
+
+
+class _Handles:
+    """Sends handles as multiprocessing does. Such a pickle can be loaded only once."""
+
+    met_handle = False
+
+    def reduce_handle(self, value: Any) -> Any:
+        self.met_handle = True
+        return pickle.loads, (bytes(ForkingPickler.dumps(value)),)
+
+
+class _Plain(_Handles, pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return self.reduce_handle(value) if _is_handle(value) else NotImplemented
+
+
+class _Cloudpickler(_Handles, cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if _is_handle(value):
+            return self.reduce_handle(value)
+        if type(value) is types.CodeType:  # cloudpickle would drop the file name that stacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _dill_pickler() -> Any:
+    class Dill(_Handles, importlib.import_module("dill").Pickler):  # type: ignore[misc]
+        """dill, but for classes and modules: it gives a script's subclass of `gymnasium.Env` the
+        wrong bases, and overwrites a worker's modules with the trainer's.
+        """
+
+        def __init__(self, file: io.BytesIO, protocol: int) -> None:
+            super().__init__(file, protocol, recurse=True)  # Take functions' globals along.
+
+        def reducer_override(self, value: Any) -> Any:
+            if _is_handle(value):
+                return self.reduce_handle(value)
+            if isinstance(value, type):
+                return _Cloudpickler(io.BytesIO()).reducer_override(value)
+            if inspect.ismodule(value) and sys.modules.get(value.__name__) is value:
+                return importlib.import_module, (value.__name__,)
+            return NotImplemented
+
+    return Dill
+
+
+@functools.cache
+def _picklers(name: str) -> tuple[Any, Any]:
+    base: Any = _dill_pickler() if name == "dill" else _Cloudpickler
+
+    class ForResults(base):  # type: ignore[misc]
+        """Sends the script's classes home by name. By value, they'd overwrite the originals."""
+
+        def reducer_override(self, value: Any) -> Any:
+            in_script = isinstance(value, type) and value.__module__ == "__main__"
+            if in_script and "<" not in value.__qualname__:
+                return _main_class, (value.__qualname__,)
+            return super().reducer_override(value)
+
+    return base, ForResults
+
+
+def _dumps(pickler: Any, value: Any) -> bytes:
+    file = io.BytesIO()
+    pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+class Parcel:
+    """An object of the user's on its way to an env. It is opened where the env can be named."""
+
+    outline = b""
+    """Its pickle less any handles, if it has been pickled."""
+
+    def __init__(self, content: Any) -> None:
+        self._content = content
+
+    def open(self, what: str) -> Any:
+        return self._content
+
+    def pickled(self, serializer: Serializer) -> bytes:
+        return serializer.dump(self._content, "an object")
+
+
+class Sealed(Parcel):
+    """One that was pickled, so that each env gets a copy of it as it was then."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = self.outline = content
+
+    def open(self, what: str) -> Any:
+        return Serializer.load(self._content, what)
+
+    def pickled(self, serializer: Serializer) -> bytes:
+        return bytes(self._content)
+
+
+class Inherited(Parcel):
+    """A factory that a fork of the trainer has already. It arrives as None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _nothing, ()
+
+
+def _nothing() -> None:
+    return None
+
+
+class _SealedAnew(Parcel):
+    """One with a handle inside, which is pickled again for each journey."""
+
+    def __init__(self, content: Any, outline: bytes, seal: Callable[[Any], bytes]) -> None:
+        super().__init__(content)
+        self.outline = outline
+        self._seal = seal
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return Sealed, (self._seal(self._content),)
+        except SerializationError as error:  # The trainer has closed its end since.
+            return _Spoilt, (str(error),)
+
+
+class _Spoilt(Parcel):
+    def open(self, what: str) -> Any:
+        raise SerializationError(self._content, hint=_HINT)
+
+    def pickled(self, serializer: Serializer) -> bytes:
+        raise SerializationError(self._content)
+
+
+class Serializer:
+    def __init__(self, name: str) -> None:
+        self._pickler, self._result_pickler = _picklers(name)
+
+    def seal(self, value: Any, what: str, env: int | None = None, phase: str = "call") -> Parcel:
+        """In the trainer, for a worker."""
+        file = io.BytesIO()
+        pickler = self._pickler(file, pickle.HIGHEST_PROTOCOL)
+        pickler.reduce_handle = functools.partial(_skip_handle, pickler)
+        try:
+            pickler.dump(value)
+        except Exception as error:
+            raise self._failure(value, what, env, phase, error) from error
+        finally:
+            del pickler.reduce_handle
+        if pickler.met_handle:
+            again = functools.partial(self.dump, what=what, env=env, phase=phase)
+            return _SealedAnew(value, file.getvalue(), again)
+        return Sealed(file.getvalue())
+
+    def dump(self, value: Any, what: str, env: int | None = None, phase: str = "call") -> bytes:
+        try:
+            return _dumps(self._pickler, value)
+        except Exception as error:
+            raise self._failure(value, what, env, phase, error) from error
+
+    def _failure(
+        self, value: Any, what: str, env: int | None, phase: str, error: Exception
+    ) -> SerializationError:
+        where = "" if env is None else f"env {env}: "
+        failure = _blame(functools.partial(_dumps, self._pickler), value, where + what, error)
+        failure.env_index = env
+        failure.phase = phase
+        if phase == "start" or "through inheritance" in str(error):
+            failure._append(FORK_HINT)
+        return failure
+
+    def dump_result(self, value: Any, what: str) -> bytes:
+        """In a worker, for the trainer."""
+        try:
+            return _dumps(_Plain, value)
+        except Exception:
+            dumps = functools.partial(_dumps, self._result_pickler)
+        try:
+            return dumps(value)
+        except Exception as error:
+            raise _blame(dumps, value, what, error) from error
+
+    @staticmethod
+    def load(data: Any, what: str, env: int | None = None) -> Any:
+        try:
+            return pickle.loads(data)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            hint = "Its class must be importable on both sides, and must survive pickling."
+            if "__main__" in cause:
+                hint += f" Workers don't run your script. {FORK_HINT}"
+            message = f"{what} could not be unpickled ({cause}). {hint}"
+            raise SerializationError(message, env_index=env, cause=cause, hint=hint) from error
+
+
+def _skip_handle(pickler: _Handles, _value: Any) -> Any:
+    """Pickling a handle keeps a descriptor for its receiver, so a trial run leaves them out."""
+    pickler.met_handle = True
+    return object, ()
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{i}]", item) for i, item in enumerate(value))
+    elif isinstance(value, functools.partial):
+        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+    elif inspect.ismethod(value):
+        yield ".__self__", value.__self__
+    elif inspect.isfunction(value):
+        try:
+            used = inspect.getclosurevars(value)
+        except ValueError:  # A cell that is still empty.
+            return
+        parameters = inspect.signature(value).parameters.values()
+        variables = {**used.globals, **used.nonlocals, **{p.name: p.default for p in parameters}}
+        yield from ((f" -> variable {name!r}", item) for name, item in variables.items())
+    elif not inspect.ismodule(value):
+        attributes = getattr(value, "__dict__", {}).items()
+        hidden = ("__dict__", "__weakref__", "_abc_impl")
+        yield from ((f".{name}", item) for name, item in attributes if name not in hidden)
+
+
+def _blame(
+    dumps: Callable[[Any], bytes], value: Any, what: str, error: Exception
+) -> SerializationError:
+    """Follow the failing part down for as long as one part fails alone."""
+
+    def fails(part: Any) -> bool:
+        try:
+            dumps(part)
+        except Exception:
+            return True
+        return False
+
+    too_deep = isinstance(error, RecursionError) or "recursion" in str(error)
+    key, seen = "", {id(value)}
+    for _ in range(12):
+        found = next(((n, x) for n, x in _parts(value) if id(x) not in seen and fails(x)), None)
+        if found is None:
+            break
+        key, value = key + found[0], found[1]
+        if too_deep and "variable" in found[0] and not callable(value):
+            break
+        seen.add(id(value))
+    cause = "it nests too deep" if too_deep else f"{type(error).__name__}: {error}"
+    message = f"{what}{key} (a {type(value).__name__}) can't be serialised: {cause}. {_HINT}"
+    return SerializationError(message, key=key or None, cause=cause, hint=_HINT)

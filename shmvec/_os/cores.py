@@ -1,0 +1,38 @@
+"""Which cores there are, and which one a thread runs on."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+from collections.abc import Callable, Collection
+
+from shmvec._os.libc import PORTABLE, cgroups, kernel_file
+
+yield_core = os.sched_yield
+
+# It is used in every step, so it is one call into C.
+current_core: Callable[[], int] = (lambda: 0) if PORTABLE else ctypes.PyDLL(None).sched_getcpu
+
+
+def affinity() -> list[int]:
+    """The cores that this thread may run on; empty where the system doesn't say."""
+    return [] if PORTABLE else sorted(os.sched_getaffinity(0))
+
+
+def set_affinity(cores: Collection[int]) -> None:
+    try:
+        if cores:
+            os.sched_setaffinity(0, cores)
+    except OSError:  # They have been taken from the job.
+        pass
+
+
+def usable_cores() -> int:
+    cores = len(affinity()) or os.cpu_count() or 1
+    for group in cgroups("cpu"):
+        old = kernel_file(group / "cpu.cfs_quota_us") + kernel_file(group / "cpu.cfs_period_us")
+        quota = (kernel_file(group / "cpu.max") or old).split()
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores

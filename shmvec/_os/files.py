@@ -1,0 +1,126 @@
+"""Files without a name, for processes to share.
+
+shmvec's descriptors are its own. In the trainer none is 0, 1 or 2, since those are plugged before
+any is made. In a worker they are moved far above the numbers that the trainer's files have, so a
+number that came along in a factory names nothing. Mappings hold no descriptor at all.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import resource
+import tempfile
+import weakref
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmvec._os.libc import PORTABLE, last_error, libc
+
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_FAILED = ctypes.c_void_p(-1).value
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def plug_standard_descriptors() -> None:
+    """Give /dev/null the numbers of those that are closed."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def move_high(fd: int) -> int:
+    ceiling = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 4096)
+    try:
+        high: int = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(ceiling - 16, 3))
+    except OSError:  # A fork of a trainer that uses those numbers too.
+        high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    os.close(fd)
+    return high
+
+
+class SharedFile:
+    """It goes when the last descriptor and mapping of it do. Dropping it closes it."""
+
+    fd = -1
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = _anonymous_file() if fd is None else fd
+
+    def resize(self, size: int) -> None:
+        os.ftruncate(self.fd, size)
+
+    def reserve(self, size: int) -> None:
+        """Size it for mapping. A full disk must show now, not later as SIGBUS."""
+        self.resize(size)
+        if not (os.fstatvfs(self.fd).f_blocks and hasattr(os, "posix_fallocate")):
+            return
+        try:
+            os.posix_fallocate(self.fd, 0, size)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise MemoryError(
+                    f"shmvec needs {size:,} bytes in {tempfile.gettempdir()}, which is too full. "
+                    "Point TMPDIR at a larger folder."
+                ) from None
+
+    def map(self, size: int, offset: int = 0) -> NDArray[np.uint8]:
+        """Never unmapped by hand: the mapping goes with its last view, which the user may hold."""
+        address = libc.mmap(None, size, _READ_WRITE, mmap.MAP_SHARED, self.fd, offset)
+        if address == _FAILED:
+            raise last_error()
+        memory = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(memory, libc.munmap, address, size).atexit = False  # type: ignore[misc,unused-ignore]
+        return np.frombuffer(memory, np.uint8)
+
+    def write(self, data: bytes, offset: int) -> None:
+        rest = memoryview(data)
+        while rest:
+            written = os.pwrite(self.fd, rest, offset + len(data) - len(rest))
+            rest = rest[written:]
+
+    def read(self, size: int, offset: int) -> bytes:
+        """Fewer bytes only where the file ends."""
+        data = os.pread(self.fd, size, offset)
+        while len(data) < size and (
+            more := os.pread(self.fd, size - len(data), offset + len(data))
+        ):
+            data += more  # One read stops at 2 GB.
+        return data
+
+    def empty(self) -> None:
+        """For a file that is written as a stream, whose position the processes share."""
+        self.resize(0)
+        os.lseek(self.fd, 0, os.SEEK_SET)
+
+    def close(self, close: object = os.close) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            close(fd)  # type: ignore[operator]
+
+    __del__ = close
+
+
+def make_private(mapping: NDArray[np.uint8]) -> None:
+    """Put zeros of this process's own in the place of a whole mapping."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    if libc.mmap(mapping.ctypes.data, mapping.nbytes, _READ_WRITE, flags, -1, 0) == _FAILED:
+        raise last_error()
+
+
+def _anonymous_file() -> int:
+    if not PORTABLE and hasattr(libc, "memfd_create"):
+        fd: int = libc.memfd_create(b"shmvec", _MFD_CLOEXEC)
+        if fd >= 0:
+            return fd
+        if ctypes.get_errno() == errno.EMFILE:
+            raise last_error()
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,55 @@
+"""What a child of the trainer would inherit from the system, and a child of the template won't."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import resource
+import signal
+
+from shmvec._os.cores import affinity, set_affinity
+from shmvec._os.libc import kernel_file
+from shmvec._os.signals import WARNINGS, ignore
+
+_LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
+
+
+@dataclasses.dataclass
+class Inheritance:
+    cores: list[int]
+    limits: dict[int, tuple[int, int]]
+    umask: int
+    priority: int
+    handled: list[int]
+    """A scheduler's warnings that the trainer survives. Its workers must too, for it to save."""
+
+    @classmethod
+    def capture(cls) -> Inheritance:
+        return cls(
+            cores=affinity(),
+            limits={limit: resource.getrlimit(limit) for limit in _LIMITS},
+            umask=_umask(),
+            priority=os.getpriority(os.PRIO_PROCESS, 0),
+            handled=[number for number in WARNINGS if signal.getsignal(number) != signal.SIG_DFL],
+        )
+
+    def adopt(self) -> None:
+        set_affinity(self.cores)
+        os.umask(self.umask)
+        for number in WARNINGS:
+            signal.signal(number, ignore if number in self.handled else signal.SIG_DFL)
+        for limit, values in self.limits.items():
+            with contextlib.suppress(ValueError, OSError):  # Only root may raise a hard limit.
+                resource.setrlimit(limit, values)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, self.priority)
+
+
+def _umask() -> int:
+    """Setting it to learn it, the only portable way, affects other threads for a moment."""
+    if text := kernel_file("/proc/self/status").partition("\nUmask:")[2]:
+        return int(text.split()[0], 8)
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask

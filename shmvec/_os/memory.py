@@ -1,0 +1,40 @@
+"""How much memory there is, and how much a process holds."""
+
+from __future__ import annotations
+
+import resource
+
+import psutil
+
+from shmvec._os.libc import cgroups, kernel_file
+
+
+def available_memory() -> int:
+    room = int(psutil.virtual_memory().available)
+    for group in cgroups("memory"):
+        limit = kernel_file(group / "memory.max") or kernel_file(group / "memory.limit_in_bytes")
+        if limit.strip().isdigit():
+            room = min(room, int(limit))
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return room if address_space == resource.RLIM_INFINITY else min(room, address_space)
+
+
+def memory_of(pid: int) -> int:
+    """Resident bytes, or 0 if the process is gone."""
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except (psutil.Error, OSError):
+        return 0
+
+
+def own_memory_of(pid: int) -> int:
+    """The bytes that the process shares with no other, which is what one more like it costs."""
+    try:
+        return int(psutil.Process(pid).memory_full_info().uss)
+    except (psutil.Error, OSError):
+        return 0
+
+
+def out_of_memory_kills() -> int | None:
+    count = kernel_file("/proc/vmstat").partition("\noom_kill ")[2]
+    return int(count.split()[0]) if count else None

@@ -1,0 +1,132 @@
+"""Waking another process, and waiting to be woken."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+import posix_ipc
+
+from shmvec._os.libc import PORTABLE, libc
+
+Busy: type[Exception] = posix_ipc.BusyError
+Interrupted: type[Exception] = posix_ipc.SignalError
+
+_Timespec = ctypes.c_long * 2
+_HAS_CLOCKWAIT = hasattr(libc, "sem_clockwait")
+libc.sem_open.restype = ctypes.c_void_p
+
+
+def poll(condition: Callable[[], object], timeout: float) -> bool:
+    """Wait for a condition that nothing signals. The pauses grow with the time already waited."""
+    start = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - start
+        if waited >= timeout:
+            return False
+        time.sleep(min(waited / 8, 0.005))
+    return True
+
+
+def _timed_wait(semaphore: ctypes.c_void_p, timeout: float) -> bool:
+    # Through libc, because posix_ipc's wait discards what a signal handler raises.
+    now = time.monotonic_ns() if _HAS_CLOCKWAIT else time.time_ns()
+    deadline = _Timespec(*divmod(now + int(timeout * 1e9), 1_000_000_000))
+    if _HAS_CLOCKWAIT:
+        return not libc.sem_clockwait(semaphore, time.CLOCK_MONOTONIC, deadline)
+    return not libc.sem_timedwait(semaphore, deadline)
+
+
+class Semaphore:
+    """It is closed when dropped, so never under a thread that waits on it."""
+
+    _handle: ctypes.c_void_p | None = None
+    _named: posix_ipc.Semaphore | None = None
+
+    def __init__(self, name: str, *, create: bool) -> None:
+        try:
+            self._named = posix_ipc.Semaphore(name, posix_ipc.O_CREX if create else 0)
+        except (posix_ipc.Error, OSError) as error:
+            if "files" in str(error):
+                raise OSError(errno.EMFILE, str(error)) from None
+            raise OSError(
+                f"can't open a semaphore ({error}). shmvec needs a writable /dev/shm with 12 kB "
+                "free for each worker; in Docker, raise --shm-size."
+            ) from None
+        self.post: Callable[[], None] = self._named.release
+        self.acquire: Callable[..., None] = self._named.acquire
+        """With 0 it raises `Busy` instead of waiting. Without, it waits for ever or raises
+        `Interrupted`: that is for workers, whom the template ends if no post can come.
+        """
+        if create and not PORTABLE and (address := libc.sem_open(name.encode(), 0)):
+            self._handle = ctypes.c_void_p(address)
+
+    def take(self) -> bool:
+        try:
+            self.acquire(0)
+        except Busy:
+            return False
+        return True
+
+    def wait(self, timeout: float) -> bool:
+        """Take it if it comes in time. A signal may end the wait early."""
+        if self._handle is None:
+            return poll(self.take, timeout)
+        return _timed_wait(self._handle, timeout)
+
+    def __del__(self, close: Callable[..., int] = libc.sem_close) -> None:
+        if self._handle is not None:
+            close(self._handle)
+        if self._named is not None:
+            self._named.close()
+
+
+class Semaphores:
+    """The three of one worker, which takes their names away as it starts."""
+
+    def __init__(self, token: str | None = None) -> None:
+        self.token = token or secrets.token_hex(5)
+        self._names = [f"/sv{self.token}{letter}" for letter in "qrs"]  # BSDs allow 14 characters.
+
+    def open(self, *, create: bool) -> None:
+        self.requests, self.replies, self.stack_requests = (
+            Semaphore(name, create=create) for name in self._names
+        )
+
+    def unlink(self) -> None:
+        for name in self._names:
+            with contextlib.suppress(posix_ipc.Error, OSError):
+                posix_ipc.unlink_semaphore(name)
+
+
+class Bell:
+    """Wakes a trainer that waits for any worker. It is a hint, and publishes nothing.
+
+    It lies in shared memory and has no name, so a restarted worker can ring it too.
+    """
+
+    SIZE = 128
+
+    def __init__(self, memory: Any, *, create: bool) -> None:
+        self._memory = memory
+        self._handle = ctypes.c_void_p(memory.ctypes.data)
+        if create and not PORTABLE:
+            libc.sem_init(self._handle, 1, 0)
+
+    def ring(self) -> None:
+        if not PORTABLE:
+            libc.sem_post(self._handle)
+
+    def wait(self, condition: Callable[[], object], timeout: float) -> None:
+        if PORTABLE:
+            poll(condition, timeout)
+            return
+        while not libc.sem_trywait(self._handle):
+            pass
+        if not condition():
+            _timed_wait(self._handle, timeout)

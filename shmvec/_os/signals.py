@@ -1,0 +1,117 @@
+"""Signals: the ones that a worker hears, and the ones that end processes."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import faulthandler
+import os
+import resource
+import signal
+from collections.abc import Callable
+
+import psutil
+import setproctitle
+
+from shmvec._os.files import SharedFile
+from shmvec._os.libc import PORTABLE, kernel_file
+
+NUDGE = signal.SIGURG  # Ignored by default, and left alone by Julia, which takes SIGUSR1 and 2.
+WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+"""What job schedulers send to every process of a job, some time before they end it."""
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+_ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+
+
+def ignore(*_: object) -> None:
+    """A handler. Unlike SIG_IGN, programs that this one starts don't inherit it."""
+
+
+def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> None:
+    signal.signal(signal.SIGINT, ignore)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.signal(NUDGE, on_nudge)
+    # Both write from C, so they work while an env holds the GIL. They must come before any env
+    # does: changing them once Julia has started crashes it.
+    faulthandler.enable(stacks.fd)
+    faulthandler.register(NUDGE, stacks.fd, all_threads=False, chain=True)
+
+
+def start_deaf_thread(function: Callable[[], None]) -> None:
+    """A thread that `threading` doesn't list, and that takes no signal away from the others."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _thread.start_new_thread(function, ())
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def set_title(envs: range) -> None:
+    """What `ps` shows."""
+    held = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]}-{envs[-1]}"
+    setproctitle.setproctitle(f"shmvec {held}")
+
+
+around_forks = os.register_at_fork
+
+
+def times_slept() -> int:
+    """How often this process has given up its core to wait for something."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+
+
+def children_of(pid: int) -> list[int]:
+    # psutil would read every process on the machine, for each worker that ends.
+    try:
+        threads = [] if PORTABLE else os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    lists = (kernel_file(f"/proc/{pid}/task/{thread}/children") for thread in threads)
+    return [int(child) for children in lists for child in children.split()]
+
+
+def _state_of(pid: int) -> str:
+    try:
+        return str(psutil.Process(pid).status())
+    except psutil.Error:
+        return str(psutil.STATUS_DEAD)
+    except OSError:  # There is no descriptor left to ask with.
+        return str(psutil.STATUS_RUNNING)
+
+
+def is_stopped(pid: int) -> bool:
+    return _state_of(pid) in _STOPPED
+
+
+def has_ended(pid: int) -> bool:
+    return _state_of(pid) in _ENDED
+
+
+def is_running(pid: int) -> bool:
+    return _state_of(pid) not in _STOPPED + _ENDED
+
+
+def send_signal(pid: int, number: int) -> None:
+    """Signal a process, or a group if `pid` is negative, that may have ended already."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process, its group, and the descendants that have left the group."""
+    family = [pid]
+    for member in family:
+        family += children_of(member)
+    for member in (-pid, *family):
+        send_signal(member, signal.SIGKILL)
+
+
+def end_children() -> None:
+    for child in children_of(os.getpid()):
+        kill_tree(child)
+
+
+def remove_openmp_file(pid: int) -> None:
+    """LLVM's and Intel's OpenMP, which conda's torch uses, keep a file for each process and each
+    fork of one. They remove it in an exit handler, which a worker never runs.
+    """
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")

@@ -1,0 +1,199 @@
+"""The template process. It forks workers, reports how they ended, and outlives the trainer just
+long enough to kill them.
+
+It never runs a user's code and has one thread, so it is safe to fork and can't get stuck. Its
+watch also covers workers that multiprocessing started.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import importlib
+import io
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from typing import Any, NoReturn
+
+from shmvec._os import child, signals
+from shmvec._os.files import SharedFile, move_high
+from shmvec._os.libc import PORTABLE, libc
+from shmvec._os.semaphores import Semaphores, poll
+from shmvec._os.status import (
+    DISOWNED,
+    EXIT_CODE,
+    EXITED,
+    PAUSE_END_NS,
+    PAUSE_START_NS,
+    PEAK_MEMORY,
+    PID,
+    status_words,
+)
+
+ORDER_BYTES = 1024
+_TICK_MS = 250
+_PAUSE_NS = 750_000_000  # A tick this late means that this process was suspended.
+_PEAK_MEMORY_UNIT = 1 if sys.platform == "darwin" else 1024
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+@dataclasses.dataclass
+class Order:
+    """Descriptors come with it: the worker's files, stdout, stderr and the resource tracker."""
+
+    token: str
+    main: child.Main | None = None
+    """None if multiprocessing starts the worker, and it is only to be watched."""
+    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The attributes that it would have as a `multiprocessing.Process` of the trainer."""
+    authkey: bytes = b""
+
+
+class _Template:
+    def __init__(self, line: socket.socket, trainer: int) -> None:
+        self._line = line
+        self._trainer = trainer
+        self._watched: dict[str, memoryview] = {}  # Status words, by token.
+        self._forked: dict[int, memoryview] = {}  # By pid.
+        self._woken, self._waker = socket.socketpair()
+        self._sentinel, self._life = os.pipe()  # It ends with this process, as a parent's would.
+
+    def serve(self) -> None:
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, signals.ignore)
+        poller = select.poll()  # The line's descriptor may be too high for select().
+        for end in (self._line, self._woken):
+            poller.register(end, select.POLLIN)
+        self._line.send(b"!")
+        # A fork of the trainer may hold the line open, so its closing isn't the only sign.
+        while os.getppid() == self._trainer:
+            before = time.monotonic_ns()
+            readable = dict(poller.poll(_TICK_MS))
+            if (now := time.monotonic_ns()) - before > _PAUSE_NS:
+                self._note_pause(before, now)
+            if self._woken.fileno() in readable:
+                self._woken.recv(4096)
+            self._reap()
+            if self._line.fileno() in readable and not self._take_order():
+                return
+
+    def _note_pause(self, start: int, end: int) -> None:
+        for status in self._watched.values():
+            status[PAUSE_START_NS] = start
+            status[PAUSE_END_NS] = end
+
+    def _take_order(self) -> bool:
+        data, fds, _, _ = socket.recv_fds(self._line, ORDER_BYTES, 8, socket.MSG_WAITALL)
+        if not data:
+            return False
+        order: Order = pickle.loads(data)
+        files = [SharedFile(fd) for fd in fds]
+        status = self._watched[order.token] = status_words(files[0])
+        if order.main is not None:
+            try:
+                pid = os.fork()
+            except OSError as error:
+                status[PID] = -(error.errno or 1)
+                status[EXITED] = 1
+                return True
+            if not pid:
+                self._become_worker(order, fds)
+            self._forked[pid] = status
+            status[PID] = pid
+        return True
+
+    def _become_worker(self, order: Order, fds: list[int]) -> NoReturn:
+        code = 1
+        try:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for end in (self._line, self._woken, self._waker):
+                end.close()
+            os.close(self._life)
+            self._watched.clear()
+            self._forked.clear()
+            *files, stdout, stderr, tracker = fds
+            for fd, standard in ((stdout, 1), (stderr, 2)):
+                os.dup2(fd, standard)
+                os.close(fd)
+            if isinstance(sys.stdout, io.TextIOWrapper):  # A crash must not lose envs' output.
+                sys.stdout.reconfigure(line_buffering=True)
+            child.use_tracker(tracker)
+            descriptors = [child.Descriptor(fd, borrowed=False) for fd in files]
+            process: Any = multiprocessing.Process(
+                target=child.run, args=(order.main, order.token, descriptors)
+            )
+            vars(process).update(order.identity)
+            process.authkey = order.authkey
+            code = process._bootstrap(move_high(self._sentinel))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                pid, code, usage = ended
+                signals.remove_openmp_file(pid)
+                if status := self._forked.pop(pid, None):
+                    signals.send_signal(-pid, signal.SIGKILL)
+                    status[EXIT_CODE] = os.waitstatus_to_exitcode(code)
+                    status[PEAK_MEMORY] = usage.ru_maxrss * _PEAK_MEMORY_UNIT
+                    status[EXITED] = 1
+                if not self._forked:  # What is left was adopted from workers that crashed.
+                    signals.end_children()
+        for pid, status in self._forked.items():
+            if status[DISOWNED]:
+                signals.kill_tree(pid)
+        for token, status in list(self._watched.items()):
+            if status[EXITED] or (status[DISOWNED] and not status[PID]):
+                del self._watched[token]
+                Semaphores(token).unlink()
+
+    def clean_up(self) -> None:
+        for token, status in self._watched.items():
+            if status[PID] and not status[EXITED]:
+                signals.kill_tree(status[PID])
+                signals.remove_openmp_file(status[PID])
+            Semaphores(token).unlink()
+        signals.end_children()
+        poll(self._all_reaped, 1)
+        signals.remove_openmp_file(os.getpid())
+
+    def _all_reaped(self) -> bool:
+        self._reap()
+        return not self._forked and not signals.children_of(os.getpid())
+
+
+def _prctl(option: int, value: int) -> None:
+    if not PORTABLE:
+        libc.prctl(option, ctypes.c_ulong(value))
+
+
+def main(line: int, trainer: int, preload: list[str]) -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    for number in (signal.SIGINT, *signals.WARNINGS):  # It ends when the trainer does.
+        signal.signal(number, signals.ignore)
+    for module in preload:
+        with contextlib.suppress(Exception):  # A worker that needs it will report why.
+            importlib.import_module(module)
+    gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
+    template = _Template(socket.socket(fileno=line), trainer)
+    try:
+        with contextlib.suppress(ConnectionError):
+            template.serve()
+    finally:
+        template.clean_up()
+    os._exit(0)

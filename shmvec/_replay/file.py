@@ -1,0 +1,126 @@
+"""The replay file: a zip archive, whose checksums and index show when it is cut off or damaged.
+
+    replay.json   "format", "version", and the fields of `Replay` that aren't bytes
+    objects       a pickle of built-in types: (factory, kept calls, registry, hook)
+    tape          the entries of tape.py
+
+Version 1 had no hook, but the fields "monitor_files" and "convert", and its tape didn't begin with
+the kept calls. Pickles name private modules, so `MOVED` must follow any that moves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import pickle
+import zipfile
+from typing import Any
+
+from shmvec._replay.tape import entries
+from shmvec.errors import ShmVecError
+
+_FORMAT, _VERSION = "shmvec-replay", 2
+MOVED = {
+    "shmvec._worker.calls": "shmvec._blocks.calls",
+    "shmvec._transport.serial": "shmvec._memory.serial",
+    "shmvec.multiagent._AsOneEnv": "shmvec._version1.AgentsAsOneEnv",
+    "shmvec.compiled._lanes.LanesAsOneEnv": "shmvec._version1.LanesAsOneEnv",
+}
+_OBJECTS = ("factory", "kept_calls", "registry", "hook")
+
+
+@dataclasses.dataclass
+class Replay:
+    failure: str
+    env_index: int
+    phase: str
+    complete: bool
+    """False if the episode was longer than the tape."""
+    path: list[str]
+    python: str
+    """Its major and minor version. Pickled functions run on no other."""
+    memo: Any
+    batched: bool
+    factory: bytes
+    kept_calls: list[bytes]
+    """To be made before the tape is played."""
+    registry: dict[str, bytes | str]
+    hook: bytes | None
+    """None in version 1, which always had SB3's."""
+    tape: bytes
+
+    def save(self, path: str) -> None:
+        fields = dict(vars(self))
+        objects = tuple(fields.pop(name) for name in _OBJECTS)
+        part = f"{path}.part"
+        try:
+            with zipfile.ZipFile(part, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                archive.writestr("tape", fields.pop("tape"))
+                archive.writestr("objects", pickle.dumps(objects, 4))
+                header = {"format": _FORMAT, "version": _VERSION, **fields}
+                archive.writestr("replay.json", json.dumps(header, indent=1))
+            os.replace(part, path)
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(part)
+
+    @classmethod
+    def load(cls, path: str) -> Replay:
+        try:
+            with open(path, "rb") as file:
+                try:
+                    return cls._read(file, path)
+                except ShmVecError:
+                    raise
+                except Exception:  # Each kind of damage meets another exception in zipfile.
+                    message = f"{path} is cut off or damaged, or is not a shmvec replay file"
+                    raise ShmVecError(message) from None
+        except OSError as error:
+            raise ShmVecError(f"can't read {path}: {error.strerror}") from None
+
+    @classmethod
+    def _read(cls, file: Any, path: str) -> Replay:
+        with zipfile.ZipFile(file) as archive:
+            header = json.loads(archive.read("replay.json"))
+            if header.pop("format") != _FORMAT:
+                raise ValueError("another format")
+            version = header.pop("version")
+            if version not in (1, _VERSION):
+                raise ShmVecError(f"{path} has format version {version}; upgrade shmvec to read it")
+            objects = pickle.loads(archive.read("objects"))
+            tape = archive.read("tape")
+        if version == 1:
+            del header["convert"]
+            header.update(memo=header.pop("monitor_files"), batched=False)
+            objects = (*objects, None)
+        replay = cls(**header, **dict(zip(_OBJECTS, objects, strict=True)), tape=tape)
+        replay._check()
+        return replay
+
+    def _check(self) -> None:
+        kinds = {
+            "failure": str,
+            "path": list,
+            "factory": bytes,
+            "kept_calls": list,
+            "registry": dict,
+        }
+        if not all(isinstance(getattr(self, name), kind) for name, kind in kinds.items()):
+            raise TypeError("a field has the wrong type")
+        if not all(isinstance(entry, tuple) and len(entry) > 1 for entry in entries(self.tape)):
+            raise TypeError("the tape holds something else")
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if moved := MOVED.get(f"{module}.{name}"):
+            module, _, name = moved.rpartition(".")
+        return super().find_class(MOVED.get(module, module), name)
+
+
+def unpickle(data: bytes) -> Any:
+    """An object in a replay file of any version."""
+    return _Unpickler(io.BytesIO(data)).load()

@@ -1,0 +1,69 @@
+"""Writing an env's episode to its tape. It stands between block and env only with `failure_dir`."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shmvec._memory.messages import Call
+from shmvec._memory.serial import Serializer
+from shmvec._replay import tape
+from shmvec.errors import SerializationError
+
+
+class Recorder:
+    def __init__(
+        self, env: Any, track: tape.Tape, serializer: Serializer, kept: Iterable[Call]
+    ) -> None:
+        self._env = env
+        self._tape = track
+        self._serializer = serializer
+        self._kept: dict[str, bytes] = {}  # An episode's tape begins with these, as they are then.
+        for call in kept:
+            self.note_call(call)
+
+    def reset(self, **arguments: Any) -> Any:
+        generator = getattr(getattr(self._env, "unwrapped", None), "np_random", None)
+        own = getattr(generator, "bit_generator", None)
+        name, key, *rest = np.random.get_state()
+        shared = (name, np.asarray(key).tobytes(), *rest)
+        self._tape.rewind()
+        for call in self._kept.values():
+            self._tape.append((tape.CALL, call))
+        self._append(tape.RESET, arguments, own and own.state, shared, random.getstate())
+        result = self._env.reset(**arguments)
+        self._tape.append((tape.OUTCOME, tape.fingerprint(result[0])))
+        return result
+
+    def step(self, action: Any) -> Any:
+        # Each entry goes down before its call, which may be the one that crashes.
+        if isinstance(action, np.ndarray | np.number) and action.dtype.kind in "biuf":
+            shape = action.shape if isinstance(action, np.ndarray) else None
+            self._tape.append((tape.ARRAY_STEP, action.dtype.str, shape, action.tobytes()))
+        else:
+            self._append(tape.STEP, action)
+        result = self._env.step(action)
+        self._tape.append((tape.OUTCOME, tape.fingerprint(result[:2])))
+        return result
+
+    def note_call(self, call: Call) -> None:
+        try:
+            pickled = call.call.pickled(self._serializer)
+        except SerializationError:
+            self._tape.drop_the_rest()
+            return
+        self._tape.append((tape.CALL, pickled))
+        if call.keep_as is not None:
+            self._kept.pop(call.keep_as, None)
+            self._kept[call.keep_as] = pickled
+
+    def _append(self, kind: int, value: Any, *plain: Any) -> None:
+        try:
+            pickled = self._serializer.dump(value, "the tape")
+        except SerializationError:
+            self._tape.drop_the_rest()
+        else:
+            self._tape.append((kind, pickled, *plain))

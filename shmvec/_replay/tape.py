@@ -1,0 +1,71 @@
+"""A record of each env's current episode, in memory that outlives a crash of its worker."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shmvec._os import SharedFile
+
+TAPE_BYTES = 16 << 20  # For each env. Only the pages in use take memory.
+_HEADER = 16  # Two words: the bytes in use, and whether entries were dropped.
+
+# Entries are pickled tuples that begin with one of these. Replay files fix their values.
+RESET, STEP, ARRAY_STEP, CALL, OUTCOME = range(5)
+
+
+class Tape:
+    """The worker's side."""
+
+    def __init__(self, file: SharedFile, k: int) -> None:
+        self._memory = file.map(TAPE_BYTES, k * TAPE_BYTES).data
+        self._header = self._memory[:_HEADER].cast("q")
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._header[0] = self._header[1] = 0
+        self._end = _HEADER
+
+    def append(self, entry: tuple[Any, ...]) -> None:
+        data = pickle.dumps(entry, 4)
+        end = self._end + len(data)
+        if end > TAPE_BYTES:
+            self.drop_the_rest()
+            return
+        self._memory[self._end : end] = data
+        self._end = end
+        self._header[0] = end - _HEADER
+
+    def drop_the_rest(self) -> None:
+        self._header[1], self._end = 1, TAPE_BYTES
+
+
+def read_tape(file: SharedFile, k: int) -> tuple[bytes, bool]:
+    """An env's entries, and whether they are complete."""
+    used, dropped = np.frombuffer(file.read(_HEADER, k * TAPE_BYTES), np.int64).tolist()
+    return file.read(used, k * TAPE_BYTES + _HEADER), not dropped
+
+
+def entries(tape: bytes) -> Iterator[tuple[Any, ...]]:
+    file = io.BytesIO(tape)
+    while file.tell() < len(tape):
+        yield pickle.load(file)
+
+
+def fingerprint(value: Any, crc: int = 0) -> int:
+    """A checksum of the numbers and text in a result. Other objects don't count."""
+    if isinstance(value, np.ndarray):
+        return crc if value.dtype.hasobject else zlib.crc32(value.tobytes(), crc)
+    if isinstance(value, float):
+        return zlib.crc32(value.hex().encode(), crc)
+    if isinstance(value, dict | tuple | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            crc = fingerprint(item, crc)
+    elif isinstance(value, int | str | np.generic):
+        return zlib.crc32(str(value).encode(errors="replace"), crc)
+    return crc

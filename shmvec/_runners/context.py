@@ -1,0 +1,144 @@
+"""Making a worker see what the trainer saw: registry, paths, folder, environment and limits."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import pickletools
+import sys
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+from gymnasium.envs.registration import EnvSpec, parse_env_id
+
+from shmvec import _os
+from shmvec._blocks.packing.factories import is_importing
+from shmvec._memory.messages import TrainerState
+from shmvec._memory.serial import Serializer
+from shmvec._runners.notes import log_levels
+from shmvec.errors import SerializationError
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+_SB3 = "stable_baselines3"
+
+
+def thread_caps(environ: Mapping[str, str]) -> dict[str, str]:
+    if "OMP_NUM_THREADS" in environ:  # The others fall back on it, and would overrule it if set.
+        return {}
+    return {name: "1" for name in THREAD_VARIABLES if name not in environ}
+
+
+def uses_sb3(factories: list[bytes]) -> bool:
+    """Whether the factories name SB3, or a module that uses it. One shared import saves seconds."""
+    if _SB3 not in sys.modules or not factories[0]:
+        return False
+    if any(_SB3.encode() in factory for factory in factories):
+        return True
+    names = {name for _, name, _ in pickletools.genops(factories[0]) if isinstance(name, str)}
+    modules = (sys.modules[name] for name in (names - {"__main__"}) & sys.modules.keys())
+    values = (x for module in modules for x in list(getattr(module, "__dict__", {}).values()))
+    return any(_origin(value).startswith((_SB3, "sb3_contrib")) for value in values)
+
+
+def _origin(value: Any) -> str:
+    if type(value) is types.ModuleType:
+        return value.__name__
+    is_code = type(value) is types.FunctionType or issubclass(type(value), type)
+    return str(value.__module__) if is_code else ""
+
+
+def capture(serializer: Serializer) -> TrainerState:
+    registry: dict[str, bytes | str] = {}
+    for name, spec in list(gymnasium.registry.items()):
+        try:
+            registry[name] = serializer.dump(spec, f"the registered spec of {name}")
+        except SerializationError as error:
+            registry[name] = str(error)
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        cwd = None
+    # A child that inherits these takes itself for an MPI rank, and hangs.
+    environ = {k: x for k, x in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
+    path = [str(entry) for entry in sys.path]
+    inheritance = _os.Inheritance.capture()
+    return TrainerState(registry, path, list(sys.argv), cwd, environ, log_levels(), inheritance)
+
+
+def adopt(trainer: TrainerState, start_method: str | None) -> None:
+    caps = thread_caps(trainer.environ)
+    os.environ.clear()
+    os.environ.update(trainer.environ, **caps)
+    if trainer.cwd is not None:
+        with contextlib.suppress(OSError):
+            os.chdir(trainer.cwd)
+    sys.path[:] = trainer.path
+    sys.argv[:] = trainer.argv
+    importlib.invalidate_caches()
+    trainer.inheritance.adopt()
+    if start_method != "fork":  # A fork has the registry itself.
+        adopt_registry(trainer.registry)
+    if start_method is not None and len(caps) == len(THREAD_VARIABLES):
+        with contextlib.suppress(ImportError):  # This worker loaded numpy before the caps were set.
+            importlib.import_module("threadpoolctl").threadpool_limits(1)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+        if caps and torch.get_num_threads() != 1:
+            torch.set_num_threads(1)
+
+
+def adopt_registry(
+    registry: dict[str, bytes | str], load: Callable[[bytes], Any] | None = None
+) -> None:
+    warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+    specs = {}
+    for name, pickled in registry.items():
+        specs[name] = spec = object.__new__(_LazySpec)
+        named = zip(("namespace", "name", "version"), parse_env_id(name), strict=True)
+        state = object.__getattribute__(spec, "__dict__")
+        state.update(named, id=name, _pickled=pickled, _load=load)
+    gymnasium.registry.update(specs)
+    lasting = _LastingRegistry(gymnasium.registry)
+    lasting.from_trainer = frozenset(specs)
+    gymnasium.registry = gymnasium.envs.registry = registration.registry = lasting  # type: ignore[attr-defined,unused-ignore]
+
+
+class _LastingRegistry(dict[str, EnvSpec]):
+    """A package registers its ids as it is imported, which the trainer had done before it took
+    or changed them.
+    """
+
+    from_trainer: frozenset[str] = frozenset()
+
+    def __setitem__(self, name: str, spec: EnvSpec) -> None:
+        if not (name in self.from_trainer and name in self and is_importing()):
+            super().__setitem__(name, spec)
+
+
+class _LazySpec(EnvSpec):
+    """Unpickled on first use, so that a worker imports the modules of no env but its own."""
+
+    def __getattribute__(self, name: str) -> Any:
+        state = object.__getattribute__(self, "__dict__")
+        if name in ("id", "namespace", "name", "version"):
+            return state[name]
+        pickled, load = state["_pickled"], state["_load"]
+        if isinstance(pickled, str):
+            raise SerializationError(pickled)
+        what = f"the registered spec of {state['id']}"
+        spec = load(pickled) if load else Serializer.load(pickled, what)
+        state.clear()
+        state.update(vars(spec))
+        object.__setattr__(self, "__class__", type(spec))
+        return getattr(self, name)

@@ -1,0 +1,146 @@
+"""A cluster node's side: ordinary process runners, posted and polled for the trainer.
+
+It decides nothing, and any message may be repeated. Its ring has the trainer's shape, so envs have
+the same numbers on both sides; the rows of other nodes are never touched, and take no memory.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pickle
+import sys
+from time import monotonic
+from typing import Any, NamedTuple
+
+from shmvec import _os
+from shmvec._memory.channel import RING_BELL
+from shmvec._memory.messages import Phase
+from shmvec._memory.records import RecordReader
+from shmvec._memory.ring import RingSpec
+from shmvec._runners.base import LOOK_INTERVAL, Job, Outcome, Runner, Terms
+from shmvec._runners.context import THREAD_VARIABLES
+from shmvec._runners.notes import Note
+from shmvec._runners.process import ProcessRunner, ProcessSite
+from shmvec._runners.rows import Results, import_actions
+
+_HEARTBEAT = 0.5  # An exchange returns this often, so that silence means a lost node.
+_POOL_TURN = 0.002  # While a worker is idle, its next job may be waiting behind this exchange.
+
+
+class Posting(NamedTuple):
+    envs: range
+    job: Job
+    actions: list[Any] | None
+
+
+class Finished(NamedTuple):
+    number: int
+    outcome: Outcome
+    results: Results | None
+
+
+class Node:
+    _site: ProcessSite | None = None
+
+    def __init__(self) -> None:
+        self._notes: list[Note] = []  # The trainer delivers them, where the user's set-up applies.
+        self._runners: dict[int, ProcessRunner] = {}
+        self._jobs: dict[int, Job] = {}
+        self._look_due = 0.0
+
+    def serve(self, message: bytes) -> bytes:
+        """Answer (method, arguments) with (result, error, notes)."""
+        method, arguments = pickle.loads(message)
+        result = error = None
+        try:
+            result = getattr(self, method)(*arguments)
+        except Exception as caught:
+            error = caught
+        reply = pickle.dumps((result, error, self._notes), pickle.HIGHEST_PROTOCOL)
+        self._notes.clear()
+        return reply
+
+    def open(self, terms: Terms) -> int:
+        """Return the cores. Ray has set this process's GPUs, folder and environment, but its thread
+        count isn't the user's.
+        """
+        theirs = terms.trainer
+        environ = {k: x for k, x in os.environ.items() if k not in THREAD_VARIABLES}
+        environ.update({k: x for k, x in theirs.environ.items() if k in THREAD_VARIABLES})
+        inheritance = _os.Inheritance.capture()
+        inheritance.handled = []
+        terms.trainer = dataclasses.replace(
+            theirs,
+            environ=environ,
+            cwd=os.getcwd(),
+            inheritance=inheritance,
+            path=list(dict.fromkeys([*sys.path, *theirs.path])),
+        )
+        _os.plug_standard_descriptors()
+        self._site = ProcessSite(terms, self._notes.append)
+        return _os.usable_cores()
+
+    def attach(self, spec: RingSpec) -> None:
+        assert self._site is not None
+        self._records = RecordReader(self._site.attach(dataclasses.replace(spec, slots=1)))
+
+    def exchange(
+        self, postings: dict[int, Posting | None]
+    ) -> tuple[dict[int, int], dict[int, Finished]]:
+        """By runner. None stands for a job that was posted before, and is still awaited.
+
+        Return the numbers of the jobs that are here, and what has finished.
+        """
+        site = self._site
+        assert site is not None
+        for key, posting in postings.items():
+            if posting is not None:
+                self._post(site, key, posting)
+        waiting = {key: self._jobs[key] for key in postings}
+        any_will_do = any(job.pooled or job.flags & RING_BELL for job in waiting.values())
+        start = monotonic()
+        has_idle = len(waiting) < len(self._runners)
+        deadline = start + (_POOL_TURN if any_will_do and has_idle else _HEARTBEAT)
+        finished: dict[int, Finished] = {}
+        while True:
+            for key, job in list(waiting.items()):
+                if (outcome := self._runners[key].poll(job)) is not None:
+                    finished[key] = Finished(job.number, outcome, self._results(key, outcome))
+                    any_will_do |= bool(outcome.failures)
+                    del waiting[key]
+            busy: dict[Runner, list[Job]] = {self._runners[k]: [job] for k, job in waiting.items()}
+            if (now := monotonic()) >= self._look_due:
+                site.look(busy, start)
+                self._look_due = monotonic() + LOOK_INTERVAL
+            if not waiting or (finished and any_will_do) or now >= deadline:
+                return {key: self._jobs[key].number for key in postings}, finished
+            site.sleep(busy, min(LOOK_INTERVAL, deadline - now))
+
+    def _post(self, site: ProcessSite, key: int, posting: Posting) -> None:
+        if key not in self._runners:
+            self._runners[key] = site.add_runner(posting.envs)
+        runner, job = self._runners[key], posting.job._replace(slot=0)
+        if runner.posted >= job.number:
+            return
+        if posting.actions is not None and site.ring is not None:
+            rows = site.ring.spec.rows_of(job.envs_in(runner.envs))
+            import_actions(site.ring, rows, posting.actions)
+        self._jobs[key] = job
+        runner.post(job)
+
+    def _results(self, key: int, outcome: Outcome) -> Results | None:
+        job, ring = self._jobs[key], self._site and self._site.ring
+        if ring is None or job.phase not in (Phase.STEP, Phase.RESET):
+            return None
+        if outcome.report is not None:
+            self._records.learn(outcome.report.forms, {})
+        rows = ring.spec.rows_of(job.envs_in(self._runners[key].envs))
+        return Results.export(ring, self._records, rows)
+
+    def stats(self) -> list[dict[str, Any]]:
+        return self._site.stats() if self._site else []
+
+    def close(self, timeout: float | None) -> None:
+        if self._site is not None:
+            self._site.close(timeout)

@@ -1,0 +1,133 @@
+"""What envs log and warn of, on its way from a worker to the trainer's handlers and filters."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from shmvec._memory.journal import Journal
+
+_PLAIN = (str, int, float, bool, type(None))
+
+
+@dataclasses.dataclass
+class Logged:
+    fields: dict[str, Any]
+
+    def deliver(self) -> None:
+        record = logging.makeLogRecord(self.fields)
+        logger = logging.getLogger(None if record.name == "root" else record.name)
+        if logger.isEnabledFor(record.levelno):
+            logger.handle(record)
+
+
+@dataclasses.dataclass
+class Warned:
+    text: str
+    lineage: list[tuple[str, str]]
+    """The module and name of its category, and of that one's bases."""
+    file: str
+    line: int
+    module: str
+
+    def deliver(self) -> None:
+        # No module is imported for this: a filter can't name a class that isn't loaded.
+        found = (getattr(sys.modules.get(module), name, None) for module, name in self.lineage)
+        category = next((x for x in found if isinstance(x, type)), UserWarning)
+        warning: Any = category.__new__(category)  # type: ignore[call-overload]
+        warning.args = (self.text,)
+        warnings.warn_explicit(warning, category, self.file, self.line, self.module)
+
+
+Note = Any
+"""One of the above, or a `Failure` whose cause is SLOW."""
+
+
+def own_warning(text: str) -> Logged:
+    return Logged(
+        {"name": "shmvec", "levelno": logging.WARNING, "levelname": "WARNING", "msg": text}
+    )
+
+
+def log_levels() -> dict[str, int]:
+    return {logger.name: logger.level for logger in _loggers() if logger.level}  # fmt: skip
+
+
+def _loggers() -> list[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(x for x in named if isinstance(x, logging.Logger))]
+
+
+class Forwarder(logging.Handler):
+    """In a worker. A step that logs nothing pays nothing for it."""
+
+    def __init__(self, journal: Journal, running_env: Callable[[], int | None]) -> None:
+        super().__init__()
+        self._journal = journal
+        self._running_env = running_env
+        self._pid = os.getpid()
+
+    def install(self, levels: dict[str, int]) -> None:
+        for logger in _loggers():  # A fork has the trainer's, which would write everything twice.
+            logger.handlers.clear()
+            logger.filters.clear()
+            logger.propagate = True
+        logging.root.setLevel(logging.NOTSET)
+        for name, level in levels.items():
+            logging.getLogger(None if name == "root" else name).setLevel(level)
+        logging.root.addHandler(self)
+        logging.basicConfig = functools.partial(self._give_way, logging.basicConfig)
+        warnings.resetwarnings()  # Each is sent once, and the trainer's filters decide.
+        warnings.simplefilter("default")
+        warnings.showwarning = self._show_warning
+        if "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = _skip_breakpoint
+
+    def _give_way(self, configure: Callable[..., None], **settings: Any) -> None:
+        """`basicConfig` does nothing beside a handler, and an env that names a file means it."""
+        if settings.keys() & {"filename", "stream", "handlers", "level"}:
+            logging.root.removeHandler(self)
+        configure(**settings)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            fields = {k: x if type(x) in _PLAIN else repr(x) for k, x in vars(record).items()}
+            env, text = self._running_env(), record.getMessage()
+            fields.update(args=None, exc_info=None, env_index=env)
+            fields["msg"] = text if record.name == "shmvec" else _with_env(text, env)
+            if record.exc_info:
+                fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+            self._send(Logged(fields), fields["msg"])
+        except Exception:
+            self.handleError(record)
+
+    def _show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:  # type: ignore[misc,unused-ignore]
+        modules = list(sys.modules.items())
+        names = (name for name, x in modules if getattr(x, "__dict__", {}).get("__file__") == file)
+        lineage = [(base.__module__, base.__qualname__) for base in category.__mro__]
+        text = _with_env(str(message), self._running_env())
+        self._send(Warned(text, lineage, file, line, next(names, "__main__")), text)
+
+    def _send(self, note: Note, text: str) -> None:
+        assert self.lock is not None
+        with self.lock:
+            if os.getpid() == self._pid and self._journal.append(note):
+                return
+        with contextlib.suppress(Exception):  # The journal is full, or this is an env's own fork.
+            print(text, file=sys.stderr)
+
+
+def _with_env(text: str, env: int | None) -> str:
+    return text if env is None else f"{text} (env {env})"
+
+
+def _skip_breakpoint(*_: Any, **__: Any) -> None:
+    message = "breakpoint() was skipped, as a worker has no terminal. Pass workers=0 to debug envs"
+    warnings.warn(message, stacklevel=2)

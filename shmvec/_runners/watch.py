@@ -1,0 +1,124 @@
+"""Deadlines. The trainer looks at a busy worker every few hundredths of a second while it waits."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from time import monotonic
+
+from shmvec import _os
+from shmvec._memory.messages import Phase
+from shmvec._runners.base import Cause, Failure, Job, failure_of
+from shmvec._runners.handle import Handle
+from shmvec._runners.stacks import crash_stack, live_stack
+from shmvec.options import _Options
+
+_GAP = 0.35  # Between two looks, so long a time means that the trainer was away or suspended.
+
+
+def timeout_name(phase: Phase) -> str:
+    return "step_timeout" if phase is Phase.CALL else f"{phase.label}_timeout"
+
+
+class Absences:
+    """The times when the trainer wasn't looking, and so can't vouch that the job was running."""
+
+    def __init__(self) -> None:
+        self._last_look = monotonic()
+        self._gaps: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=64)
+
+    def begin_look(self, waiting_since: float) -> None:
+        if (now := monotonic()) - self._last_look > _GAP:
+            self._gaps.append((self._last_look, max(waiting_since, self._last_look), now))
+
+    def end_look(self) -> None:
+        self._last_look = monotonic()
+
+    def suspended(self, since: float, pause: tuple[float, float]) -> float:
+        """Late in a wait, the trainer was itself suspended. Away, it goes by its template."""
+        total = 0.0
+        for left, waiting, back in self._gaps:
+            total += max(min(waiting, pause[1]) - max(left, pause[0], since), 0)
+            if back - waiting > _GAP:
+                total += max(back - max(waiting, since), 0)
+        return total
+
+
+@dataclasses.dataclass
+class _Seen:
+    number: int = 0
+    since: float = 0.0
+    overdue: bool = False
+    warned: bool = False
+
+
+class Watch:
+    """Over one worker."""
+
+    def __init__(self, handle: Handle, options: _Options, absences: Absences) -> None:
+        self._handle = handle
+        self._options = options
+        self._absences = absences
+        self._seen = _Seen()
+
+    def check(self, job: Job) -> Failure | None:
+        """Whether the worker has died, is overdue, or is slow enough for a warning."""
+        handle = self._handle
+        is_new = self._seen.number != job.number
+        if not handle.process.is_alive():
+            return self._death(job)
+        now, activity = monotonic(), handle.channel.activity()
+        if is_new or (activity is not None and activity.since != self._seen.since):
+            # A worker that hasn't taken its request up is timed from when that was first seen.
+            self._seen = _Seen(job.number, activity.since if activity else now)
+        if not is_new:
+            handle.memory = max(handle.memory, _os.memory_of(handle.process.pid))
+        expected = job.phase if handle.channel.idle_since[0] else Phase.START
+        k, phase, _ = activity or (0, expected, 0)
+        seen = self._seen
+        elapsed = now - seen.since - self._absences.suspended(seen.since, handle.process.last_pause)
+        limit = getattr(self._options, timeout_name(phase)) or math.inf
+        if elapsed > limit:
+            if seen.overdue:
+                return self._hang(k, phase, limit, in_call=activity is not None)
+            seen.overdue = True  # One more look, as the template may yet report a suspension.
+        elif not seen.warned and elapsed > (self._options.warn_after or math.inf):
+            seen.warned = True
+            stack = activity and live_stack(handle.stacks, handle.semaphores.stack_requests.post)
+            return self._failure(Cause.SLOW, k, phase, seconds=elapsed, stack=stack)
+        return None
+
+    def _hang(self, k: int, phase: Phase, limit: float, *, in_call: bool) -> Failure:
+        process = self._handle.process
+        stopped = process.is_stopped
+
+        def ask() -> None:
+            process.nudge()
+            if stopped:
+                process.resume()
+
+        # Between calls it has no stack of interest, and may be too young to have its handler.
+        stack = live_stack(self._handle.stacks, ask) if in_call else None
+        return self._failure(Cause.HUNG, k, phase, seconds=limit, stack=stack, was_stopped=stopped)
+
+    def _death(self, job: Job) -> Failure:
+        handle = self._handle
+        k, phase, _ = handle.channel.activity() or (0, job.phase, 0)
+        return self._failure(
+            Cause.DIED,
+            k,
+            phase,
+            exit_code=handle.process.exitcode,
+            memory=max(handle.memory, handle.process.peak_memory) or None,
+            stack=crash_stack(handle.stacks),
+            was_orphaned=handle.process.orphaned,
+            out_of_memory=handle.oom_kills not in (None, _os.out_of_memory_kills()),
+        )
+
+    def _failure(self, cause: Cause, k: int, phase: Phase, **facts: object) -> Failure:
+        handle = self._handle
+        k = min(k, len(handle.envs) - 1)
+        return failure_of(
+            cause, handle.channel, handle.envs, k, phase, pid=handle.process.pid, **facts
+        )

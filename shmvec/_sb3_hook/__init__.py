@@ -1,0 +1,31 @@
+"""The part of SB3's face that runs where the envs do. It doesn't import SB3, which loads torch."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from shmvec._sb3_hook.masks import masks_are_pure
+from shmvec._sb3_hook.monitors import Monitors
+
+__all__ = ["Monitors", "SB3Hook"]
+
+_PATCH_ENV = "stable_baselines3.common.vec_env.patch_gym:_patch_env"
+
+
+class SB3Hook(Monitors):
+    def make(self, factory: Callable[[], Any], memo: Any) -> Any:
+        return super().make(functools.partial(_from_legacy_gym, factory), memo)
+
+    def extra(self, env: Any) -> Callable[[], Any] | None:
+        if not masks_are_pure(env):
+            return None
+        return lambda: env.get_wrapper_attr("action_masks")()
+
+
+def _from_legacy_gym(factory: Callable[[], Any]) -> Any:
+    env = factory()
+    is_legacy = any(base.__module__ == "gym.core" for base in type(env).__mro__)
+    return pkgutil.resolve_name(_PATCH_ENV)(env) if is_legacy else env

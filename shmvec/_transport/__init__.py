@@ -1,1 +1,0 @@
-"""What both sides share: memory layouts, signals, and the messages between them."""

@@ -1,1 +1,0 @@
-"""The worker side: build, step and autoreset a block of envs."""
