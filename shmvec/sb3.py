@@ -63,6 +63,8 @@ class ShmVecEnv(_Base):
             SB3Hook(),
             start_method=start_method,
         )
+        halves = type(self).step_async, type(self).step_wait
+        self._has_own_halves = halves == (ShmVecEnv.step_async, ShmVecEnv.step_wait)
         self._no_marks = bytes(engine.num_envs)
         first = engine.facts[0]
         try:
@@ -102,6 +104,9 @@ class ShmVecEnv(_Base):
         engine = self._engine
         with engine.turn:
             pending = engine.awaited
+            if pending is None and self._has_own_halves:
+                engine.send_step(actions, True)
+                return engine.collect(self._step_result)
             try:
                 self.step_async(actions)
                 return self.step_wait()
@@ -128,9 +133,10 @@ class ShmVecEnv(_Base):
         dones = np.zeros(len(marks), bool)
         if marks == self._no_marks:
             return batch.obs, batch.rewards, dones, [{"TimeLimit.truncated": False} for _ in marks]
-        if 0 in marks.translate(WITH_INFO):
+        with_info = marks.translate(WITH_INFO)
+        if 0 in with_info:
             infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in marks]
-            for env in batch.pick(WITH_INFO):
+            for env in batch.pick(WITH_INFO) if 1 in with_info else ():
                 info = infos[env] = batch.info(env)
                 info["TimeLimit.truncated"] = False
         else:

@@ -264,7 +264,7 @@ UNSAFE = {
     "a callable in a wrapper": (transformed(Noise()), "global generator"),
     "a native callable in a wrapper": (transformed(np.random.normal), "global generator"),
     "a wrapper over a declared env": (lambda: Leaking(Declared()), "Leaking"),
-    "a global that is held": (lambda: Plain(TABLE), "same object"),
+    "a global that is held": (lambda: Plain(TABLE), "same list"),
     "a lock that is held": (lambda: Plain(threading.Lock()), "lock"),
     "SB3's grid": (SimpleMultiObsEnv, "global generator"),
     "a factory that counts": (lambda: Plain(next(PORTS)), "PORTS"),

@@ -13,7 +13,6 @@ import numpy as np
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import Env, State
 from shmvec._memory.layout import Array
-from shmvec._memory.messages import Phase
 from shmvec._memory.ring import ABSENT, RECORD_BYTES, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 
 
@@ -70,24 +69,14 @@ class BatchedBlock(Block):
     def _rows_of(self, env: Env) -> slice:
         return slice(env.k * self._width, (env.k + 1) * self._width)
 
-    def step_all(self, slot: int) -> None:
-        self._marks[:] = 0
-        self._step(self._in_order, self._actions.read_all(), slot)
-
-    def _step(self, envs: Sequence[Env], actions: Any, slot: int) -> None:
-        channel, width = self._channel, self._width
+    def _step(self, envs: Sequence[Env], actions: Any, slot: int, began: Any) -> None:
+        width = self._width
         for i, env in enumerate(envs):
-            channel.began[Phase.STEP][env.k] = start = monotonic()
+            began[env.k] = monotonic()
             try:
-                result = env.step(actions[i * width : (i + 1) * width])
-                channel.steps[env.k] += 1
-                self._store_step(env, result, slot)
+                self._store_step(env, env.step(actions[i * width : (i + 1) * width]), slot)
             except BaseException as error:
                 self._fault(env.index, error)
-            channel.step_time[env.k] += monotonic() - start
-        self._steps_to_checkup -= 1
-        if not self._steps_to_checkup:
-            self._checkup()
 
     def _store_step(self, env: Env, result: Rows, slot: int) -> None:
         out, rows, obs = self._out, self._rows_of(env), result.obs

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
@@ -23,7 +24,7 @@ from shmvec._blocks.generators import GlobalGenerators
 from shmvec._blocks.output import Output
 from shmvec._blocks.packing import Packing
 from shmvec._memory.actions import ActionReader
-from shmvec._memory.channel import Channel
+from shmvec._memory.counters import HISTORY, Counters
 from shmvec._memory.messages import BlockSpec, Build, Call, Fault, Phase, Report, Reset
 from shmvec._memory.ring import Ring
 from shmvec._memory.serial import Serializer
@@ -39,8 +40,9 @@ ENDLESS_STEPS = 100_000
 class Home:
     """What a block gets from the process that it is in."""
 
-    channel: Channel
+    counters: Counters
     tape: _os.SharedFile | None
+    report: Report = dataclasses.field(default_factory=Report)
     factories: Sequence[Callable[[], Any]] = ()
     """Those that a fork of the trainer has inherited."""
     generators: GlobalGenerators | None = None
@@ -48,21 +50,21 @@ class Home:
 
 
 class Block(abc.ABC):
-    """Before each call of an env, the block stamps the channel with the time, so the trainer can
+    """Before each call of an env, the block stamps the counters with the time, so the trainer can
     tell what is running, or was when the worker died. What goes wrong is put in `report`.
     """
 
     def __init__(self, spec: BlockSpec, indices: range, home: Home) -> None:
         self.indices = indices
-        self.report = Report()
+        self.report = home.report
         self._spec = spec
         self._home = home
-        self._channel = home.channel
+        self._counters = home.counters
         self._serializer = Serializer(spec.serializer)
         self._same_step = spec.autoreset is AutoresetMode.SAME_STEP
         self._next_step = spec.autoreset is AutoresetMode.NEXT_STEP
         self._envs: dict[int, Env] = {}
-        self._steps_to_checkup = 1
+        self._steps_to_checkup: float = 1
 
     def attach(self, ring: Ring) -> None:
         rows = ring.spec.span(self.indices)
@@ -70,14 +72,23 @@ class Block(abc.ABC):
         self._out = Output(ring, rows, self._serializer, self.report)
         self._actions = ActionReader(ring, rows)
 
+    def step_all(self, slot: int) -> None:
+        out, counters, envs = self._out, self._counters, self._in_order
+        out.marks[:] = out.no_marks  # Before any stamp: after a crash, a stamp vouches for them.
+        row = counters.rounds[0] % HISTORY
+        began = counters.history[row]
+        self._step(envs, self._actions.read_all(), slot, began)
+        began[len(envs)] = monotonic()
+        counters.rounds[0] += 1
+        if row == HISTORY - 1:
+            counters.add_up_history(len(envs))
+            self._count_down(HISTORY)
+
     # What differs between envs of one row and batched ones.
 
     @abc.abstractmethod
-    def step_all(self, slot: int) -> None: ...
-
-    @abc.abstractmethod
-    def _step(self, envs: Sequence[Env], actions: list[Any], slot: int) -> None:
-        """`actions` has one for each row of these envs."""
+    def _step(self, envs: Sequence[Env], actions: list[Any], slot: int, began: Any) -> None:
+        """`actions` has one for each row of these envs. Each env's stamp goes into `began`."""
 
     @abc.abstractmethod
     def _store_reset(self, env: Env, result: Any, slot: int) -> None: ...
@@ -130,7 +141,18 @@ class Block(abc.ABC):
             for row, leaves in zip(rows, pickled, strict=True):
                 actions.append(self._actions.read(row, list(leaves)))
                 self._out.marks[row] = 0
-        self._step(fit, actions, slot)
+        self._step_and_count(fit, actions, slot)
+
+    def _step_and_count(self, envs: Sequence[Env], actions: Any, slot: int) -> None:
+        counters = self._counters
+        began = counters.began[Phase.STEP]
+        self._step(envs, actions, slot, began)
+        end = monotonic()
+        for env in reversed(envs):
+            counters.other_steps[env.k] += 1
+            counters.busy_time[env.k] += end - began[env.k]
+            end = began[env.k]
+        self._count_down(1)
 
     def _reset_or_repeat(self, env: Env, reset: Reset | None, slot: int) -> None:
         with self._calling(env.index, Phase.RESET):
@@ -139,6 +161,10 @@ class Block(abc.ABC):
                 return
             env.options = reset.kept_options
             result = self._reset(env, dict(reset.arguments.open("the reset options")))
+            counters, k = self._counters, env.k
+            counters.episodes[k] += 1
+            counters.episode_began[k] = counters.steps(k)
+            counters.reset_time[k] += monotonic() - counters.began[Phase.RESET][k]
             self._store_reset(env, result, slot)
 
     def _call(self, env: Env, call: Call) -> None:
@@ -157,7 +183,7 @@ class Block(abc.ABC):
 
     def store_extras(self) -> None:
         """An extra that can't be had is left empty, which makes the trainer ask."""
-        began, extras = self._channel.began[Phase.CALL], self._out.extras
+        began, extras = self._counters.began[Phase.CALL], self._out.extras
         for env in self._envs.values():
             began[env.k] = monotonic()
             try:
@@ -179,50 +205,55 @@ class Block(abc.ABC):
 
     def _stand_in(self, env: Env, _action: Any) -> Any:
         """It goes through the ordinary loop, so every autoreset mode gets restarts unchanged."""
+        self._counters.other_steps[env.k] -= 1  # It is about to be counted as a step.
         if env.state is State.RESET_DUE:
-            result = self._reset_as_step(env, self._autoreset(env))
-        else:
-            assert env.build is not None and env.build.ending is not None
-            result = self._ending_as_step(env.build.ending.open("the last observation"))
-            env.build = dataclasses.replace(env.build, failure=None)  # The ending has told it.
-        self._channel.steps[env.k] -= 1  # It is about to be counted as a step.
-        return result
+            result = self._autoreset(env)
+            self._enter(env, State.PLAYING)
+            return self._reset_as_step(env, result)
+        assert env.build is not None and env.build.ending is not None
+        ending = env.build.ending.open("the last observation")
+        env.build = dataclasses.replace(env.build, failure=None)  # The ending tells it.
+        return self._ending_as_step(ending)
 
     def _autoreset(self, env: Env) -> Any:
-        channel = self._channel
-        arguments = {} if env.options is None else {"options": env.options.open("the options")}
-        before = channel.reset_time[env.k]
-        result = self._reset(env, arguments)
-        channel.step_time[env.k] -= channel.reset_time[env.k] - before
+        counters, k = self._counters, env.k
+        counters.began[_RESET][k] = start = monotonic()
+        if env.resets_plainly:
+            result = env.player.reset()
+        else:
+            kept = env.options
+            result = self._reset(env, {"options": kept.open("the options")} if kept else {})
+        counters.episodes[k] += 1
+        counters.episode_began[k] = counters.other_steps[k] + counters.rounds[0] + 1
+        counters.autoreset_time[k] += monotonic() - start
         return result
 
     def _reset(self, env: Env, arguments: dict[str, Any]) -> Any:
-        channel, k, build = self._channel, env.k, env.build
-        channel.began[_RESET][k] = start = monotonic()
+        build, limit = env.build, self._spec.max_memory
         if build is None:
-            limit = self._spec.max_memory
             if limit is not None and _os.memory_of(os.getpid()) > limit:
                 raise Outgrown
         elif build.seed is not None and (build.force_seed or arguments.get("seed") is None):
             arguments["seed"] = build.seed
         env.build = None
-        if arguments and self._home.generators is not None:
+        env.resets_plainly = env.options is None and limit is None
+        if self._home.generators is not None:
             self._home.generators.seed(arguments.get("seed"))
         obs, info = env.player.reset(**arguments)
         if build is not None and build.failure is not None:
             info = self._with_failure(info, build.failure)
-        self._enter(env, _PLAYING)
-        channel.episodes[k] += 1
-        channel.episode_began[k] = channel.steps[k]
-        channel.reset_time[k] += monotonic() - start
+        self._enter(env, State.PLAYING)
         return obs, info
 
-    def _checkup(self) -> None:
-        """Report an episode that may never end, and come back when the next could be one."""
-        channel = self._channel
+    def _count_down(self, steps: int) -> None:
+        """Report an episode that may never end, and look again when the next could be one."""
+        self._steps_to_checkup -= steps
+        if self._steps_to_checkup > 0:
+            return
         envs = filter(self._may_never_end, self._envs.values())
-        lengths = {env.index: channel.steps[env.k] - channel.episode_began[env.k] for env in envs}
+        lengths = {env.index: self._counters.episode_length(env.k) for env in envs}
         longest = max(lengths, key=lengths.__getitem__, default=None)
+        self._steps_to_checkup = math.inf
         if longest is not None and lengths[longest] < ENDLESS_STEPS:
             self._steps_to_checkup = ENDLESS_STEPS - lengths[longest]
         elif longest is not None:
@@ -296,7 +327,7 @@ class Block(abc.ABC):
         self._in_order = []
         for index in list(self._envs):
             with contextlib.suppress(Abandoned):
-                self._channel.began[Phase.CLOSE][index - self.indices.start] = monotonic()
+                self._counters.began[Phase.CLOSE][index - self.indices.start] = monotonic()
                 self._close_env(index)
 
     def _close_env(self, index: int) -> None:
@@ -311,7 +342,7 @@ class Block(abc.ABC):
 
     @contextlib.contextmanager
     def _calling(self, index: int, phase: Phase) -> Iterator[None]:
-        self._channel.began[phase][index - self.indices.start] = monotonic()
+        self._counters.began[phase][index - self.indices.start] = monotonic()
         try:
             yield
         except BaseException as error:
@@ -323,8 +354,10 @@ class Block(abc.ABC):
         if isinstance(error, Abandoned) or (in_trainer and is_interrupt):
             raise error
         if phase is None:
-            k = index - self.indices.start
-            phase = max(Phase.RESET, Phase.STEP, key=lambda phase: self._channel.began[phase][k])
+            activity = self._counters.activity(len(self.indices))
+            phase = activity.phase if activity else Phase.STEP
+            if phase is Phase.STEP:  # It is about to be counted as done.
+                self._counters.other_steps[index - self.indices.start] -= 1
         portable = None if isinstance(error, Outgrown) else portable_error(error, self._serializer)
         if in_trainer and isinstance(portable, EnvError):
             portable._original = error
@@ -332,4 +365,4 @@ class Block(abc.ABC):
 
 
 # Looking up an enum's member costs as much as storing a reward.
-_RESET, _PLAYING = int(Phase.RESET), State.PLAYING
+_RESET = int(Phase.RESET)

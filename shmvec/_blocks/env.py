@@ -41,6 +41,8 @@ class Env:
     state: State = State.PLAYING
     step: Any = None
     """The player's method, or a stand-in for its state. The hot loop calls it and tests nothing."""
+    resets_plainly: bool = False
+    """An automatic reset is just the player's."""
     has_episode: bool = False
     latest: Any = None
     """Its last observation, if a reset may leave it out."""

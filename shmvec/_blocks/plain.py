@@ -11,33 +11,24 @@ from gymnasium.wrappers import TimeLimit
 from shmvec._blocks.block import Block
 from shmvec._blocks.calls import layers
 from shmvec._blocks.env import Env, State
-from shmvec._memory.messages import Phase
 from shmvec._memory.ring import HAS_INFO, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 
 
 class PlainBlock(Block):
     def attach(self, ring: Ring) -> None:
         super().attach(ring)
-        channel, out = self._channel, self._out
-        counters = channel.began[Phase.STEP], channel.steps, channel.step_time
-        results = out.rewards, out.marks, out.infos.packers
-        self._hot = [(*counters, *results, rows, self._spec.partial_resets) for rows in out.rows]
-
-    def step_all(self, slot: int) -> None:
         out = self._out
-        out.marks[:] = out.no_marks  # Before any stamp: after a crash, a stamp vouches for them.
-        self._step(self._in_order, self._actions.read_all(), slot)
+        keep = self._spec.partial_resets
+        self._hot = [(out.rewards, out.marks, out.infos.packers, rows, keep) for rows in out.rows]
 
-    def _step(self, envs: Sequence[Env], actions: Any, slot: int) -> None:
+    def _step(self, envs: Sequence[Env], actions: Any, slot: int, began: Any) -> None:
         # The hot loop. What is usual stands here in line, and all else is a call.
-        began, steps, spent, rewards, marks, pack_info, rows, keep = self._hot[slot]
-        now = monotonic()
+        rewards, marks, pack_info, rows, keep = self._hot[slot]
         for env, action in zip(envs, actions):  # noqa: B905
             k = env.k
-            began[k] = start = now
+            began[k] = monotonic()
             try:
                 obs, reward, terminated, truncated, info = env.step(action)
-                steps[k] += 1
                 try:
                     rewards[k] = reward
                 except (TypeError, ValueError, DeprecationWarning):
@@ -57,11 +48,6 @@ class PlainBlock(Block):
                 del obs  # So that the next env's image gets this one's memory, which is cached.
             except BaseException as error:
                 self._fault(env.index, error)
-            now = monotonic()
-            spent[k] += now - start
-        self._steps_to_checkup -= 1
-        if not self._steps_to_checkup:
-            self._checkup()
 
     def _end_episode(self, env: Env, obs: Any, terminated: Any, truncated: Any) -> Any:
         out, k = self._out, env.k
@@ -74,7 +60,8 @@ class PlainBlock(Block):
         # The ending is stored first: the reset may reuse the array, or never return.
         out.marks[k] |= mark | out.final_observation(k, obs)
         obs, info = self._autoreset(env)
-        out.reset_info(k, info)
+        if info:
+            out.reset_info(k, info)
         return obs
 
     def _store_reset(self, env: Env, result: Any, slot: int) -> None:

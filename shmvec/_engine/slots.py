@@ -6,6 +6,8 @@ import functools
 import weakref
 from typing import Any
 
+import numpy as np
+
 from shmvec import _os
 from shmvec._memory.layout import Array
 from shmvec._memory.ring import Ring
@@ -29,7 +31,7 @@ class Copied:
         return 0
 
     def hand_out(self, slot: int) -> list[Array]:
-        return [array.copy() for array in self._ring.slots[slot]]
+        return list(map(np.ndarray.copy, self._ring.slots[slot]))
 
 
 class Reused(Copied):

@@ -125,13 +125,17 @@ class ActionReader:
         self._codes = [codes[block].data for codes in ring.action_codes]
         self._view = functools.cache(lambda leaf, code: _view(ring, leaf, code)[block])
         self._is_array = self._layout.is_array
+        self._views: dict[int, Array] = {}
 
     def read_all(self) -> Any:
         """The whole block's actions, from one batch that had no pickled leaf."""
-        if not self._is_array:
+        code = self._codes[0][0] if self._is_array else _PICKLED
+        if code in self._views:
+            return self._views[code].copy()
+        if code >= _PYTHON:
             return [self.read(k, []) for k in range(self._count)]
-        code = self._codes[0][0]
-        return self._view(0, code).copy() if code < _PYTHON else self._view(0, code).tolist()
+        self._views[code] = self._view(0, code)
+        return self.read_all()
 
     def read(self, k: int, pickled: list[Any]) -> Any:
         parts = []

@@ -11,10 +11,11 @@ neither side can block on the other, and a death or a Ctrl-C never leaves half a
 from __future__ import annotations
 
 import pickle
-from typing import Any, NamedTuple
+from typing import Any
 
 from shmvec._memory.journal import JOURNAL_BYTES, Journal
-from shmvec._memory.messages import Phase
+from shmvec._memory.counters import Counters
+from shmvec._memory.ring import aligned
 from shmvec._os import STATUS_BYTES, SharedFile
 
 # Indices of 8-byte words. Each writer has cache lines of its own.
@@ -34,61 +35,31 @@ SLOT_SHIFT = 9
 SLOT_BITS = 7
 NUMBER = 1 << 12  # Jobs' numbers are multiples of this.
 
-HAS_NOTES = 16  # In a reply: the journal has entries.
-
-_COUNTERS = 5
 _LARGE_MESSAGE = 1 << 20
 
 
-class Activity(NamedTuple):
-    k: int
-    phase: Phase
-    since: float
-
-
 class Channel:
-    """Its arrays have an entry for each env of the block, numbered `k` from 0."""
-
     def __init__(self, file: SharedFile, capacity: int | None = None) -> None:
         """Map a channel, after making it for `capacity` envs if that is given."""
         self.file = file
         create = capacity is not None
         if capacity is None:
             capacity = memoryview(file.read(8, STATUS_BYTES + CAPACITY * 8)).cast("q")[0]
-        row = -(-capacity // 16) * 128
-        first_row = STATUS_BYTES + _WORDS * 8 + 128
-        journal = first_row + (1 + len(Phase) + _COUNTERS) * row
+        chosen = STATUS_BYTES + _WORDS * 8
+        counters = chosen + aligned(capacity * 8)
+        journal = counters + aligned(Counters.size(capacity))
         self._mailbox = journal + JOURNAL_BYTES
         if create:
             file.write(bytes(journal), 0)
             file.resize(self._mailbox)
-        array = file.map(self._mailbox)
-        memory = array.data
-        self.words = memory[STATUS_BYTES : first_row - 128].cast("q")
+        memory = file.map(self._mailbox)
+        self.words = memory[STATUS_BYTES:chosen].data.cast("q")
         self.words[CAPACITY] = capacity
-        self.idle_since = memory[first_row - 128 : first_row - 120].cast("d")
-        chosen, *rows = (memory[x : x + capacity * 8] for x in range(first_row, journal, row))
-        self.chosen = chosen.cast("q")
-        """The trainer's: the envs that a request is for, if not all. The rest are the worker's."""
-        self.began = [row.cast("d") for row in rows[: len(Phase)]]
-        """By phase: when each env's latest call of that kind began."""
-        self._counters = rows[len(Phase) :]
-        self.steps, self.episodes, self.episode_began = (x.cast("q") for x in self._counters[:3])
-        self.step_time, self.reset_time = (x.cast("d") for x in self._counters[3:])
-        self.journal = Journal(array[journal:])
+        self.chosen = memory[chosen:counters].data.cast("q")
+        """The envs that a request is for, if not all."""
+        self.counters = Counters(memory[counters:][: Counters.size(capacity)], capacity)
+        self.journal = Journal(memory[journal:])
         self._longest = 0
-
-    def take_over_counters(self, old: Channel) -> None:
-        for mine, theirs in zip(self._counters, old._counters, strict=True):
-            mine[:] = theirs[: len(mine)]
-
-    def activity(self) -> Activity | None:
-        """Which env is in a call, of what kind, and since when: the newest stamp tells."""
-        stamps = [row.tolist() for row in self.began]
-        since, phase = max((max(row), phase) for row, phase in zip(stamps, Phase, strict=True))
-        if since <= self.idle_since[0]:
-            return None
-        return Activity(stamps[phase].index(since), phase, since)
 
     def write(self, length_word: int, message: Any) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)

@@ -13,39 +13,39 @@ from typing import Any
 from shmvec._memory.layout import Array
 
 JOURNAL_BYTES = 4 << 20  # Only the pages in use take memory.
-WRITTEN, READ = 0, 16
+_WRITTEN, _READ = 0, 16
 _HEADER = 256
 
 
 class Journal:
     def __init__(self, memory: Array) -> None:
-        self.counts = memory[:_HEADER].data.cast("q")
+        self._counts = memory[:_HEADER].data.cast("q")
         self._circle = memory[_HEADER:].data
 
     @property
     def has_entries(self) -> bool:
-        return self.counts[WRITTEN] != self.counts[READ]
+        return self._counts[_WRITTEN] != self._counts[_READ]
 
     def append(self, entry: Any) -> bool:
         """False if there is no room for it."""
         data = pickle.dumps(entry)
-        written, size = self.counts[WRITTEN], len(self._circle)
-        if written + len(data) - self.counts[READ] > size:
+        written, size = self._counts[_WRITTEN], len(self._circle)
+        if written + len(data) - self._counts[_READ] > size:
             return False
         start = written % size
         first, rest = data[: size - start], data[size - start :]
         self._circle[start : start + len(first)] = first
         self._circle[: len(rest)] = rest
-        self.counts[WRITTEN] = written + len(data)
+        self._counts[_WRITTEN] = written + len(data)
         return True
 
     def take(self) -> list[Any]:
-        read, written = self.counts[READ], self.counts[WRITTEN]
+        read, written = self._counts[_READ], self._counts[_WRITTEN]
         start = read % len(self._circle)
         data = self._circle[start : start + written - read].tobytes()
         data += self._circle[: written - read - len(data)]
         file, entries = io.BytesIO(data), []
         while file.tell() < len(data):
             entries.append(pickle.load(file))
-        self.counts[READ] = written
+        self._counts[_READ] = written
         return entries

@@ -156,6 +156,8 @@ class Report:
     faults: list[Fault] = dataclasses.field(default_factory=list)
     notices: dict[str, str] = dataclasses.field(default_factory=dict)
     """By topic. The user hears of each topic once."""
+    has_notes: set[bool] = dataclasses.field(default_factory=set)
+    """Not empty if the journal has new entries."""
 
     def take(self) -> Report:
         """Move all to a new report. The containers stay, as writers hold them."""

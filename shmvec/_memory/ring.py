@@ -82,7 +82,7 @@ class RingSpec(RowSpec):
     @property
     def slot_bytes(self) -> int:
         sizes = (leaf.size * np.dtype(leaf.dtype).itemsize for leaf in self.observation.arrays)
-        return sum(_aligned(self.rows * size) for size in sizes)
+        return sum(aligned(self.rows * size) for size in sizes)
 
     def regions(self) -> list[tuple[tuple[int, ...], Any]]:
         """Shape and dtype of each region, in the order that `Ring` unpacks them."""
@@ -100,7 +100,7 @@ class RingSpec(RowSpec):
 
     @property
     def size(self) -> int:
-        return sum(_aligned(math.prod(s) * np.dtype(d).itemsize) for s, d in self.regions())
+        return sum(aligned(math.prod(s) * np.dtype(d).itemsize) for s, d in self.regions())
 
 
 class Ring:
@@ -123,7 +123,7 @@ class Ring:
         return root, carve(root, self._leaves)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return -(-size // LINE) * LINE
 
 
@@ -131,7 +131,7 @@ def places(regions: list[tuple[tuple[int, ...], Any]]) -> list[tuple[Any, ...]]:
     found, offset = [], 0
     for shape, dtype in regions:
         found.append((shape, np.dtype(dtype), offset))
-        offset += _aligned(math.prod(shape) * np.dtype(dtype).itemsize)
+        offset += aligned(math.prod(shape) * np.dtype(dtype).itemsize)
     return found
 
 

@@ -8,7 +8,8 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shmvec._memory.channel import SLOT_SHIFT, Channel
+from shmvec._memory.channel import SLOT_SHIFT
+from shmvec._memory.counters import Counters
 from shmvec._memory.messages import BlockSpec, Build, Phase, Report, TrainerState
 from shmvec._memory.ring import Ring, RingSpec
 from shmvec._runners.notes import Note
@@ -92,17 +93,17 @@ class Failure:
 
 
 def failure_of(
-    cause: Cause, channel: Channel, block: range, k: int, phase: Phase, **facts: Any
+    cause: Cause, counters: Counters, block: range, k: int, phase: Phase, **facts: Any
 ) -> Failure:
-    steps, resetting = channel.steps[k], phase is Phase.RESET
+    steps, resetting = counters.steps(k), phase is Phase.RESET
     return Failure(
         cause,
         block[k],
         phase,
         block,
-        episode=channel.episodes[k] + resetting,
+        episode=counters.episodes[k] + resetting,
         steps=steps,
-        episode_steps=0 if resetting else steps - channel.episode_began[k],
+        episode_steps=0 if resetting else counters.episode_length(k),
         **facts,
     )
 
@@ -218,15 +219,16 @@ class Site(abc.ABC):
         """`timeout` is for each env's `close()`; with 0, none is called. It may be repeated."""
 
 
-def counters(channel: Channel, envs: range) -> list[dict[str, Any]]:
+def env_stats(counters: Counters, envs: range) -> list[dict[str, Any]]:
+    step_times = counters.step_times(len(envs))
     return [
         {
             "env": env,
-            "steps": channel.steps[k],
-            "episodes": channel.episodes[k],
-            "episode_length": channel.steps[k] - channel.episode_began[k],
-            "step_time": channel.step_time[k],
-            "reset_time": channel.reset_time[k],
+            "steps": counters.steps(k),
+            "episodes": counters.episodes[k],
+            "episode_length": counters.episode_length(k),
+            "step_time": step_times[k],
+            "reset_time": counters.reset_time[k] + counters.autoreset_time[k],
         }
         for k, env in enumerate(envs)
     ]

@@ -51,7 +51,7 @@ class _Closing:
         self._limit = limit
         self._warn = warn
         self._start = monotonic()
-        self._stamps = handle.channel.began[Phase.CLOSE]
+        self._stamps = handle.counters.began[Phase.CLOSE]
         self._nudged: tuple[float, float] | None = None  # Which call, and when.
         self._logged: set[int] = set()
         self._cut_short: set[int] = set()
@@ -64,7 +64,7 @@ class _Closing:
         handle, now = self.handle, monotonic()
         if not handle.process.is_alive():
             return True
-        k, phase, since = handle.channel.activity() or (0, None, handle.channel.idle_since[0])
+        k, phase, since = handle.activity() or (0, None, handle.counters.idle_since[0])
         elapsed, env = now - max(since, self._start), handle.envs.start + k
         if self._nudged is not None and self._nudged[0] == since:
             if now - self._nudged[1] > _HASTE:  # Stuck in C, or stopped.
@@ -98,6 +98,6 @@ class _Closing:
         unclosed = set(self._cut_short)
         if handle.has_envs and handle.process.exitcode != 0:
             unclosed.update(env for k, env in enumerate(handle.envs) if not self._stamps[k])
-        if (activity := handle.channel.activity()) and activity.phase is Phase.CLOSE:
+        if (activity := handle.activity()) and activity.phase is Phase.CLOSE:
             unclosed.add(handle.envs.start + activity.k)
         return sorted(unclosed)

@@ -11,6 +11,7 @@ from shmvec._memory.channel import (
     SOME_ENVS,
     Channel,
 )
+from shmvec._memory.counters import Activity
 from shmvec._memory.messages import Request
 from shmvec._replay.tape import TAPE_BYTES
 from shmvec._runners.base import Job
@@ -23,6 +24,7 @@ class Handle:
         self.envs = envs
         self.channel = Channel(_os.SharedFile(), len(envs))
         self.words = self.channel.words
+        self.counters = self.channel.counters
         self.stacks = _os.SharedFile()
         self.tape = _os.SharedFile() if taped else None
         if self.tape is not None:
@@ -54,6 +56,9 @@ class Handle:
             self.channel.write(REQUEST_BYTES, request)
             flags |= HAS_MESSAGE
         self.words[REQUEST] = job.number | job.word | flags
+
+    def activity(self) -> Activity | None:
+        return self.counters.activity(len(self.envs))
 
     def kill(self) -> None:
         """End the process and wait until it is gone, so that it can't write to the ring."""

@@ -6,9 +6,12 @@ import os
 import time
 from typing import Any
 
+import numpy as np
+
 from shmvec import _os
 from shmvec._blocks import Block, Home, block_class
-from shmvec._memory.channel import WITH_EXTRAS, Channel
+from shmvec._memory.channel import WITH_EXTRAS
+from shmvec._memory.counters import Counters
 from shmvec._memory.messages import Phase
 from shmvec._memory.ring import Ring, RingSpec
 from shmvec._replay.tape import TAPE_BYTES, read_tape
@@ -21,7 +24,7 @@ from shmvec._runners.base import (
     Outcome,
     Runner,
     Site,
-    counters,
+    env_stats,
     failure_of,
 )
 
@@ -32,7 +35,7 @@ class InlineRunner(Runner):
     def __init__(self, envs: range, site: InlineSite) -> None:
         super().__init__(envs)
         self._site = site
-        self.channel = Channel(_os.SharedFile(), len(envs))
+        self.counters = Counters(np.zeros(Counters.size(len(envs)), np.uint8), len(envs))
         self._tape = _os.SharedFile() if site.terms.block.taped else None
         if self._tape is not None:
             self._tape.resize(TAPE_BYTES * len(envs))
@@ -58,7 +61,7 @@ class InlineRunner(Runner):
         if job.fresh or self.block is None:
             self.close()
             spec = site.terms.block
-            self.block = block_class(spec)(spec, self.envs, Home(self.channel, self._tape))
+            self.block = block_class(spec)(spec, self.envs, Home(self.counters, self._tape))
         block = self.block
         block.report.faults.clear()  # Of a job that was interrupted.
         if job.builds:
@@ -75,7 +78,7 @@ class InlineRunner(Runner):
         for fault in report.faults:
             facts: dict[str, Any] = {"in_call": True, "pid": os.getpid(), "error": fault.error}
             failure = failure_of(
-                Cause.RAISED, self.channel, self.envs, fault.env, fault.phase, **facts
+                Cause.RAISED, self.counters, self.envs, fault.env, fault.phase, **facts
             )
             failure.tape = self._tape and read_tape(self._tape, fault.env)
             failures.append(failure)
@@ -107,7 +110,7 @@ class InlineSite(Site):
 
     def stats(self) -> list[dict[str, Any]]:
         assert self._runner is not None
-        pid, envs = os.getpid(), counters(self._runner.channel, self._runner.envs)
+        pid, envs = os.getpid(), env_stats(self._runner.counters, self._runner.envs)
         return [
             {"envs": envs, "restarts": 0, "pid": pid, "node": None, "memory": _os.memory_of(pid)}
         ]

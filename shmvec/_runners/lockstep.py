@@ -7,11 +7,13 @@ from time import monotonic
 from typing import Any
 
 from shmvec import _os
-from shmvec._memory.channel import BACK_SOON, REPLY, REQUEST, STAY_HOME
+from shmvec._memory.channel import BACK_SOON, NUMBER, REPLY, REQUEST, STAY_HOME
+from shmvec._os import yield_core
 from shmvec._runners.base import LOOK_INTERVAL
 from shmvec._runners.process import ProcessRunner
 from shmvec._runners.spin import Spinner
 
+_NOW_AND_THEN = 63 * NUMBER
 _SOON = 150e-6  # Any policy in torch takes longer, and then its threads get the cores.
 _LATE = 300e-6  # To see a reply this late, the trainer must have yielded to a busy process.
 _SPIN_SECONDS = 4e-3  # Beyond this, a wake-up on the wrong core no longer matters.
@@ -39,50 +41,52 @@ class Lockstep:
         self._is_crowded = len(runners) > _os.usable_cores()
         self._patience = _CROWDED_SPIN_SECONDS if self._is_crowded else _SPIN_SECONDS
         self._spinner = Spinner()
-        self._spins = False
-        self._waits = 0
+        self._spin_until = 0.0
+        self._posted_at = 0.0
         self._returned_at = 0.0
 
     def post(self, word: int) -> None:
-        now = monotonic()
+        self._posted_at = now = monotonic()
+        lines = self._lines
         if now < self._spinner.resumes_at:
-            self._spins = False
+            self._spin_until = 0.0
         elif now - self._returned_at < _SOON:
-            self._spins = True
-            word |= BACK_SOON | self._home_flag
+            self._spin_until = now + self._patience
+            # Workers that spin may drift onto one core, so they are sent home now and then.
+            word |= BACK_SOON if word & _NOW_AND_THEN else BACK_SOON | self._home_flag
         else:
-            self._spins = not self._is_crowded
+            self._spin_until = 0.0 if self._is_crowded else now + self._patience
             word |= self._home_flag
-        for words, post in self._orders.get(_os.current_core(), self._lines):
+            lines = self._orders.get(_os.current_core(), lines)
+        for words, post in lines:
             words[REQUEST] = word
             post()
 
     def wait(self, number: int) -> bool:
         """Whether all replied soon, with nothing to report. If not, their replies are untouched."""
-        start = monotonic()
-        spin_until = start + self._patience if self._spins else 0.0
-        yield_core = _os.yield_core
+        spin_until = self._spin_until
         for words, take, handle in self._replies:
-            while words[REPLY] < number and monotonic() < spin_until:
+            while spin_until and words[REPLY] < number:
                 yield_core()
+                if words[REPLY] < number and monotonic() > spin_until:
+                    break
             try:
                 if words[REPLY] == number:
                     take(0)
                     continue
             except _os.Busy:
                 pass
-            if not self._sleep_for(handle, number, start):
+            if not self._sleep_for(handle, number):
                 return False
         self._returned_at = now = monotonic()
-        self._waits += 1
-        if spin_until and now - start > _CROWDED_SPIN_SECONDS:
-            last_reply = max([handle.channel.idle_since[0] for handle in self.handles])
-            if now > spin_until or now - max(last_reply, start) > _LATE:
-                self._spinner.miss(now, self._waits)
+        if spin_until and now - self._posted_at > _CROWDED_SPIN_SECONDS:
+            last_reply = max([handle.counters.idle_since[0] for handle in self.handles])
+            if now > spin_until or now - last_reply > _LATE:
+                self._spinner.miss(now, number // NUMBER)
         return True
 
-    def _sleep_for(self, handle: Any, number: int, start: float) -> bool:
-        replies = handle.semaphores.replies
+    def _sleep_for(self, handle: Any, number: int) -> bool:
+        replies, start = handle.semaphores.replies, monotonic()
         while handle.words[REPLY] <= number and (left := start + LOOK_INTERVAL - monotonic()) > 0:
             if replies.wait(left) and handle.words[REPLY] >= number:
                 if handle.words[REPLY] == number:
@@ -90,9 +94,8 @@ class Lockstep:
                 replies.post()
         for earlier in self.handles[: self.handles.index(handle)]:
             earlier.semaphores.replies.post()
-        if self._spins and handle.words[REPLY] < number:
-            self._waits += 1
-            self._spinner.miss(monotonic(), self._waits)
+        if self._spin_until and handle.words[REPLY] < number:
+            self._spinner.miss(monotonic(), number // NUMBER)
         return False
 
     def note_return(self) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec._memory.journal import Journal
+from shmvec._memory.messages import Report
 
 _PLAIN = (str, int, float, bool, type(None))
 
@@ -68,9 +69,10 @@ def _loggers() -> list[logging.Logger]:
 class Forwarder(logging.Handler):
     """In a worker. A step that logs nothing pays nothing for it."""
 
-    def __init__(self, journal: Journal, running_env: Callable[[], int | None]) -> None:
+    def __init__(self, journal: Journal, report: Report, running_env: Callable[[], int | None]) -> None:
         super().__init__()
         self._journal = journal
+        self._report = report
         self._running_env = running_env
         self._pid = os.getpid()
 
@@ -119,6 +121,7 @@ class Forwarder(logging.Handler):
         assert self.lock is not None
         with self.lock:
             if os.getpid() == self._pid and self._journal.append(note):
+                self._report.has_notes.add(True)
                 return
         with contextlib.suppress(Exception):  # The journal is full, or this is an env's own fork.
             print(text, file=sys.stderr)

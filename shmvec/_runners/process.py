@@ -12,7 +12,6 @@ from shmvec import _os
 from shmvec._blocks.build import check_fit
 from shmvec._memory.channel import (
     HAS_MESSAGE,
-    HAS_NOTES,
     REPLY,
     REPLY_BYTES,
     REQUEST,
@@ -32,7 +31,7 @@ from shmvec._runners.base import (
     Runner,
     Site,
     Terms,
-    counters,
+    env_stats,
     failure_of,
 )
 from shmvec._runners.closing import close_workers
@@ -91,7 +90,7 @@ class ProcessRunner(Runner):
         try:
             self._starting = new = Handle(self.envs, taped=site.terms.block.taped)
             if old is not None:
-                new.channel.take_over_counters(old.channel)
+                new.counters.take_over(old.counters)
             new.start(site.launcher, site.ring_file, site.terms.options.start_timeout)
         except OSError as error:
             if error.errno != errno.EMFILE:
@@ -125,7 +124,7 @@ class ProcessRunner(Runner):
             handle.semaphores.replies.wait(0.002)  # It is on its way, or an interrupt has lost it.
         outcome = self._read_report(handle) if reply & HAS_MESSAGE else SUCCESS
         self._outcome = job.number, outcome
-        if reply & HAS_NOTES:
+        if reply & HAS_MESSAGE:
             self._site.read_journal(handle)
         return outcome
 
@@ -141,7 +140,7 @@ class ProcessRunner(Runner):
         cause = Cause.OUTGROWN if fault.error is None else Cause.RAISED
         k = fault.env - self.envs.start
         facts: dict[str, Any] = {"in_call": True, "pid": handle.process.pid, "error": fault.error}
-        failure = failure_of(cause, handle.channel, self.envs, k, fault.phase, **facts)
+        failure = failure_of(cause, handle.counters, self.envs, k, fault.phase, **facts)
         failure.tape = handle.tape and read_tape(handle.tape, k)
         return failure
 
@@ -158,7 +157,7 @@ class ProcessRunner(Runner):
             return
         handle.kill()
         # Read now, as a worker that was stopped has moved on. It vouches for the step's marks.
-        failure.in_call = handle.channel.activity() is not None
+        failure.in_call = handle.activity() is not None
         failure.tape = handle.tape and read_tape(handle.tape, failure.env - self.envs.start)
         self._outcome = job.number, Outcome(failures=[failure], lost=True)
         self._site.read_journal(handle)
@@ -168,7 +167,7 @@ class ProcessRunner(Runner):
             return None
         process = handle.process
         return {
-            "envs": counters(handle.channel, self.envs),
+            "envs": env_stats(handle.counters, self.envs),
             "restarts": self._launches - 1,
             "pid": process.pid,
             "node": None,

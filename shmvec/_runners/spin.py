@@ -20,7 +20,7 @@ class Spinner:
         self._last_miss = 0
 
     def miss(self, now: float, wait: int) -> None:
-        """`wait` counts all waits so far."""
+        """`wait` is the number of this one among all."""
         self._misses = self._misses + 1 if wait - self._last_miss <= 4 else 1
         self._last_miss = wait
         if self._misses >= 4:

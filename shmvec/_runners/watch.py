@@ -68,13 +68,13 @@ class Watch:
         is_new = self._seen.number != job.number
         if not handle.process.is_alive():
             return self._death(job)
-        now, activity = monotonic(), handle.channel.activity()
+        now, activity = monotonic(), handle.activity()
         if is_new or (activity is not None and activity.since != self._seen.since):
             # A worker that hasn't taken its request up is timed from when that was first seen.
             self._seen = _Seen(job.number, activity.since if activity else now)
         if not is_new:
             handle.memory = max(handle.memory, _os.memory_of(handle.process.pid))
-        expected = job.phase if handle.channel.idle_since[0] else Phase.START
+        expected = job.phase if handle.counters.idle_since[0] else Phase.START
         k, phase, _ = activity or (0, expected, 0)
         seen = self._seen
         elapsed = now - seen.since - self._absences.suspended(seen.since, handle.process.last_pause)
@@ -104,7 +104,7 @@ class Watch:
 
     def _death(self, job: Job) -> Failure:
         handle = self._handle
-        k, phase, _ = handle.channel.activity() or (0, job.phase, 0)
+        k, phase, _ = handle.activity() or (0, job.phase, 0)
         return self._failure(
             Cause.DIED,
             k,
@@ -120,5 +120,5 @@ class Watch:
         handle = self._handle
         k = min(k, len(handle.envs) - 1)
         return failure_of(
-            cause, handle.channel, handle.envs, k, phase, pid=handle.process.pid, **facts
+            cause, handle.counters, handle.envs, k, phase, pid=handle.process.pid, **facts
         )

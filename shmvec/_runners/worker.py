@@ -18,7 +18,6 @@ from shmvec._memory.channel import (
     CHOSEN_COUNT,
     CLOSING,
     HAS_MESSAGE,
-    HAS_NOTES,
     NUMBER,
     PHASE_BITS,
     REPLY,
@@ -33,14 +32,12 @@ from shmvec._memory.channel import (
     WITH_EXTRAS,
     Channel,
 )
-from shmvec._memory.journal import READ, WRITTEN
-from shmvec._memory.messages import Request
+from shmvec._memory.messages import Report, Request
 from shmvec._memory.ring import Ring
 from shmvec._runners import context
 from shmvec._runners.notes import Forwarder
-from shmvec._runners.spin import Spinner
 
-_SPIN_SECONDS = 400e-6
+_SPIN_SECONDS = 1e-3
 _NOT_A_PLAIN_STEP = PHASE_BITS | HAS_MESSAGE | SOME_ENVS | WITH_EXTRAS | RING_BELL
 
 
@@ -65,27 +62,24 @@ class _Worker:
         self._semaphores = semaphores
         self._channel = Channel(channel)
         self._factories = factories
+        self._report = Report()
         _os.prepare_worker(self._stacks, self._on_nudge)
         _os.start_deaf_thread(self._show_stacks)
 
     def serve(self) -> None:
-        words, idle_since = self._channel.words, self._channel.idle_since
-        notes = self._channel.journal.counts
+        words, idle_since = self._channel.words, self._channel.counters.idle_since
         take_request, post_reply = self._semaphores.requests.acquire, self._semaphores.replies.post
-        yield_core, spinner = _os.yield_core, Spinner()
-        block: Any = None
-        word, waits, awaited, end, patience = 0, 0, NUMBER, 0.0, 0.0
+        news, yield_core = tuple(vars(self._report).values()), _os.yield_core
+        step_all: Any = None
+        word, awaited, end = 0, NUMBER, 0.0
         while True:
-            waits += 1
+            if word & BACK_SOON:
+                while words[REQUEST] < awaited:
+                    yield_core()
+                    if words[REQUEST] < awaited and monotonic() > end + _SPIN_SECONDS:
+                        break
             try:
-                if word & BACK_SOON and end > spinner.resumes_at:
-                    if word & STAY_HOME and _os.current_core() != self._home:
-                        self._at_home(yield_core)
-                    while words[REQUEST] < awaited and monotonic() - end < patience:
-                        yield_core()
-                    if monotonic() - end > patience:
-                        spinner.miss(end, waits)
-                if word & STAY_HOME and words[REQUEST] < awaited:
+                if word & STAY_HOME:
                     self._at_home(take_request)
                 else:
                     take_request()
@@ -95,31 +89,21 @@ class _Worker:
                 if words[CLOSING]:
                     return
                 continue
-            word, start = words[REQUEST], monotonic()
+            word = words[REQUEST]
             reply = word & -NUMBER
             awaited = reply + NUMBER
             if word & _NOT_A_PLAIN_STEP:
-                block = self._handle(word)
+                step_all = self._handle(word).step_all
             else:
-                block.step_all(word >> SLOT_SHIFT & SLOT_BITS)
-            report = block.report
-            if (
-                word & PHASE_BITS
-                or report.forms
-                or report.spills
-                or report.faults
-                or report.notices
-            ):
-                self._channel.write(REPLY_BYTES, report.take())
+                step_all(word >> SLOT_SHIFT & SLOT_BITS)
+            if word & PHASE_BITS or any(news):
+                self._channel.write(REPLY_BYTES, self._report.take())
                 reply |= HAS_MESSAGE
-            if notes[WRITTEN] != notes[READ]:
-                reply |= HAS_NOTES
             idle_since[0] = end = monotonic()
             words[REPLY] = reply
             post_reply()
             if word & RING_BELL:
                 self._ring.bell.ring()
-            patience = _SPIN_SECONDS + (end - start if end - start < 0.01 else 0.01)
 
     def _at_home(self, wait: Callable[[], None]) -> None:
         """When every core has something that spins, as torch's threads do, the system is content
@@ -143,7 +127,7 @@ class _Worker:
         block = self._block or self._settle_in(request)
         if request.builds:
             block.build(request.builds, only_if_packable=request.only_if_packable)
-            channel.idle_since[0] = monotonic()
+            channel.counters.idle_since[0] = monotonic()
             _os.set_title(block.indices)
         if request.ring is not None:
             self._ring = Ring(request.ring, self._ring_file, create=False)
@@ -159,17 +143,18 @@ class _Worker:
     def _settle_in(self, request: Request) -> Block:
         assert request.welcome is not None
         trainer, start_method, spec, envs = request.welcome
-        Forwarder(self._channel.journal, self._running_env).install(trainer.log_levels)
+        Forwarder(self._channel.journal, self._report, self._running_env).install(trainer.log_levels)
         context.adopt(trainer, start_method)
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
-        home = Home(self._channel, tape, self._factories, GlobalGenerators())
+        home = Home(self._channel.counters, tape, self._report, self._factories, GlobalGenerators())
         self._block = block_class(spec)(spec, envs, home)
         return self._block
 
     def _running_env(self) -> int | None:
-        activity = self._channel.activity()
-        return self._block.indices.start + activity.k if self._block and activity else None
+        envs = self._block.indices if self._block else None
+        activity = envs and self._channel.counters.activity(len(envs))
+        return envs[activity.k] if envs and activity else None
 
     def _show_stacks(self) -> None:
         """For the warning of a slow call. Short of a timeout an env gets no signal, which would
@@ -180,13 +165,13 @@ class _Worker:
             faulthandler.dump_traceback(self._stacks.fd, all_threads=True)
 
     def _on_nudge(self, *_: Any) -> None:
-        if self._channel.words[CLOSING] and self._channel.activity():
+        if self._channel.words[CLOSING] and self._running_env() is not None:
             raise Abandoned
 
     def close(self) -> None:
         if self._block is not None:
             self._block.close()
-        self._channel.idle_since[0] = monotonic()
+        self._channel.counters.idle_since[0] = monotonic()
         gc.collect()  # Files are flushed, and temporary folders removed, as their owners go.
 
 

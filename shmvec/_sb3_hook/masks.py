@@ -48,8 +48,13 @@ class _Purity:
 
     def members(self, name: str) -> list[Any]:
         """All that the name may mean on any layer."""
-        spaces = (x for layer in self._layers for x in (layer, *type(layer).__mro__))
-        return [vars(x)[name] for x in spaces if name in getattr(x, "__dict__", ())]
+        found = []
+        for layer in self._layers:  # Not by its `__dict__`, a look at which would slow it down.
+            in_classes = [vars(base)[name] for base in type(layer).__mro__ if name in vars(base)]
+            found += in_classes
+            if not any(isinstance(x, property) for x in in_classes) and hasattr(layer, name):
+                found.append(getattr(layer, name))
+        return found
 
     def of_attribute(self, name: str, *, called: bool) -> bool:
         members = self.members(name)

@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import gc
 import logging
 import pathlib
 import random
@@ -20,6 +21,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from shmvec._blocks.packing import bytecode, trust
 from shmvec._blocks.packing.bytecode import Root, Use
@@ -32,7 +34,7 @@ _CONSTANTS = (
 _PLAIN = frozenset([type(None), bool, int, float, str])
 _CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_BOOKKEEPING = ("spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata")
+_BOOKKEEPING = ("_cached_spec", "_saved_kwargs", "metadata")
 _CLASS_BOOKKEEPING = ("metadata", "_abc_impl", "_field_defaults")
 _BACK_DOORS = ("__globals__", "__builtins__", "__closure__", "__defaults__", "__subclasses__")
 _HEAP_TYPE = 1 << 9
@@ -55,7 +57,10 @@ class Inspection:
         self._samples = False
 
     def of_layer(self, layer: Any) -> None:
-        self._held(layer, "itself", skip=("env",) if isinstance(layer, gymnasium.Wrapper) else ())
+        self._seen.pop((id(layer), True), None)
+        if isinstance(layer, gymnasium.Wrapper):  # The layer under it gets a turn of its own.
+            self._is_new(layer.env, held=True)
+        self._held(layer, "an attribute")
         if self._shared_space and self._samples:
             raise Against(f"samples from a space, and {self._shared_space} is one that envs share")
         if names := self._class_attributes & self._stored_through_others:
@@ -69,7 +74,7 @@ class Inspection:
 
     # Values that the env holds.
 
-    def _held(self, value: Any, where: str, skip: tuple[str, ...] = ()) -> None:
+    def _held(self, value: Any, where: str) -> None:
         if isinstance(value, _CONSTANTS) or not self._is_new(value, held=True):
             return
         if trust.is_global_generator(value):
@@ -84,41 +89,40 @@ class Inspection:
                 self._claim(value if value.base is None else value.base, where)
         elif isinstance(value, _GENERATORS):
             self._claim(value, where)
-        elif not isinstance(value, pathlib.PurePath):
-            self._object(value, where, skip)
+        elif not isinstance(value, pathlib.PurePath | EnvSpec):
+            self._object(value, where)
 
     def _claim(self, value: Any, where: str) -> None:
         if self._is_new(value, held=False):
             if id(value) in self._all_held:
-                raise Against(f"holds the same object as another env in {where}")
+                raise Against(f"holds the same {type(value).__name__} as another env")
             self._all_held[id(value)] = value
 
-    def _object(self, value: Any, where: str, skip: tuple[str, ...]) -> None:
+    def _object(self, value: Any, where: str) -> None:
         kind = type(value)
         if not isinstance(value, tuple | frozenset) and not _is_frozen(value):
             self._claim(value, where)
         self._class(kind, where)
-        for item in _items(value):
-            self._held(item, where)
+        if isinstance(value, gymnasium.Env):
+            for name in _BOOKKEEPING:
+                self._is_new(getattr(value, name, None), held=True)
         # What a safe class has put there is its own affair, but for callables that it was given.
         is_safe = trust.is_within(trust.name_of(kind), trust.SAFE_PACKAGES)
-        for name, item in _attributes(value).items():
-            if name in skip or (name in _BOOKKEEPING and isinstance(value, gymnasium.Env)):
-                continue
+        for part in _parts(value):
             if is_safe:
-                self._given(item, name, _TRUSTED_DEPTH)
+                self._given(part, where, _TRUSTED_DEPTH)
             else:
-                self._held(item, name)
+                self._held(part, where)
 
     def _given(self, value: Any, where: str, depth: int) -> None:
-        if isinstance(value, _CONSTANTS):
+        if isinstance(value, (*_CONSTANTS, EnvSpec, np.ndarray)) or (id(value), True) in self._seen:
             return
         is_safe = trust.is_within(trust.name_of(type(value)), trust.SAFE_PACKAGES)
         if isinstance(value, gymnasium.Env) or (callable(value) and not is_safe):
             self._held(value, where)
         elif depth and (is_safe or (isinstance(value, _CONTAINERS) and len(value) < 64)):
-            for item in (*_items(value), *_attributes(value).values()):
-                self._given(item, where, depth - 1)
+            for part in _parts(value):
+                self._given(part, where, depth - 1)
 
     # Values that all envs of a process share.
 
@@ -133,7 +137,7 @@ class Inspection:
             self._space(value, where, shared=True)
         elif isinstance(value, tuple | frozenset) or _is_frozen(value):
             self._class(type(value), where)
-            for item in (*_items(value), *_attributes(value).values()):
+            for item in vars(value).values() if hasattr(value, "__dict__") else _parts(value):
                 self._shared(item, where)
         elif not _is_fixed(value):
             raise Against(f"reaches {where}, a {type(value).__name__} that envs would share")
@@ -307,18 +311,10 @@ def _is_fixed(value: Any) -> bool:
     )
 
 
-def _items(value: Any) -> Iterable[Any]:
+def _parts(value: Any) -> Iterable[Any]:
+    """Its items and attributes. After a look at its `__dict__`, Python would take a slower way to
+    an object's attributes for good, and an env would step a tenth slower.
+    """
     if isinstance(value, np.ndarray):
         return value.ravel().tolist() if value.dtype.hasobject else ()
-    if isinstance(value, collections.defaultdict):
-        return [value.default_factory, *value, *value.values()]
-    if not isinstance(value, _CONTAINERS):
-        return ()
-    items = [*value, *value.values()] if isinstance(value, dict) else value
-    return () if _PLAIN.issuperset(map(type, items)) else items
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
-    found = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
-    return {**found, **getattr(value, "__dict__", {})}
+    return [x for x in gc.get_referents(value) if type(x) not in _PLAIN and x is not type(value)]
