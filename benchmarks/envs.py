@@ -44,10 +44,39 @@ class Waiting(gymnasium.Env):
         return np.zeros(4, np.float32), 0.0, False, False, {}
 
 
+class Springs(gymnasium.Env):
+    """A user's own env: a chain of masses in plain numpy, with text in its info and no declaration."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (16,), np.float32)
+    action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.x, self.v, self.t = self.np_random.normal(size=8), np.zeros(8), 0
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> Any:
+        for _ in range(3):
+            pull = np.diff(self.x, 2, prepend=action[0], append=action[1])
+            self.v += 0.05 * (pull - 0.1 * self.v)
+            self.x += 0.05 * self.v
+        self.t += 1
+        energy = float(self.v @ self.v)
+        info = {"energy": energy, "state": "calm" if energy < 1 else "wild"}
+        return self._observe(), -energy, False, self.t >= 200, info
+
+    def _observe(self) -> np.ndarray:
+        return np.concatenate([self.x, self.v], dtype=np.float32)
+
+
+def atari(env_id: str) -> gymnasium.Env:
+    """With the usual preprocessing: four frames a step, 84 x 84 in grey, and a stack of four."""
+    env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{env_id}", frameskip=1))
+    return gymnasium.wrappers.FrameStackObservation(env, 4)
+
+
 class MaskedCartPole(gymnasium.Wrapper):
     """Forbids pushing towards the nearer end of the track, once that is close."""
-
-    metadata = {"shmvec_packable": True}
 
     def __init__(self) -> None:
         super().__init__(gymnasium.make("CartPole-v1"))

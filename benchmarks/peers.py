@@ -11,9 +11,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from shmvec._os import usable_cores
+from shmvec.bench._contenders import gymnasium_stepper
 from shmvec.bench._method import Stepper
 
 
@@ -33,6 +35,16 @@ def envpool(env_id: str, count: int) -> dict[str, Callable[[], Any]]:
 
     settings = {1, usable_cores()} if importlib.util.find_spec("envpool") else ()
     return {f"EnvPool #{threads}": functools.partial(make, threads) for threads in settings}
+
+
+def ale(env_id: str, count: int) -> dict[str, Callable[[], Any]]:
+    """ALE's own vector env, which does the usual preprocessing in C++."""
+
+    def make() -> Stepper:
+        env = gymnasium.make_vec(f"ale_py:{env_id}", count, num_threads=usable_cores())
+        return gymnasium_stepper(env)
+
+    return {"ALE's vector env": make}
 
 
 class _Puffer:

@@ -36,7 +36,7 @@ from shmvec.bench._contenders import (
     pool_stepper,
     sb3_stepper,
 )
-from shmvec.bench._method import LIMIT, Rounds, race
+from shmvec.bench._method import BARE, LIMIT, Rounds, race
 
 DOCS = Path(__file__).parent.parent / "docs"
 CARTPOLE, CHEETAH = factory_for("CartPole-v1"), factory_for("HalfCheetah-v5")
@@ -146,6 +146,18 @@ def cases() -> list[Case]:
         Case("stepping", "8 Pongs", shm, lambda: stepping(pong, 8, peers.pufferlib(pong, 8))),
         Case(
             "stepping",
+            "8 Pongs, preprocessed",
+            shm,
+            lambda: stepping(
+                functools.partial(envs.atari, "ALE/Pong-v5"),
+                8,
+                peers.ale("ALE/Pong-v5", 8),
+                peers.envpool("Pong-v5", 8),
+            ),
+        ),
+        Case("stepping", "32 of a user's own envs", shm, lambda: stepping(envs.Springs, 32)),
+        Case(
+            "stepping",
             "16 images of 196 kB",
             shm,
             lambda: stepping(envs.Image, 16, puffer_images, workers="cores"),
@@ -157,13 +169,14 @@ def cases() -> list[Case]:
                 shm,
                 functools.partial(rollouts, algorithm, factory, count, one_thread),
             )
-            for one_thread in (False, True)
-            for algorithm, factory, count, name in (
-                (PPO, CARTPOLE, 8, "CartPoles"),
-                (PPO, CARTPOLE, 64, "CartPoles"),
-                (MaskablePPO, envs.MaskedCartPole, 8, "CartPoles"),
-                (MaskablePPO, envs.MaskedCartPole, 64, "CartPoles"),
-                (PPO, CHEETAH, 16, "HalfCheetahs"),
+            for algorithm, factory, count, name, one_thread in (
+                (PPO, envs.Springs, 8, "of a user's own envs", False),
+                (PPO, envs.Springs, 32, "of a user's own envs", False),
+                (PPO, CARTPOLE, 8, "CartPoles", False),
+                (PPO, CARTPOLE, 64, "CartPoles", False),
+                (PPO, CHEETAH, 16, "HalfCheetahs", False),
+                (PPO, CHEETAH, 16, "HalfCheetahs", True),
+                (MaskablePPO, envs.MaskedCartPole, 64, "CartPoles", False),
             )
         ),
         Case("pool", "8 uneven waiting envs, batches of 2", "ShmEnvPool", pool, 0.6),
@@ -210,7 +223,8 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
 def markdown(runs: list[dict[str, Any]]) -> str:
     subject = runs[0]["subject"]
     others = sorted(
-        {name for run in runs for name in run["results"]} - {subject}, key=lambda x: (x != LIMIT, x)
+        {name for run in runs for name in run["results"]} - {subject},
+        key=lambda x: (x not in (LIMIT, BARE), x),
     )
     lines = [f"| Work | {subject}, steps/s | {' | '.join(f'vs {x}' for x in others)} |"]
     lines.append("| --- |" + " ---: |" * (len(others) + 1))
@@ -234,7 +248,7 @@ def write_docs(runs: list[dict[str, Any]]) -> None:
     for table in {run["table"] for run in runs}:
         own = [run for run in runs if run["table"] == table]
         fill_docs(table, markdown(own))
-        if table == "stepping":
+        if table == "rollouts":
             _output.plot(DOCS / "speed.png", own)
 
 

@@ -15,7 +15,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import DONE, ENDED, TRUNCATED, WITH_INFO, Batch, Engine, Phase, calls
+from shmvec._engine import DONE, ENDED, TRUNCATED, WITH_INFO, WITH_NEWS, Batch, Engine, Phase, calls
 from shmvec._sb3_hook import SB3Hook
 from shmvec.errors import ShmVecError, _missing_extra
 
@@ -133,22 +133,21 @@ class ShmVecEnv(_Base):
         dones = np.zeros(len(marks), bool)
         if marks == self._no_marks:
             return batch.obs, batch.rewards, dones, [{"TimeLimit.truncated": False} for _ in marks]
-        with_info = marks.translate(WITH_INFO)
-        if 0 in with_info:
-            infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in marks]
-            for env in batch.pick(WITH_INFO) if 1 in with_info else ():
-                info = infos[env] = batch.info(env)
-                info["TimeLimit.truncated"] = False
-        else:
+        has_all = 0 not in marks.translate(WITH_INFO)
+        if has_all:
             infos = batch.all_infos()
             for info in infos:
                 info["TimeLimit.truncated"] = False
-        for env in batch.pick(ENDED):
-            dones[env] = True
-            info = infos[env]
-            info["TimeLimit.truncated"] = marks[env] & DONE == TRUNCATED
-            info["terminal_observation"] = batch.final_observation(env)
-            self.reset_infos[env] = batch.reset_info(env)
+        else:
+            infos = [{"TimeLimit.truncated": False} for _ in marks]
+        for env in batch.pick(ENDED if has_all else WITH_NEWS):
+            mark = marks[env]
+            info = infos[env] = infos[env] if has_all else batch.info(env)
+            info["TimeLimit.truncated"] = mark & DONE == TRUNCATED
+            if mark & DONE:
+                dones[env] = True
+                info["terminal_observation"] = batch.results.final_observation(env, mark)
+                self.reset_infos[env] = batch.reset_info(env)
         return batch.obs, batch.rewards, dones, infos
 
     def close(self, timeout: float | None = None) -> None:

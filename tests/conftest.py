@@ -4,6 +4,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.drivers import FACES
 from tests.helpers import wait_until, workers_left
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -18,3 +19,16 @@ settings.load_profile("quick")
 def no_worker_outlives_its_test():
     yield
     assert wait_until(lambda: not workers_left(psutil.Process()), 1)
+
+
+@pytest.fixture(params=FACES)
+def face(request):
+    made = []
+
+    def make(fns, **options):
+        made.append(request.param(fns, **options))
+        return made[-1]
+
+    yield make
+    for driver in made:
+        driver.env.close()

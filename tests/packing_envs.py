@@ -259,7 +259,7 @@ UNSAFE = {
     "an import": (rewarded(_imports), "imports numpy"),
     "sleeping": (rewarded(lambda self: time.sleep(0) or 0), "sleep"),
     "a thread": (rewarded(lambda self: threading.Thread().daemon), "Thread"),
-    "a file": (rewarded(lambda self: open(os.devnull).close() or 0), "open"),  # noqa: SIM115
+    "a file": (rewarded(lambda self: open(os.devnull).close() or 0), "open"),
     "a lambda in a wrapper": (transformed(lambda r: r + rand()), "TransformReward"),
     "a callable in a wrapper": (transformed(Noise()), "global generator"),
     "a native callable in a wrapper": (transformed(np.random.normal), "global generator"),

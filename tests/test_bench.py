@@ -15,9 +15,14 @@ def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
     result = bench("--json", tmp_path / "out.json", "--plot", tmp_path / "out.png")
     document = json.loads((tmp_path / "out.json").read_text())
     results = document["runs"][0]["results"]
-    assert document["version"] == 1 and len(results) == 7 and "round 2 of 2" in result.stderr
+    assert document["version"] == 1 and len(results) == 8 and "round 2 of 2" in result.stderr
     assert all(name in result.stdout and len(x["rounds"]) == 2 for name, x in results.items())
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_policy_and_the_envs_keywords_reach_every_contender():
+    result = bench("Pendulum-v1", "--policy", "--env-kwargs", '{"g": 3}', "--workers", 0)
+    assert "under a policy" in result.stdout and result.stdout.count("as fast") == 6, result
 
 
 @pytest.mark.parametrize(
@@ -44,6 +49,8 @@ def test_tune_checks_packing_and_prints_a_call(env, verdict):
         (["CartPoel-v1"], "CartPole"),
         (["nowhere:Env"], "nowhere"),
         (["--num-envs", "0"], "positive int"),
+        (["--env-kwargs", "{g: 1}"], "not JSON"),
+        (["--env-kwargs", '{"gravty": 1}'], "gravty"),
         (["--fast"], "--fast"),
         (["--json", "/no/such/folder/x"], "can't write"),
     ],

@@ -15,7 +15,7 @@ import pytest
 import shmvec
 from shmvec._os import usable_cores
 from tests import envs
-from tests.helpers import run_python, script
+from tests.helpers import run_python, script, workers_left
 
 CARTPOLE = functools.partial(gymnasium.make, "CartPole-v1")
 
@@ -25,6 +25,12 @@ def blocks(fns, **options):
         env.reset()
         env.step(env.action_space.sample())
         return [worker["envs"] for worker in env.stats()["workers"]]
+
+
+@pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
+def test_the_leak_check_sees_workers_however_they_were_started(context):
+    with shmvec.ShmVectorEnv(envs.counters(2), context=context) as env:
+        assert set(workers_left(psutil.Process())) == {process.pid for process in env.processes}
 
 
 def test_workers_split_envs_as_evenly_as_they_can():

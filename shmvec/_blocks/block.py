@@ -57,6 +57,8 @@ class Block(abc.ABC):
     def __init__(self, spec: BlockSpec, indices: range, home: Home) -> None:
         self.indices = indices
         self.report = home.report
+        self.starts_nothing = False
+        """Its envs were seen to start no thread and no process in a step."""
         self._spec = spec
         self._home = home
         self._counters = home.counters
@@ -177,7 +179,8 @@ class Block(abc.ABC):
                 env.recorder.note_call(call)
             function, *arguments = call.call.open("the call's arguments")
             result = function(env.own, *arguments)
-            if call.keep_as is not None:
+            if call.keep_as is not None:  # What was seen of the env may no longer hold.
+                self.starts_nothing = False
                 env.extra = self._spec.hook.extra(env.own)
             self.report.answers[env.index] = self._serializer.dump_result(result, "the result")
 
@@ -282,6 +285,7 @@ class Block(abc.ABC):
                 self._build_one(index, factories.pop(index), build, packing)
                 if budget is not None:
                     budget.note(self.report.descriptions[index].rows)
+        self.starts_nothing = packing is not None and packing.all_start_nothing
         self._in_order = [self._envs[index] for index in sorted(self._envs)]
 
     def _build_one(self, index: int, factory: Any, build: Build, packing: Packing | None) -> None:

@@ -4,7 +4,7 @@ Faces use what is named here.
 """
 
 from shmvec._blocks import Batched, Rows, calls
-from shmvec._engine.batch import ENDED, WITH_INFO, Batch
+from shmvec._engine.batch import ENDED, WITH_INFO, WITH_NEWS, Batch
 from shmvec._engine.engine import Engine
 from shmvec._engine.pooling import MisuseError, Pool
 from shmvec._engine.user import caller
@@ -19,6 +19,7 @@ __all__ = [
     "ENDED",
     "TRUNCATED",
     "WITH_INFO",
+    "WITH_NEWS",
     "Batch",
     "Batched",
     "Engine",

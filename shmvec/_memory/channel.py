@@ -13,8 +13,8 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from shmvec._memory.journal import JOURNAL_BYTES, Journal
 from shmvec._memory.counters import Counters
+from shmvec._memory.journal import JOURNAL_BYTES, Journal
 from shmvec._memory.ring import aligned
 from shmvec._os import STATUS_BYTES, SharedFile
 

@@ -28,6 +28,7 @@ def ignore(*_: object) -> None:
 
 
 def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> None:
+    setproctitle.getproctitle()  # It finds its way by the environment, which is about to change.
     signal.signal(signal.SIGINT, ignore)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.signal(NUDGE, on_nudge)

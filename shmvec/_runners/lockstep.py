@@ -13,7 +13,6 @@ from shmvec._runners.base import LOOK_INTERVAL
 from shmvec._runners.process import ProcessRunner
 from shmvec._runners.spin import Spinner
 
-_NOW_AND_THEN = 63 * NUMBER
 _SOON = 150e-6  # Any policy in torch takes longer, and then its threads get the cores.
 _LATE = 300e-6  # To see a reply this late, the trainer must have yielded to a busy process.
 _SPIN_SECONDS = 4e-3  # Beyond this, a wake-up on the wrong core no longer matters.
@@ -52,8 +51,7 @@ class Lockstep:
             self._spin_until = 0.0
         elif now - self._returned_at < _SOON:
             self._spin_until = now + self._patience
-            # Workers that spin may drift onto one core, so they are sent home now and then.
-            word |= BACK_SOON if word & _NOW_AND_THEN else BACK_SOON | self._home_flag
+            word |= BACK_SOON | self._home_flag
         else:
             self._spin_until = 0.0 if self._is_crowded else now + self._patience
             word |= self._home_flag

@@ -69,7 +69,9 @@ def _loggers() -> list[logging.Logger]:
 class Forwarder(logging.Handler):
     """In a worker. A step that logs nothing pays nothing for it."""
 
-    def __init__(self, journal: Journal, report: Report, running_env: Callable[[], int | None]) -> None:
+    def __init__(
+        self, journal: Journal, report: Report, running_env: Callable[[], int | None]
+    ) -> None:
         super().__init__()
         self._journal = journal
         self._report = report

@@ -38,6 +38,7 @@ from shmvec._runners import context
 from shmvec._runners.notes import Forwarder
 
 _SPIN_SECONDS = 1e-3
+_NOW_AND_THEN = 63 * NUMBER  # A worker that spins stays where it is, so one visit home lasts.
 _NOT_A_PLAIN_STEP = PHASE_BITS | HAS_MESSAGE | SOME_ENVS | WITH_EXTRAS | RING_BELL
 
 
@@ -72,6 +73,7 @@ class _Worker:
         news, yield_core = tuple(vars(self._report).values()), _os.yield_core
         step_all: Any = None
         word, awaited, end = 0, NUMBER, 0.0
+        placed_for, commutes = 0, False
         while True:
             if word & BACK_SOON:
                 while words[REQUEST] < awaited:
@@ -79,7 +81,7 @@ class _Worker:
                     if words[REQUEST] < awaited and monotonic() > end + _SPIN_SECONDS:
                         break
             try:
-                if word & STAY_HOME:
+                if commutes and not (word & BACK_SOON and word & _NOW_AND_THEN):
                     self._at_home(take_request)
                 else:
                     take_request()
@@ -92,6 +94,9 @@ class _Worker:
             word = words[REQUEST]
             reply = word & -NUMBER
             awaited = reply + NUMBER
+            if word & STAY_HOME != placed_for:
+                placed_for = word & STAY_HOME
+                commutes = self._place(stay_home=bool(placed_for))
             if word & _NOT_A_PLAIN_STEP:
                 step_all = self._handle(word).step_all
             else:
@@ -105,16 +110,22 @@ class _Worker:
             if word & RING_BELL:
                 self._ring.bell.ring()
 
-    def _at_home(self, wait: Callable[[], None]) -> None:
+    def _place(self, *, stay_home: bool) -> bool:
         """When every core has something that spins, as torch's threads do, the system is content
-        to wake two workers on one core. So each waits on its own.
+        to wake two workers on one core. So for ordinary steps, each keeps to its own.
 
-        Watching changes nothing: the pin lasts only while no env runs, so whatever an env starts
-        gets the job's whole affinity. The trainer is never pinned.
+        Watching changes nothing: whatever an env starts must get the job's whole affinity. So a
+        worker stays pinned only if its envs were seen to start nothing. Any other is pinned just
+        while it waits, and for that one this returns True. The trainer is never pinned.
         """
-        if self._home is None:
-            wait()
-            return
+        if self._home is None or self._block is None:
+            return False
+        stays = stay_home and self._block.starts_nothing
+        _os.set_affinity((self._home,) if stays else self._cores)
+        return stay_home and not stays
+
+    def _at_home(self, wait: Callable[[], None]) -> None:
+        assert self._home is not None
         _os.set_affinity((self._home,))
         try:
             wait()
@@ -143,7 +154,9 @@ class _Worker:
     def _settle_in(self, request: Request) -> Block:
         assert request.welcome is not None
         trainer, start_method, spec, envs = request.welcome
-        Forwarder(self._channel.journal, self._report, self._running_env).install(trainer.log_levels)
+        Forwarder(self._channel.journal, self._report, self._running_env).install(
+            trainer.log_levels
+        )
         context.adopt(trainer, start_method)
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None

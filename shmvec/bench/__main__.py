@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import json
 import math
 import os
 import sys
@@ -16,6 +17,7 @@ from shmvec import _os
 from shmvec.bench import _output, _startup
 from shmvec.bench._contenders import HAS_SB3, Factory, builders, built, factory_for
 from shmvec.bench._method import progress, race
+from shmvec.bench._policy import HAS_TORCH
 from shmvec.bench._tune import tune
 from shmvec.errors import _missing_extra
 
@@ -38,7 +40,21 @@ def _positive(kind: type) -> Callable[[str], Any]:
 
 
 def _workers(text: str) -> Any:
-    return text if text in ("auto", "cores", "per_env") else _positive(int)(text)
+    if text in ("auto", "cores", "per_env"):
+        return text
+    return 0 if text == "0" else _positive(int)(text)
+
+
+def _keywords(text: str) -> dict[str, Any]:
+    try:
+        keywords = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+    if not isinstance(keywords, dict):
+        raise argparse.ArgumentTypeError(
+            f'expected an object, such as {{"g": 9.8}}, found {text!r}'
+        )
+    return keywords
 
 
 def _new_file(text: str) -> Path:
@@ -58,6 +74,8 @@ def _parser() -> _Parser:
         metavar="N",
         help="default: 64 CartPoles, or 8 of a named env",
     )
+    add("--env-kwargs", type=_keywords, default={}, metavar="JSON", help="keywords for the env")
+    add("--policy", action="store_true", help="run a small torch network between steps")
     add("--workers", type=_workers, default="auto", help="an int, auto, cores or per_env")
     add("--rounds", type=_positive(int), default=11, help="how often each contender is timed")
     add(
@@ -87,12 +105,14 @@ def _check(parser: _Parser, arguments: argparse.Namespace) -> Factory:
         parser.error(str(_missing_extra("--plot", "matplotlib", "plot")))
     if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
         parser.error("--plot takes a file that ends in .png, .svg or .pdf")
+    if arguments.policy and not HAS_TORCH:
+        parser.error(str(_missing_extra("--policy", "torch", "sb3")))
     if arguments.startup and not HAS_SB3:
         parser.error(str(_missing_extra("--startup", "stable-baselines3", "sb3")))
     if arguments.startup and _os.PORTABLE:
         parser.error("--startup reads /proc, so it needs Linux")
     try:
-        factory = factory_for(arguments.env)
+        factory = factory_for(arguments.env, **arguments.env_kwargs)
         with shmvec.ShmVectorEnv([factory]) as env:
             env.reset()
             env.step(env.action_space.sample())
@@ -107,11 +127,16 @@ def _main() -> None:
     arguments = parser.parse_args()
     factory = _check(parser, arguments)
     count = arguments.num_envs or (64 if arguments.env == "CartPole-v1" else 8)
+    policy = arguments.policy or (arguments.tune and HAS_TORCH)
     if arguments.tune:
-        timings, subject, notes = tune(factory, count, arguments.rounds, arguments.slice)
+        timings, subject, notes = tune(
+            factory, count, arguments.rounds, arguments.slice, policy=policy
+        )
     else:
         subject, notes = "ShmVecEnv" if HAS_SB3 else "ShmVectorEnv", []
-        with built(builders(factory, count, workers=arguments.workers)) as contenders:
+        with built(
+            builders(factory, count, policy=policy, workers=arguments.workers)
+        ) as contenders:
             workers = len(contenders[subject].env.stats()["workers"])  # type: ignore[attr-defined]
             timings = race(contenders, arguments.rounds, arguments.slice)
         if workers > _os.usable_cores() and arguments.workers == "auto":
@@ -119,14 +144,20 @@ def _main() -> None:
                 "Each env got its own process. --tune checks whether packing them is "
                 "safe and faster."
             ]
-    title = f"{count} x {arguments.env}"
+    title = f"{count} x {arguments.env}" + (" under a policy" if policy else "")
     print(f"{title} on {_os.usable_cores()} cores, median of {arguments.rounds} rounds\n")
     print(timings.table(subject), *notes, sep="\n\n", flush=True)
-    extra = {"startup": _startup.measure(arguments.env)} if arguments.startup else {}
+    extra = (
+        {"startup": _startup.measure(arguments.env, arguments.env_kwargs)}
+        if arguments.startup
+        else {}
+    )
     if extra:
         print(f"\n{_startup.table(extra['startup'])}")
     runs = [
-        _output.describe(title, subject, timings, env=arguments.env, num_envs=count, notes=notes)
+        _output.describe(
+            title, subject, timings, env=arguments.env, num_envs=count, policy=policy, notes=notes
+        )
     ]
     if arguments.json:
         _output.write_json(arguments.json, runs, **extra)

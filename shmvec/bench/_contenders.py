@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -15,28 +16,30 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import shmvec
+from shmvec.bench._bare import BareLoop
 from shmvec.bench._limit import Limit
-from shmvec.bench._method import LIMIT, Contender, Stepper, progress
+from shmvec.bench._method import BARE, LIMIT, Contender, Stepper, progress
+from shmvec.bench._policy import Policy
 
 Factory = Callable[[], Any]
 HAS_SB3 = importlib.util.find_spec("stable_baselines3") is not None
 _BATCHES = 64
 
 
-def factory_for(name: str) -> Factory:
+def factory_for(name: str, /, **keywords: Any) -> Factory:
     """`name` is a Gymnasium id, `module:id` or `module:callable`."""
     module, _, rest = name.rpartition(":")
     if module:
         importlib.import_module(module)
         if rest not in gymnasium.registry and rest.replace(".", "_").isidentifier():
-            return functools.partial(_call, name)
+            return functools.partial(_call, name, **keywords)
     elif name.startswith("ALE/") and importlib.util.find_spec("ale_py"):
-        return factory_for(f"ale_py:{name}")
-    return functools.partial(gymnasium.make, name)
+        return factory_for(f"ale_py:{name}", **keywords)
+    return functools.partial(gymnasium.make, name, **keywords)
 
 
-def _call(name: str) -> Any:
-    return pkgutil.resolve_name(name)()
+def _call(name: str, /, **keywords: Any) -> Any:
+    return pkgutil.resolve_name(name)(**keywords)
 
 
 def gymnasium_stepper(env: Any) -> Stepper:
@@ -68,8 +71,22 @@ def pool_stepper(pool: shmvec.ShmEnvPool) -> Stepper:
     return Stepper(pool, step, [space.sample() for _ in range(_BATCHES)], pool.batch_size)
 
 
-def builders(factory: Factory, count: int, **options: Any) -> dict[str, Callable[[], Contender]]:
-    """The peers fork, which starts them fastest and doesn't slow their steps."""
+def _bare_stepper(factory: Factory, count: int, *, spin: bool) -> Stepper:
+    loop = BareLoop(factory, count, spin=spin)
+    space = gymnasium.vector.utils.batch_space(loop.action_space, count)
+    return Stepper(loop, loop.step, [space.sample() for _ in range(_BATCHES)], count)
+
+
+def under_policy(make: Callable[[], Any]) -> Callable[[], Contender]:
+    return lambda: dataclasses.replace(make(), policy=Policy())
+
+
+def builders(
+    factory: Factory, count: int, *, policy: bool = False, **options: Any
+) -> dict[str, Callable[[], Contender]]:
+    """The peers fork, which starts them fastest and doesn't slow their steps. The limit has no
+    place for a policy, so it is left out with one.
+    """
     fns = [factory] * count
 
     def async_env() -> Any:
@@ -89,6 +106,9 @@ def builders(factory: Factory, count: int, **options: Any) -> dict[str, Callable
         found["ShmVecEnv"] = lambda: sb3_stepper(shmvec.ShmVecEnv(fns, **options))
     found["SyncVectorEnv"] = lambda: gymnasium_stepper(SyncVectorEnv(fns))
     found["ShmVectorEnv"] = lambda: gymnasium_stepper(shmvec.ShmVectorEnv(fns, **options))
+    found[BARE] = lambda: _bare_stepper(factory, count, spin=not policy)
+    if policy:
+        return {name: under_policy(make) for name, make in found.items()}
     found[LIMIT] = lambda: Limit(factory, count)
     return found
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-LIMIT = "limit"
+LIMIT, BARE = "limit", "bare loop"
 
 
 class Contender(Protocol):
@@ -32,11 +32,15 @@ class Stepper:
     step: Callable[[Any], Any]
     actions: Sequence[Any]
     steps_per_call: int
+    policy: Callable[[Any], None] | None = None
+    """It gets each step's observations."""
 
     def rate(self, seconds: float) -> float:
         step, clock, start = self.step, time.perf_counter, time.perf_counter()
         for calls, action in enumerate(itertools.cycle(self.actions), 1):
-            _kept = step(action)  # As a trainer keeps one result until it has the next.
+            kept = step(action)  # As a trainer keeps one result until it has the next.
+            if self.policy is not None:
+                self.policy(kept[0])
             if (elapsed := clock() - start) >= seconds:
                 return calls * self.steps_per_call / elapsed
         raise ValueError("no actions")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shmvec._os import usable_cores
-from shmvec.bench._method import LIMIT, Rounds
+from shmvec.bench._method import BARE, LIMIT, Rounds
 
 _PACKAGES = (
     "shmvec",
@@ -67,7 +67,11 @@ def plot(path: Path, runs: list[dict[str, Any]]) -> None:
         names = sorted(speeds, key=speeds.__getitem__)
         rates = [speeds[name] for name in names]
         colours = [
-            "#1f6fb5" if x.lower().startswith("shm") else "#e3e3e3" if x == LIMIT else "#9a9a9a"
+            "#1f6fb5"
+            if x.lower().startswith("shm")
+            else "#e3e3e3"
+            if x in (LIMIT, BARE)
+            else "#9a9a9a"
             for x in names
         ]
         axes.bar_label(

@@ -19,11 +19,13 @@ _ENVS = 8
 _IDLE_SECONDS = 2.0
 
 
-def measure(env: str) -> dict[str, dict[str, float]]:
+def measure(env: str, keywords: dict[str, Any]) -> dict[str, dict[str, float]]:
     figures = {}
     for name in ("SubprocVecEnv", "ShmVecEnv"):
         progress(f"start-up of {name}")
-        code = f"import {__name__} as startup; startup._measure_here({name!r}, {env!r})"
+        code = (
+            f"import {__name__} as startup; startup._measure_here({name!r}, {env!r}, {keywords!r})"
+        )
         output = subprocess.run(
             [sys.executable, "-c", code], capture_output=True, check=True
         ).stdout
@@ -46,7 +48,7 @@ def table(figures: dict[str, dict[str, float]]) -> str:
     return "\n".join(lines)
 
 
-def _measure_here(name: str, env_name: str) -> None:
+def _measure_here(name: str, env_name: str, keywords: dict[str, Any]) -> None:
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
@@ -58,7 +60,9 @@ def _measure_here(name: str, env_name: str) -> None:
 
     def start() -> tuple[Any, float]:
         began = time.perf_counter()
-        env = make_vec_env(factory_for(env_name), _ENVS, vec_env_cls=kind, vec_env_kwargs=options)
+        env = make_vec_env(
+            factory_for(env_name, **keywords), _ENVS, vec_env_cls=kind, vec_env_kwargs=options
+        )
         env.reset()
         return env, time.perf_counter() - began
 

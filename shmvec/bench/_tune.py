@@ -17,6 +17,7 @@ from shmvec.bench._contenders import (
     built,
     gymnasium_stepper,
     pool_stepper,
+    under_policy,
 )
 from shmvec.bench._method import LIMIT, Rounds, progress, race
 
@@ -25,7 +26,7 @@ _WORTH_IT = 1.1  # A smaller gain doesn't pay for processes, or for rewriting a 
 
 
 def tune(
-    factory: Factory, count: int, rounds: int, seconds: float
+    factory: Factory, count: int, rounds: int, seconds: float, *, policy: bool
 ) -> tuple[Rounds, str, list[str]]:
     """Return the timings, the name of the best lock-step setting, and the advice."""
     face, serial = ("ShmVecEnv", "DummyVecEnv") if HAS_SB3 else ("ShmVectorEnv", "SyncVectorEnv")
@@ -34,18 +35,24 @@ def tune(
     safe, verdict = _packing_is_safe(factory, count)
     choices: list[Any] = [*(packed if safe else []), "per_env"]
     settings = {f"{face}(env_fns, workers={workers!r})": workers for workers in choices}
-    makers = {call: builders(factory, count, workers=x)[face] for call, x in settings.items()}
+    makers = {
+        call: builders(factory, count, policy=policy, workers=x)[face]
+        for call, x in settings.items()
+    }
     for workers in dict.fromkeys([cores if safe and cores < count else "per_env", "per_env"]):
         for size in sorted({count // 4, count // 2} - {0}):
             make = functools.partial(_pool, factory, count, size, workers)
-            makers[f"ShmEnvPool(env_fns, batch_size={size}, workers={workers!r})"] = make
-    makers.update({name: builders(factory, count)[name] for name in (serial, LIMIT)})
+            makers[f"ShmEnvPool(env_fns, batch_size={size}, workers={workers!r})"] = (
+                under_policy(make) if policy else make
+            )
+    makers[serial] = builders(factory, count, policy=policy)[serial]
+    makers[LIMIT] = builders(factory, count)[LIMIT]
     with built(makers) as contenders:
         timings = race(contenders, rounds, seconds)
     best = max(settings, key=timings.rate)
     advice = [
         verdict,
-        _breakdown(factory, count, settings[best], timings.rate(best), timings.rate(LIMIT)),
+        _breakdown(factory, count, settings[best], timings.rate(best), timings.rate(LIMIT), policy),
     ]
     if safe and serial in timings.rates and timings.ratio(best, serial) < _WORTH_IT:
         advice.append(
@@ -99,7 +106,9 @@ def _packing_is_safe(factory: Factory, count: int) -> tuple[bool, str]:
     )
 
 
-def _breakdown(factory: Factory, count: int, workers: Any, rate: float, limit: float) -> str:
+def _breakdown(
+    factory: Factory, count: int, workers: Any, rate: float, limit: float, policy: bool
+) -> str:
     progress("seeing where the time goes")
     with shmvec.ShmVectorEnv([factory] * count, workers=workers) as env:
         actions, totals = gymnasium_stepper(env).actions, []
@@ -113,7 +122,7 @@ def _breakdown(factory: Factory, count: int, workers: Any, rate: float, limit: f
     parts = {
         "env": in_env,
         "waiting for the slowest": waiting,
-        "transport": wall - in_env - waiting,
+        "policy and transport" if policy else "transport": wall - in_env - waiting,
     }
     shares = ", ".join(f"{name} {part / wall:.0%}" for name, part in parts.items())
     return f"One step of the batch takes {wall * 1e6:,.0f} µs: {shares}."

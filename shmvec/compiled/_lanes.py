@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ class Lanes:
             (action.dtype, len(action.shape)),
             mode,
         )
+        self.turn = threading.RLock()
         self.state = np.zeros((count, env.state_size))
         self._rng, self._ages = np.zeros((count, 1), np.uint64), np.zeros(count, np.int64)
         self._limit = int(env.max_episode_steps or 2**62)

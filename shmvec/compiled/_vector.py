@@ -78,6 +78,10 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        with self._lanes.turn:
+            return self._reset(seed, options)
+
+    def _reset(self, seed: Seed, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
         self._check_open()
         count, given = self.num_envs, spread_seed(seed, self.num_envs)
         chosen, options = split_reset_mask(options, count)
@@ -103,6 +107,10 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         return obs, {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        with self._lanes.turn:
+            return self._step(actions)
+
+    def _step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self._obs is None:
             self._check_open()
             raise ResetNeeded("call reset() before step()")

@@ -35,6 +35,10 @@ class WorkerLanes:
         self.failures: list[tuple[int, str]] = []
         """(lane, why) for the lanes that the last step lost."""
 
+    @property
+    def turn(self) -> Any:
+        return self.engine.turn
+
     def _padded(self, rows: Any) -> Any:
         return np.concatenate([rows, rows[:1].repeat(self._spare, 0)]) if self._spare else rows
 
@@ -42,14 +46,12 @@ class WorkerLanes:
         parts = zip(
             *(np.split(self._padded(x), self._blocks) for x in (lanes, seeds, seeded)), strict=True
         )
-        with self.engine.turn:
-            self.engine.send_reset({i: {"options": {"lanes": x}} for i, x in enumerate(parts)})
-            return self.engine.collect(lambda batch: batch.obs[: self._count])
+        self.engine.send_reset({i: {"options": {"lanes": x}} for i, x in enumerate(parts)})
+        return self.engine.collect(lambda batch: batch.obs[: self._count])
 
     def step(self, actions: Any) -> Step:
-        with self.engine.turn:
-            self.engine.send_step(self._padded(actions))
-            return self.engine.collect(self._step_result)
+        self.engine.send_step(self._padded(actions))
+        return self.engine.collect(self._step_result)
 
     def _step_result(self, batch: Batch) -> Step:
         count = self._count

@@ -9,9 +9,10 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
 import shmvec
+from shmvec._replay.file import Replay
 from tests import envs
 from tests.envs import counters
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, run_python, script
 
 
 def replay(*arguments, **keywords):
@@ -120,11 +121,61 @@ def test_a_stored_version_1_file_still_replays():
     assert "same way" not in result.stdout
 
 
-@pytest.mark.parametrize(
-    "name", ["sb3", "vector", "make_vec", "pool", "multiagent", "compiled", "cluster"]
+STORED = sorted(
+    set(ROOT.glob("tests/data/replay-v*/*")) - {ROOT / "tests/data/replay-v1/cartpole.replay"}
 )
-def test_a_version_1_file_from_every_face_still_replays(name):
-    result = replay(ROOT / f"tests/data/replay-v1/{name}.replay")
+
+
+@pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_a_stored_file_of_every_version_and_face_still_replays(file):
+    result, name = replay(file), file.stem
     assert ("IndexError" if name == "compiled" else "no such sensor") in result.stderr
     assert "raised at step 3" in result.stdout
     assert "same way" not in result.stdout and "call raised" not in result.stdout
+
+
+class Fragile(envs.Counter):
+    def step(self, action):
+        assert self._obs[1] < 3 or self.gain != 3
+        return super().step(action)
+
+
+def test_a_set_attr_is_replayed_where_it_happened(face, tmp_path):
+    driver = face([Fragile], failure_dir=tmp_path)
+    driver.set_attr("gain", 2), driver.reset(), driver.step()
+    driver.set_attr("gain", 3)
+    with pytest.raises(AssertionError):
+        while True:
+            driver.step()
+    output = replay(*tmp_path.glob("*.replay")).stdout
+    assert "raised at step 4" in output and "same way" not in output
+
+
+def test_any_damage_is_an_error_of_one_line_or_changes_nothing(tmp_path):
+    whole = (ROOT / "tests/data/replay-v2/vector.replay").read_bytes()
+    path, refused = tmp_path / "damaged", 0
+    path.write_bytes(whole)
+    expected = Replay.load(path)
+    for at in [*range(80), *range(80, len(whole) - 300, 97), *range(len(whole) - 300, len(whole))]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :])
+        try:
+            assert Replay.load(path) == expected
+        except shmvec.ShmVecError as error:
+            refused += "\n" not in str(error)
+    assert refused > 100
+
+
+def test_a_file_that_cannot_be_written_whole_leaves_no_part(tmp_path):
+    code = """
+        import os, resource, shmvec
+        from shmvec._replay.file import Replay
+from tests import envs
+        env = shmvec.ShmVectorEnv(envs.counters(fault=envs.raise_key_error), failure_dir="out")
+        env.reset()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+        try:
+            env.step([0] * 4)
+        except KeyError:
+            print(*(name.rpartition(".")[2] for name in os.listdir("out")))
+    """
+    assert run_python(script(tmp_path, code), cwd=tmp_path).stdout == "txt\n"

@@ -21,19 +21,27 @@ class Packing:
 
     def __init__(self) -> None:
         self._held: dict[int, Any] = {}  # What earlier envs hold, by id.
+        self.all_start_nothing = True
+        """No thread and no process, which a declaration doesn't say."""
 
     def try_out(self, factory: Any, make: Callable[[], Any]) -> tuple[Any, str | None]:
         """Return the env, and the reason why it can't share: "" if it says so itself."""
         with watch_factory(factory) as changes:
             env = make()
+        reason = self._judge(env, changes)
+        draws = any(_may_draw(layer) or _declares_itself(layer) for layer in layers(env))
+        self.all_start_nothing &= reason is None and not draws
+        return env, reason
+
+    def _judge(self, env: Any, changes: list[str]) -> str | None:
         declared = env.metadata.get(_DECLARATION)
         if declared is not None and not declared:
-            return env, ""
+            return ""
         if changes and not declared:
-            return env, f"its factory {changes[0]}"
+            return f"its factory {changes[0]}"
         if env.render_mode == "human" and not declared:
-            return env, "it has a window"
-        return env, self._inspect(env)
+            return "it has a window"
+        return self._inspect(env)
 
     def _inspect(self, env: Any) -> str | None:
         inspection = Inspection(self._held)
@@ -56,6 +64,12 @@ class Packing:
             f'declare metadata = {{"{_DECLARATION}": True}}; workers="per_env" keeps them apart '
             "without this notice."
         )
+
+
+def _may_draw(layer: Any) -> bool:
+    """Renderers start threads, and video encoders are processes."""
+    bases = (base.__module__ + base.__name__ for base in type(layer).__mro__)
+    return any("render" in name.lower() for name in bases)
 
 
 def _declares_itself(layer: Any) -> bool:

@@ -1,10 +1,9 @@
-"""One way to drive every face, with same-step autoreset, so that each failure test runs on all."""
+"""One way to drive every face, with same-step autoreset, so that a test runs on all."""
 
 import collections
 import functools
 
 import numpy as np
-import pytest
 
 import shmvec
 from tests.envs import Solo
@@ -51,13 +50,6 @@ class Pool(Gymnasium):
     def make(self, fns, **options):
         return shmvec.ShmEnvPool(fns, **options)
 
-    def reset(self, seed=0):
-        obs, info = self.env.reset(seed=seed)
-        return obs[np.argsort(info["env_id"])]
-
-    def unpack(self, *result):
-        return Step(*(x[np.argsort(result[4]["env_id"])] for x in super().unpack(*result)))
-
 
 class SB3(Gymnasium):
     def make(self, fns, autoreset_mode, **options):
@@ -76,14 +68,4 @@ class SB3(Gymnasium):
         return self.env.env_method(name, *arguments)
 
 
-@pytest.fixture(params=[SB3, Gymnasium, Pool, MultiAgent])
-def face(request):
-    made = []
-
-    def make(fns, **options):
-        made.append(request.param(fns, **options))
-        return made[-1]
-
-    yield make
-    for driver in made:
-        driver.env.close()
+FACES = [SB3, Gymnasium, Pool, MultiAgent]
