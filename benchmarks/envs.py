@@ -45,7 +45,7 @@ class Waiting(gymnasium.Env):
 
 
 class Springs(gymnasium.Env):
-    """A user's own env: a chain of masses in plain numpy, with text in its info and no declaration."""
+    """A user's own env: masses on springs in numpy, with text in its info and no declaration."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (16,), np.float32)
     action_space = spaces.Box(-1, 1, (2,), np.float32)

@@ -65,7 +65,7 @@ class ShmEnvPool(Attributes, Closing):
         self.single_action_space: gymnasium.Space[Any] = first.action_space
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
-        self._pool = Pool(self._engine)
+        self._pool: Pool = Pool(self._engine)
 
     def async_reset(
         self,

@@ -4,8 +4,10 @@ import copy
 import ctypes
 import functools
 import os
+import random
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -264,3 +266,47 @@ def lanes_step(state, action, obs, rng):
     obs[0] = state[0] = state[0] + 1
     state[int(state[0]) // 3] += 0
     return 1.0, False
+
+
+RAISE, CRASH = 1, 2
+
+
+class Echo(gymnasium.Env):
+    """Observes its latest action and the one before, so no step can be lost or repeated unseen."""
+
+    observation_space = gymnasium.spaces.Box(0, 10**9, (2,), np.int64)
+    action_space = gymnasium.spaces.Discrete(10**9)
+
+    def reset(self, *, seed=None, options=None):
+        self.last = 0
+        return np.zeros(2, np.int64), {}
+
+    def step(self, action):
+        if action == RAISE:
+            raise KeyError
+        if action == CRASH:
+            os._exit(1)
+        before, self.last = self.last, int(action)
+        return np.array([action, before]), 0.0, False, False, {"text": str(action)}
+
+
+class Global(Counter):
+    def __init__(self, own_seed=None):
+        super().__init__()
+        if own_seed is not None:
+            np.random.seed(own_seed), random.seed(own_seed)
+
+    def step(self, action):
+        return np.array([np.random.random(), random.random(), 0]), 0.0, False, False, {}
+
+
+class Untidy(Counter):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.cycle = folder, self
+        self.log = open(folder / "log", "w")  # noqa: SIM115
+        self.scratch = tempfile.TemporaryDirectory(dir=folder)
+        self.log.write("buffered")
+
+    def close(self):
+        threading.Timer(0.2, (self.folder / "thread").touch).start()

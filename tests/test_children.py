@@ -17,6 +17,7 @@ import torch
 
 import shmvec
 from tests import envs
+from tests.envs import Global
 from tests.helpers import assert_same, run_python, script
 
 
@@ -178,16 +179,6 @@ def test_a_breakpoint_is_skipped_and_points_to_workers_0(face):
     driver.reset()
     with pytest.warns(UserWarning, match="workers=0"):
         assert driver.step().obs[:, 1].tolist() == [1] * 4
-
-
-class Global(envs.Counter):
-    def __init__(self, own_seed=None):
-        super().__init__()
-        if own_seed is not None:
-            np.random.seed(own_seed), random.seed(own_seed)
-
-    def step(self, action):
-        return np.array([np.random.random(), random.random(), 0]), 0.0, False, False, {}
 
 
 def test_a_seeded_reset_repeats_the_global_generators_with_a_stream_for_each_env(face):

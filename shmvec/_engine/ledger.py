@@ -103,7 +103,7 @@ class Ledger:
         rows = spec.rows_of([env])
         if self._marks[rows[0]] & UNTOUCHED:
             return None
-        ending = []
+        ending: list[Any] = []
         for row in rows:
             arrays = [array[row].copy() for array in self._arrays]
             obs = spec.observation.merge(arrays, self._objects.get(row, []))

@@ -1,7 +1,7 @@
 """What a block's envs are doing and have done. The block writes it, and the trainer reads it.
 
-A step of the whole block costs one stamp for each env and nothing more. It fills a row of a history,
-whose differences are the steps' times; they are added up when it is full, or by whoever reads.
+A step of the whole block costs one stamp for each env and nothing more. It fills a row of a
+history, whose differences are the steps' times; they are added up when it is full, or by a reader.
 """
 
 from __future__ import annotations

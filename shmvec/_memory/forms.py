@@ -93,10 +93,11 @@ class Schema:
         lines = [f"_, {fields} = unpack_from(memory, offset)", f"return {self._display}"]
         return self._compile("offset", lines, unpack_from=self._struct.unpack_from, memory=memory)
 
-    def _compile(self, parameters: str, lines: list[str], **names: Any) -> Any:
+    def _compile(self, parameters: str, lines: list[str], **names: Any) -> Callable[..., Any]:
         scope = {**self._names, **names}
         exec("\n    ".join([f"def function({parameters}):", *lines]), scope)
-        return scope.pop("function")
+        function: Callable[..., Any] = scope.pop("function")
+        return function
 
     def _walk(self, form: Form, value: str) -> str:
         if form is None:

@@ -21,7 +21,7 @@ _PICKLE_HEADER = struct.Struct("=qq")  # The id and the length.
 _FREE_FORMS = 8  # So many get a schema at first sight. Later ones must recur.
 _SIGHTINGS = 8
 _MAX_FORMS = 256
-_MAX_REST = 256
+_REST = 64
 
 Spills = dict[int, bytes]
 """Pickles that fit no record, by their record's offset."""
@@ -62,9 +62,9 @@ class RecordWriter:
             self.write_other(k, value)
 
     def write_other(self, k: int, value: Any) -> None:
-        # A row that keeps missing is tried ever more seldom, so it costs just its pickle.
+        # A row that keeps missing is seldom tried, so it costs just its pickle.
         misses = self._misses[k] = self._misses[k] + 1
-        if misses <= _SIGHTINGS or misses % min(misses // _SIGHTINGS + 1, _MAX_REST) == 0:
+        if misses <= _SIGHTINGS or misses % _REST == 0:
             pack = self._packer_for(value)
             if pack(value, k):
                 self.packers[k] = pack

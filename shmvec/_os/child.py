@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.reduction
 import os
@@ -23,6 +24,7 @@ Main = Callable[..., None]
 
 def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -> None:
     """The target of a `multiprocessing.Process`."""
+    gc.freeze()  # What a fork has inherited is the trainer's to finalize.
     os.setpgid(0, 0)  # Out of reach of Ctrl-C, and one handle on all that the envs start.
     signal.set_wakeup_fd(-1)
     multiprocessing.current_process().daemon = False  # Envs may start children.

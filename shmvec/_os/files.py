@@ -15,6 +15,8 @@ import os
 import resource
 import tempfile
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +78,7 @@ class SharedFile:
         address = libc.mmap(None, size, _READ_WRITE, mmap.MAP_SHARED, self.fd, offset)
         if address == _FAILED:
             raise last_error()
-        memory = (ctypes.c_char * size).from_address(address)
+        memory: Any = (ctypes.c_char * size).from_address(address)
         weakref.finalize(memory, libc.munmap, address, size).atexit = False  # type: ignore[misc,unused-ignore]
         return np.frombuffer(memory, np.uint8)
 
@@ -100,10 +102,10 @@ class SharedFile:
         self.resize(0)
         os.lseek(self.fd, 0, os.SEEK_SET)
 
-    def close(self, close: object = os.close) -> None:
+    def close(self, close: Callable[[int], None] = os.close) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            close(fd)  # type: ignore[operator]
+            close(fd)
 
     __del__ = close
 

@@ -45,8 +45,16 @@ class Tape:
         self._header[1], self._end = 1, TAPE_BYTES
 
 
-def read_tape(file: SharedFile, k: int) -> tuple[bytes, bool]:
+def make_tapes(count: int) -> SharedFile:
+    file = SharedFile()
+    file.resize(TAPE_BYTES * count)
+    return file
+
+
+def read_tape(file: SharedFile | None, k: int) -> tuple[bytes, bool] | None:
     """An env's entries, and whether they are complete."""
+    if file is None:
+        return None
     used, dropped = np.frombuffer(file.read(_HEADER, k * TAPE_BYTES), np.int64).tolist()
     return file.read(used, k * TAPE_BYTES + _HEADER), not dropped
 

@@ -25,11 +25,16 @@ def close_workers(
     """Every env is closed or named. An interrupt ends the wait, and the workers with it."""
     limit = math.inf if timeout is None else timeout
     closings = [_Closing(x, limit, warn) for x in handles if x.process.pid and x.process.is_alive()]
+
+    def advance() -> bool:
+        tick()
+        return all([closing.advance() for closing in closings])
+
     try:
         if limit:
             for closing in closings:
                 closing.begin()
-            _os.poll(lambda: tick() or all([closing.advance() for closing in closings]), math.inf)
+            _os.poll(advance, math.inf)
         else:
             for handle in handles:
                 handle.process.terminate()

@@ -13,7 +13,7 @@ from shmvec._memory.channel import (
 )
 from shmvec._memory.counters import Activity
 from shmvec._memory.messages import Request
-from shmvec._replay.tape import TAPE_BYTES
+from shmvec._replay.tape import make_tapes
 from shmvec._runners.base import Job
 
 
@@ -26,9 +26,7 @@ class Handle:
         self.words = self.channel.words
         self.counters = self.channel.counters
         self.stacks = _os.SharedFile()
-        self.tape = _os.SharedFile() if taped else None
-        if self.tape is not None:
-            self.tape.resize(TAPE_BYTES * len(envs))
+        self.tape = make_tapes(len(envs)) if taped else None
         self.semaphores = _os.Semaphores()
         self.process = _os.Process(self.channel.file)
         self.oom_kills = _os.out_of_memory_kills()

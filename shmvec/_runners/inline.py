@@ -14,7 +14,7 @@ from shmvec._memory.channel import WITH_EXTRAS
 from shmvec._memory.counters import Counters
 from shmvec._memory.messages import Phase
 from shmvec._memory.ring import Ring, RingSpec
-from shmvec._replay.tape import TAPE_BYTES, read_tape
+from shmvec._replay.tape import make_tapes, read_tape
 from shmvec._runners.base import (
     SUCCESS,
     Busy,
@@ -36,9 +36,7 @@ class InlineRunner(Runner):
         super().__init__(envs)
         self._site = site
         self.counters = Counters(np.zeros(Counters.size(len(envs)), np.uint8), len(envs))
-        self._tape = _os.SharedFile() if site.terms.block.taped else None
-        if self._tape is not None:
-            self._tape.resize(TAPE_BYTES * len(envs))
+        self._tape = make_tapes(len(envs)) if site.terms.block.taped else None
         self.block: Block | None = None
         self._outcome: tuple[int, Outcome] = 0, SUCCESS
 
@@ -80,7 +78,7 @@ class InlineRunner(Runner):
             failure = failure_of(
                 Cause.RAISED, self.counters, self.envs, fault.env, fault.phase, **facts
             )
-            failure.tape = self._tape and read_tape(self._tape, fault.env)
+            failure.tape = read_tape(self._tape, fault.env)
             failures.append(failure)
         return Outcome(report.take(), failures)
 

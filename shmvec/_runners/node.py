@@ -130,7 +130,7 @@ class Node:
         runner.post(job)
 
     def _results(self, key: int, outcome: Outcome) -> Results | None:
-        job, ring = self._jobs[key], self._site and self._site.ring
+        job, ring = self._jobs[key], self._site.ring if self._site else None
         if ring is None or job.phase not in (Phase.STEP, Phase.RESET):
             return None
         if outcome.report is not None:

@@ -58,7 +58,7 @@ def own_warning(text: str) -> Logged:
 
 
 def log_levels() -> dict[str, int]:
-    return {logger.name: logger.level for logger in _loggers() if logger.level}  # fmt: skip
+    return {logger.name: logger.level for logger in _loggers() if logger.level}
 
 
 def _loggers() -> list[logging.Logger]:
@@ -90,7 +90,7 @@ class Forwarder(logging.Handler):
         logging.basicConfig = functools.partial(self._give_way, logging.basicConfig)
         warnings.resetwarnings()  # Each is sent once, and the trainer's filters decide.
         warnings.simplefilter("default")
-        warnings.showwarning = self._show_warning
+        warnings.showwarning = self._show_warning  # type: ignore[assignment]
         if "PYTHONBREAKPOINT" not in os.environ:
             sys.breakpointhook = _skip_breakpoint
 
@@ -112,7 +112,7 @@ class Forwarder(logging.Handler):
         except Exception:
             self.handleError(record)
 
-    def _show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:  # type: ignore[misc,unused-ignore]
+    def _show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:
         modules = list(sys.modules.items())
         names = (name for name, x in modules if getattr(x, "__dict__", {}).get("__file__") == file)
         lineage = [(base.__module__, base.__qualname__) for base in category.__mro__]

@@ -141,7 +141,7 @@ class ProcessRunner(Runner):
         k = fault.env - self.envs.start
         facts: dict[str, Any] = {"in_call": True, "pid": handle.process.pid, "error": fault.error}
         failure = failure_of(cause, handle.counters, self.envs, k, fault.phase, **facts)
-        failure.tape = handle.tape and read_tape(handle.tape, k)
+        failure.tape = read_tape(handle.tape, k)
         return failure
 
     def look(self, job: Job) -> None:
@@ -158,7 +158,7 @@ class ProcessRunner(Runner):
         handle.kill()
         # Read now, as a worker that was stopped has moved on. It vouches for the step's marks.
         failure.in_call = handle.activity() is not None
-        failure.tape = handle.tape and read_tape(handle.tape, failure.env - self.envs.start)
+        failure.tape = read_tape(handle.tape, failure.env - self.envs.start)
         self._outcome = job.number, Outcome(failures=[failure], lost=True)
         self._site.read_journal(handle)
 

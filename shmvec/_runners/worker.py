@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
+import io
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -185,7 +186,13 @@ class _Worker:
         if self._block is not None:
             self._block.close()
         self._channel.counters.idle_since[0] = monotonic()
-        gc.collect()  # Files are flushed, and temporary folders removed, as their owners go.
+        # In a cycle, the collector may close a file before it flushes the buffer above it.
+        for thing in gc.get_objects():
+            if issubclass(type(thing), io.IOBase):
+                with contextlib.suppress(Exception):
+                    thing.flush()
+        thing = None
+        gc.collect()  # Temporary folders and the like go with their owners.
 
 
 _NO_REQUEST = Request()

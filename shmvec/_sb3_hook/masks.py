@@ -96,7 +96,7 @@ class _Purity:
         target = None if is_local else function.__globals__.get(root)
         if isinstance(target, types.ModuleType):
             name = ".".join([target.__name__, *names])
-            callee: Any = functools.reduce(lambda x, part: getattr(x, part, None), names, target)
+            callee = getattr(target, names[-1], None)
             writes = names[-1] in _WRITING_NUMPY or len(call.args) > getattr(callee, "nin", 99)
             is_maths = trust.is_within(name, ("math", "numpy")) and "random" not in names
             return is_maths and trust.is_stateless(name) and not writes

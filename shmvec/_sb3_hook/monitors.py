@@ -30,7 +30,7 @@ class Monitors(Hook):
 
 def _monitors(env: Any) -> dict[str, Any]:
     """SB3's Monitors that write a file, by its path."""
-    writers = ((layer, getattr(layer, "results_writer", None)) for layer in layers(env))
+    writers: Any = ((layer, getattr(layer, "results_writer", None)) for layer in layers(env))
     return {w.file_handler.name: layer for layer, w in writers if hasattr(w, "file_handler")}
 
 

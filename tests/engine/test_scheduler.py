@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 
-import gymnasium
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -15,30 +14,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import shmvec
 from tests import envs
+from tests.envs import CRASH, RAISE, Echo
 from tests.helpers import is_gone, wait_until
 from tests.interrupts import FOLDER, interrupt_at
 
-RAISE, CRASH, COUNT = 1, 2, 4
+COUNT = 4
 SCHEDULING = (f"{FOLDER}/_engine/scheduler", f"{FOLDER}/_runners", f"{FOLDER}/_engine/ledger")
-
-
-class Echo(gymnasium.Env):
-    """Observes its latest action and the one before, so no step can be lost or repeated unseen."""
-
-    observation_space = gymnasium.spaces.Box(0, 10**9, (2,), np.int64)
-    action_space = gymnasium.spaces.Discrete(10**9)
-
-    def reset(self, *, seed=None, options=None):
-        self.last = 0
-        return np.zeros(2, np.int64), {}
-
-    def step(self, action):
-        if action == RAISE:
-            raise KeyError
-        if action == CRASH:
-            os._exit(1)
-        before, self.last = self.last, int(action)
-        return np.array([action, before]), 0.0, False, False, {"text": str(action)}
 
 
 def test_jobs_that_wait_for_one_worker_go_in_one_request(tmp_path):

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import shmvec
 from shmvec._sb3_hook.masks import masks_are_pure
 from tests import envs
-from tests.engine.test_scheduler import Echo
+from tests.envs import Echo
 from tests.helpers import assert_same, run_python, script
 
 MODES = ["NextStep", "SameStep", "Disabled"]

@@ -11,7 +11,8 @@ import pytest
 
 import shmvec
 from tests import envs
-from tests.engine.test_scheduler import COUNT, Echo
+from tests.engine.test_scheduler import COUNT
+from tests.envs import Echo
 from tests.helpers import run_python, script, wait_until
 
 

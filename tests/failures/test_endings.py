@@ -5,7 +5,6 @@ import functools
 import os
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 
@@ -19,21 +18,9 @@ from tests import envs, packing_envs
 from tests.helpers import handling, run_python, script, wait_until
 
 
-class Untidy(envs.Counter):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder, self.cycle = folder, self
-        self.log = open(folder / "log", "w")  # noqa: SIM115
-        self.scratch = tempfile.TemporaryDirectory(dir=folder)
-        self.log.write("buffered")
-
-    def close(self):
-        threading.Timer(0.2, (self.folder / "thread").touch).start()
-
-
 @pytest.mark.parametrize("start_method", [None, "fork", "spawn"])
 def test_files_are_flushed_folders_removed_and_threads_joined(tmp_path, start_method):
-    shmvec.ShmVectorEnv([functools.partial(Untidy, tmp_path)], context=start_method).close()
+    shmvec.ShmVectorEnv([functools.partial(envs.Untidy, tmp_path)], context=start_method).close()
     assert sorted(os.listdir(tmp_path)) == ["log", "thread"]
     assert (tmp_path / "log").read_text() == "buffered"
 

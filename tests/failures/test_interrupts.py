@@ -9,7 +9,8 @@ import pytest
 
 import shmvec
 from tests import envs
-from tests.engine.test_scheduler import COUNT, Echo
+from tests.engine.test_scheduler import COUNT
+from tests.envs import Echo
 from tests.helpers import no_semaphore_stays, wait_until, workers_left
 from tests.interrupts import interrupt_at
 

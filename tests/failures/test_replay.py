@@ -178,4 +178,5 @@ from tests import envs
         except KeyError:
             print(*(name.rpartition(".")[2] for name in os.listdir("out")))
     """
-    assert run_python(script(tmp_path, code), cwd=tmp_path).stdout == "txt\n"
+    result = run_python(script(tmp_path, code), cwd=tmp_path)
+    assert result.stdout == "txt\n", result.stderr

@@ -101,7 +101,7 @@ def test_an_info_whose_keys_keep_growing_gets_few_schemas_and_keeps_no_memory():
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert len(records.reader.schemas) <= 8 and kept < 1e6
-    for _ in range(300):
+    for _ in range(1200):
         records.carry({"steady": 1})
     assert not records.was_pickled
 

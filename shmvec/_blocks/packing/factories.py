@@ -118,4 +118,4 @@ def _checksum(value: Any) -> Any:
         data = pickle.dumps(value, 5, buffer_callback=buffers.append)
     except Exception:
         return id(value)
-    return [zlib.crc32(part) for part in (data, *(buffer.raw() for buffer in buffers))]
+    return [zlib.crc32(data), *(zlib.crc32(buffer.raw()) for buffer in buffers)]
