@@ -1,5 +1,7 @@
 """Kill, stop and hang workers at random moments, and check every row that comes back.
 
+Meanwhile the trainer is interrupted, forks, and is called from a second thread.
+
 python -m benchmarks.soak [--faults 1000] [--seed 0] [--pool]
 """
 
@@ -16,11 +18,14 @@ import random
 import signal
 import threading
 import time
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 import psutil
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
 import shmvec
 
@@ -98,6 +103,53 @@ def sabotage(env: Any, chance: random.Random, stop: threading.Event) -> None:
             os.kill(chance.choice(env.stats()["workers"])["pid"], chance.choice(faults))
 
 
+def call_and_interrupt(env: Any, checker: Checker, stop: threading.Event) -> None:
+    main = threading.main_thread().ident
+    while not stop.wait(random.uniform(0, 0.004)):
+        signal.pthread_kill(main, signal.SIGUSR2)
+        if random.random() < 0.1:
+            with contextlib.suppress(AlreadyPendingCallError, shmvec.WorkerDiedError, TimeoutError):
+                right = env.get_attr("index") == tuple(range(ENVS))
+                checker.counts["calls" if right else "wrong calls"] += 1
+
+
+class InterruptError(BaseException):
+    pass
+
+
+def interrupt(_number: int, frame: Any) -> None:
+    """Only within the calls that `insist` makes, and not where Python would just print it."""
+    stack = [frame.f_code for frame, _ in traceback.walk_stack(frame)]
+    in_shmvec = any(code.co_filename.startswith(os.path.dirname(shmvec.__file__)) for code in stack)
+    in_finalizer = any(code.co_name == "__del__" or "weakref" in code.co_filename for code in stack)
+    if insist.__code__ in stack and in_shmvec and not in_finalizer:
+        raise InterruptError
+
+
+def insist(checker: Checker, call: Callable[[], Any]) -> Any:
+    while True:
+        try:
+            return call()
+        except InterruptError:
+            checker.counts["interrupts"] += 1
+
+
+def fork(env: Any, obs: np.ndarray, checker: Checker) -> None:
+    """The child must be refused, and its edits must stay its own."""
+    before = obs.copy()
+    if not (child := os.fork()):
+        try:
+            obs[:] = -1
+            env.step(np.zeros(ENVS, int))
+        except shmvec.ShmVecError:
+            env.close()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0 and (obs == before).all(), "a fork got through"
+    checker.counts["forks"] += 1
+
+
 def run(faults: int, seed: int, pool: bool) -> collections.Counter[str]:
     fns = [functools.partial(Checkable, i) for i in range(ENVS)]
     options: Any = {"workers": 3, "autoreset_mode": "SameStep", "on_failure": "restart"}
@@ -112,34 +164,60 @@ def run(faults: int, seed: int, pool: bool) -> collections.Counter[str]:
         else:
             for i, obs in enumerate(env.reset(seed=seed)[0]):
                 checker.begin(i, obs)
-        saboteur = threading.Thread(target=sabotage, args=(env, random.Random(seed), stop))
-        saboteur.start()
+        threads = [
+            threading.Thread(target=sabotage, args=(env, random.Random(seed), stop)),
+            threading.Thread(target=call_and_interrupt, args=(env, checker, stop)),
+        ]
+        handler = signal.signal(signal.SIGUSR2, interrupt)
         try:
+            for thread in threads:
+                thread.start()
             while checker.counts["faults"] < faults:
                 for _ in range(20):
-                    _turn(env, checker, chance, sent)
+                    obs = (_pool_turn if pool else _turn)(env, checker, chance, sent)
+                if chance.random() < 0.3 or not checker.counts["forks"]:
+                    fork(env, obs, checker)
                 checker.counts["faults"] = sum(x["restarts"] for x in env.stats()["workers"])
         finally:
             stop.set()
-            saboteur.join()
+            for thread in threads:
+                thread.join()
+            signal.signal(signal.SIGUSR2, handler)
+    assert not checker.counts["wrong calls"]
     return checker.counts
 
 
-def _turn(env: Any, checker: Checker, chance: np.random.Generator, sent: dict[int, int]) -> None:
-    if isinstance(env, shmvec.ShmVectorEnv):
-        actions = chance.integers(2**30, size=ENVS)
-        result = env.step(actions)
-        for i, action in enumerate(actions.tolist()):
-            checker.check(i, action, i, result)
-        return
-    result, actions = env.recv(), chance.integers(2**30, size=2)
-    env.send(actions, ids := result[4]["env_id"].tolist())
+def _turn(env: Any, checker: Checker, chance: np.random.Generator, _sent: Any) -> np.ndarray:
+    actions = chance.integers(2**30, size=ENVS)
+
+    def step() -> Any:
+        with contextlib.suppress(NoAsyncCallError):  # Unless an interrupted try had sent it.
+            return env.step_wait()
+        env.step_async(actions)
+        return env.step_wait()
+
+    result = insist(checker, step)
+    for i, action in enumerate(actions.tolist()):
+        checker.check(i, action, i, result)
+    return result[0]
+
+
+def _pool_turn(
+    env: Any, checker: Checker, chance: np.random.Generator, sent: dict[int, int]
+) -> np.ndarray:
+    result, actions = insist(checker, env.recv), chance.integers(2**30, size=2)
+    ids = result[4]["env_id"].tolist()
+    try:
+        insist(checker, lambda: env.send(actions, ids))
+    except shmvec.ShmVecError as error:
+        assert "twice" in str(error), error  # An interrupted try had sent it.
     for i, index in enumerate(ids):
         if index in sent:
             checker.check(index, sent[index], i, result)
         else:
             checker.begin(index, result[0][i])
         sent[index] = int(actions[i])
+    return result[0]
 
 
 def held() -> tuple[int, ...]:

@@ -168,8 +168,7 @@ def test_any_damage_is_an_error_of_one_line_or_changes_nothing(tmp_path):
 def test_a_file_that_cannot_be_written_whole_leaves_no_part(tmp_path):
     code = """
         import os, resource, shmvec
-        from shmvec._replay.file import Replay
-from tests import envs
+        from tests import envs
         env = shmvec.ShmVectorEnv(envs.counters(fault=envs.raise_key_error), failure_dir="out")
         env.reset()
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))

@@ -184,6 +184,7 @@ def test_learn_goes_on_and_monitor_keeps_its_rows(tmp_path):
 def test_a_short_soak(pool):
     counts = soak.run(faults=25, seed=1, pool=pool)
     assert counts["faults"] >= 25
+    assert min(counts["interrupts"], counts["forks"]) > 0
     assert counts["lost episodes"] > 0  # A worker may be lost twice in one step.
 
 
