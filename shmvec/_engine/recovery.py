@@ -54,7 +54,8 @@ class Recovery:
             return Decision(logs=[(logging.INFO, text) for text in texts])
         if first.cause is Cause.INTERRUPTED and not job.pooled and not outcome.lost:
             return Decision(abandoned=True)
-        if job.mends and outcome.lost and not first.in_call and not job.builds:
+        was_gone = outcome.lost and not first.in_call and first.seconds is None
+        if job.mends and was_gone and not job.builds:
             return self._afresh(job, block)
         if job.phase is Phase.CALL and not outcome.spoils_the_block:
             return Decision(answers=errors)

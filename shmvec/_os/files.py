@@ -14,14 +14,12 @@ import mmap
 import os
 import resource
 import tempfile
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmvec._os.libc import PORTABLE, last_error, libc
+from shmvec._os.libc import PORTABLE, Owned, last_error, libc
 
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -51,10 +49,12 @@ def move_high(fd: int) -> int:
 class SharedFile:
     """It goes when the last descriptor and mapping of it do. Dropping it closes it."""
 
-    fd = -1
-
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = _anonymous_file() if fd is None else fd
+        self._descriptor = _anonymous_file() if fd is None else Owned(libc.close, int, fd)
+
+    @property
+    def fd(self) -> int:
+        return int(self._descriptor.value)
 
     def resize(self, size: int) -> None:
         os.ftruncate(self.fd, size)
@@ -75,11 +75,12 @@ class SharedFile:
 
     def map(self, size: int, offset: int = 0) -> NDArray[np.uint8]:
         """Never unmapped by hand: the mapping goes with its last view, which the user may hold."""
-        address = libc.mmap(None, size, _READ_WRITE, mmap.MAP_SHARED, self.fd, offset)
-        if address == _FAILED:
+        arguments = None, size, _READ_WRITE, mmap.MAP_SHARED, self.fd, offset
+        mapping = Owned(libc.munmap, libc.mmap, *arguments, more=[size])
+        if mapping.value == _FAILED:
             raise last_error()
-        memory: Any = (ctypes.c_char * size).from_address(address)
-        weakref.finalize(memory, libc.munmap, address, size).atexit = False  # type: ignore[misc,unused-ignore]
+        memory: Any = (ctypes.c_char * size).from_address(mapping.value)
+        memory.owner = mapping
         return np.frombuffer(memory, np.uint8)
 
     def write(self, data: bytes, offset: int) -> None:
@@ -102,12 +103,8 @@ class SharedFile:
         self.resize(0)
         os.lseek(self.fd, 0, os.SEEK_SET)
 
-    def close(self, close: Callable[[int], None] = os.close) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            close(fd)
-
-    __del__ = close
+    def close(self) -> None:
+        self._descriptor.release()
 
 
 def make_private(mapping: NDArray[np.uint8]) -> None:
@@ -117,12 +114,12 @@ def make_private(mapping: NDArray[np.uint8]) -> None:
         raise last_error()
 
 
-def _anonymous_file() -> int:
+def _anonymous_file() -> Owned:
     if not PORTABLE and hasattr(libc, "memfd_create"):
-        fd: int = libc.memfd_create(b"shmvec", _MFD_CLOEXEC)
-        if fd >= 0:
-            return fd
+        descriptor = Owned(libc.close, libc.memfd_create, b"shmvec", _MFD_CLOEXEC)
+        if descriptor.value >= 0:
+            return descriptor
         if ctypes.get_errno() == errno.EMFILE:
             raise last_error()
     with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+        return Owned(libc.close, os.dup, file.fileno())

@@ -12,7 +12,7 @@ from typing import Any
 
 import posix_ipc
 
-from shmvec._os.libc import PORTABLE, libc
+from shmvec._os.libc import PORTABLE, Owned, libc
 
 Busy: type[Exception] = posix_ipc.BusyError
 Interrupted: type[Exception] = posix_ipc.SignalError
@@ -20,6 +20,7 @@ Interrupted: type[Exception] = posix_ipc.SignalError
 _Timespec = ctypes.c_long * 2
 _HAS_CLOCKWAIT = hasattr(libc, "sem_clockwait")
 libc.sem_open.restype = ctypes.c_void_p
+libc.sem_close.argtypes = [ctypes.c_void_p]
 
 
 def poll(condition: Callable[[], object], timeout: float) -> bool:
@@ -46,11 +47,11 @@ class Semaphore:
     """It is closed when dropped, so never under a thread that waits on it."""
 
     _handle: ctypes.c_void_p | None = None
-    _named: posix_ipc.Semaphore | None = None
 
     def __init__(self, name: str, *, create: bool) -> None:
         try:
-            self._named = posix_ipc.Semaphore(name, posix_ipc.O_CREX if create else 0)
+            flags = posix_ipc.O_CREX if create else 0
+            self._named = Owned(posix_ipc.Semaphore.close, posix_ipc.Semaphore, name, flags)
         except (posix_ipc.Error, OSError) as error:
             if "files" in str(error):
                 raise OSError(errno.EMFILE, str(error)) from None
@@ -58,13 +59,14 @@ class Semaphore:
                 f"can't open a semaphore ({error}). shmvec needs a writable /dev/shm with 12 kB "
                 "free for each worker; in Docker, raise --shm-size."
             ) from None
-        self.post: Callable[[], None] = self._named.release
-        self.acquire: Callable[..., None] = self._named.acquire
+        self.post: Callable[[], None] = self._named.value.release
+        self.acquire: Callable[..., None] = self._named.value.acquire
         """With 0 it raises `Busy` instead of waiting. Without, it waits for ever or raises
         `Interrupted`: that is for workers, whom the template ends if no post can come.
         """
-        if create and not PORTABLE and (address := libc.sem_open(name.encode(), 0)):
-            self._handle = ctypes.c_void_p(address)
+        if create and not PORTABLE:
+            self._in_libc = Owned(libc.sem_close, libc.sem_open, name.encode(), 0)
+            self._handle = self._in_libc.value and ctypes.c_void_p(self._in_libc.value)
 
     def take(self) -> bool:
         try:
@@ -78,12 +80,6 @@ class Semaphore:
         if self._handle is None:
             return poll(self.take, timeout)
         return _timed_wait(self._handle, timeout)
-
-    def __del__(self, close: Callable[..., int] = libc.sem_close) -> None:
-        if self._handle is not None:
-            close(self._handle)
-        if self._named is not None:
-            self._named.close()
 
 
 class Semaphores:

@@ -92,9 +92,9 @@ class RemoteRunner(Runner):
     def poll(self, job: Job) -> Outcome | None:
         return self.outcome[1] if self.outcome[0] == job.number else None
 
-    def lose(self, job: Job, link: _Link) -> None:
-        failure = Failure(Cause.NODE_LOST, self.envs[0], job.phase, link.envs)
-        failure.node, failure.text = link.name, link.lost
+    def lose(self, job: Job, link: _Link, silence: float | None = None) -> None:
+        facts: dict[str, Any] = {"node": link.name, "text": link.lost, "seconds": silence}
+        failure = Failure(Cause.NODE_LOST, self.envs[0], job.phase, link.envs, **facts)
         self.outcome = job.number, Outcome(failures=[failure], lost=True)
 
 
@@ -224,11 +224,13 @@ class RemoteSite(Site):
                     failure.node = link.name
                 runner.outcome = job.number, done.outcome
 
-    def _lose(self, link: _Link, why: str, jobs: dict[RemoteRunner, Job]) -> None:
+    def _lose(
+        self, link: _Link, why: str, jobs: dict[RemoteRunner, Job], silence: float | None = None
+    ) -> None:
         self._drop(link, why)
         for runner, job in jobs.items():
             if runner.link is link:
-                runner.lose(job, link)
+                runner.lose(job, link, silence)
 
     def _drop(self, link: _Link, why: str) -> None:
         if link.lost is None:
@@ -242,7 +244,7 @@ class RemoteSite(Site):
             link = self._links[share]
             link.silent += min(self._looked_at - before, _LONGEST_TURN)
             if link.ticket is not None and link.silent > _SILENCE:
-                self._lose(link, f"It did not answer within {_SILENCE:g} s.", jobs)
+                self._lose(link, f"It did not answer within {_SILENCE:g} s.", jobs, _SILENCE)
 
     def sleep(self, busy: Busy, timeout: float) -> None:
         if any(runner.poll(jobs[0]) for runner, jobs in busy.items()):

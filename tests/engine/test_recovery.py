@@ -101,7 +101,9 @@ def test_a_call_that_raises_fails_alone_and_one_that_crashes_is_not_repeated():
 
 
 def test_a_reset_of_all_replaces_a_worker_that_had_gone_and_voids_earlier_failures():
-    decision = Case("raise").decide(Job(Phase.RESET, mends=True), Cause.GONE, in_call=False)
+    decision = Case("raise").decide(
+        Job(Phase.RESET, mends=True), Cause.GONE, in_call=False, seconds=None
+    )
     assert decision.retry.fresh and not any(x.ending for x in decision.retry.builds.values())
     decision = Case("raise").decide(STEP._replace(void=True), Cause.DIED)
     assert decision.error is decision.retry is None

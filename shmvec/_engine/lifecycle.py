@@ -1,0 +1,262 @@
+"""A vector env is open, closed, or another process's.
+
+One process, one caller. A face holds `turn` for the whole of each of its calls, so threads take
+turns. In a forked child, as after `close()`, one write has swapped all the working parts for an
+object that refuses every use, so no path can forget to check.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from time import monotonic
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.vector import AutoresetMode
+
+from shmvec import _os
+from shmvec._engine import startup, wording
+from shmvec._engine.batch import Results
+from shmvec._engine.ledger import Ledger
+from shmvec._engine.recovery import Recovery
+from shmvec._engine.scheduler import Scheduler
+from shmvec._engine.slots import Copied
+from shmvec._engine.user import Notices, caller
+from shmvec._memory.actions import ActionWriter
+from shmvec._memory.messages import BlockSpec, Hook, Phase
+from shmvec._memory.serial import Inherited, Parcel, Serializer
+from shmvec._runners import context
+from shmvec._runners.base import Failure, Job, Site, Terms
+from shmvec._runners.inline import InlineSite
+from shmvec._runners.notes import Note
+from shmvec._runners.process import ProcessSite
+from shmvec.errors import ShmVecError
+from shmvec.options import _Options
+
+LOG = logging.getLogger("shmvec")
+_NEED_WORKERS = ("step_timeout", "reset_timeout", "start_timeout", "close_timeout", "warn_after")
+_TURN_TO_FINISH = 1.0  # For another thread's call, before a `close()` ends its wait.
+
+
+class EnvFacts(NamedTuple):
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+
+@dataclasses.dataclass(slots=True)
+class Parts:
+    scheduler: Scheduler
+    results: Results
+    slots: Copied
+    actions: ActionWriter
+    has_extras: bool
+    """Every env's hook has one."""
+
+
+class _Refusal:
+    def __init__(self, error: Callable[[], ShmVecError]) -> None:
+        self.error = error
+
+    def __getattr__(self, _name: str) -> Any:
+        raise self.error()
+
+
+class Lifecycle:
+    parts: Parts
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        options: Mapping[str, Any],
+        autoreset: AutoresetMode,
+        hook: Hook,
+        *,
+        start_method: str | None = None,
+        max_concurrency: int | None = None,
+        partial_resets: bool = False,
+        batched: bool = False,
+    ) -> None:
+        self.options = parsed = _Options.parse(options)
+        factories = startup.listed(env_fns, batched=batched)
+        self.num_envs = len(factories)
+        self.turn = threading.RLock()
+        self.notices = Notices()
+        self.awaited: Phase | None = None
+        """What a face has sent with a promise to wait for it."""
+        self.closed_at: str | None = None
+        self._owner = os.getpid()
+        self._max_concurrency = max_concurrency
+        self._serializer = Serializer(parsed.serializer)
+        self._is_inline = parsed.workers == 0
+        memory_limit = None if self._is_inline else parsed.max_worker_memory
+        taped = parsed.failure_dir is not None
+        block = BlockSpec(
+            self.num_envs,
+            autoreset,
+            parsed.serializer,
+            hook,
+            batched,
+            partial_resets,
+            memory_limit,
+            taped,
+        )
+        _os.plug_standard_descriptors()
+        self._terms = Terms(parsed, context.capture(self._serializer), block, start_method)
+        keeps_rows = parsed.restarts or memory_limit is not None
+        self._ledger = Ledger(self._seal_factories(factories), keeps_rows=keeps_rows)
+        self._open()
+        _engines.add(self)
+        asked = [x for x in (*_NEED_WORKERS, "max_worker_memory") if options.get(x) is not None]
+        if self._is_inline and asked:
+            message = (
+                f"with workers=0 the envs run in this process, so {', '.join(asked)} can't apply"
+            )
+            self.notices.give("inline", message)
+
+    def _seal_factories(self, factories: list[Callable[[], Any]]) -> list[Parcel]:
+        terms = self._terms
+        if terms.start_method == "fork" and self.options.nodes is None and not self._is_inline:
+            terms.factories = factories
+            return [Inherited(factory) for factory in factories]
+        parcels: dict[int, Parcel] = {}
+        for env, factory in enumerate(factories):
+            if id(factory) not in parcels:
+                parcels[id(factory)] = self.seal(factory, "the factory", env, "start")
+        terms.uses_sb3 = context.uses_sb3([parcel.outline for parcel in parcels.values()])
+        return [parcels[id(factory)] for factory in factories]
+
+    def seal(self, value: Any, what: str, env: int | None, phase: str) -> Parcel:
+        return Parcel(value) if self._is_inline else self._serializer.seal(value, what, env, phase)
+
+    def _open(self) -> None:
+        options, nodes = self.options, self.options.nodes
+        make_site = InlineSite if self._is_inline else nodes._site if nodes else ProcessSite
+        site: Site = make_site(self._terms, _deliver)
+        finalizer = weakref.finalize(self, site.close, options.close_timeout)
+        try:
+            parts = self._start(site)
+        except BaseException:
+            site.close(options.close_timeout)
+            finalizer.detach()
+            raise
+        self._site, self._finalizer = site, finalizer
+        self.closed_at = None
+        self.parts = parts
+
+    def _start(self, site: Site) -> Parts:
+        ledger, block = self._ledger, self._terms.block
+        ledger.attach(None)
+        seal = functools.partial(self._serializer.seal, what="the last observation")
+        same_step = block.autoreset is AutoresetMode.SAME_STEP
+        recovery = Recovery(ledger, self.options, same_step, seal)
+        scheduler = Scheduler(site, recovery, self.notices, self._max_concurrency)
+        descriptions = startup.build_envs(scheduler, ledger, self.options.workers)
+        startup.check_memory_limit(scheduler, block.max_memory)
+        startup.check_layouts(descriptions)
+        self.facts = [
+            EnvFacts(*Serializer.load(description.details, f"env {env}: its spaces", env))
+            for env, description in enumerate(descriptions)
+        ]
+        has_extras = all(description.has_extra for description in descriptions)
+        first = descriptions[0]
+        spec, policy = startup.choose_ring(first, self.num_envs, copy=self.options.copy)
+        ring = site.attach(spec)
+        scheduler.results = results = Results(ring, reward_vectors=first.has_reward_vectors)
+        ledger.attach(results)
+        scheduler.submit(Job(Phase.START))
+        scheduler.wait()
+        self.width = spec.width
+        return Parts(scheduler, results, policy(ring), ActionWriter(ring), has_extras)
+
+    def close(self, timeout: float | None = None) -> None:
+        """`timeout` overrides `close_timeout`. If this is interrupted, the next one finishes it."""
+        if self._owner != os.getpid():
+            return
+        where = self.closed_at or caller()[0]
+        if isinstance(parts := self.parts, Parts):
+            parts.scheduler.abort = functools.partial(_abort, where, monotonic() + _TURN_TO_FINISH)
+        with self.turn:
+            if isinstance(parts, Parts):
+                parts.scheduler.abort = functools.partial(_abort, where, 0.0)
+                self._last_processes = self._site.processes
+                self.parts = _Refusal(functools.partial(wording.closed, where))  # type: ignore[assignment]
+            self.closed_at = where
+            self.awaited = None
+            self._site.close(self.options.close_timeout if timeout is None else timeout)
+            self._ledger.attach(None)
+            self._finalizer.detach()
+
+    def reopen(self) -> None:
+        closed_at = self.closed_at
+        if self._owner != os.getpid():
+            raise wording.forked(self._owner)
+        self.close()
+        self._open()
+        self.notices.give(
+            "reopen",
+            f"reset() on an env that was closed at {closed_at}: starting fresh workers. "
+            "Close an env only when you are done with it.",
+        )
+
+    def _disown(self) -> None:
+        self.turn = threading.RLock()
+        self._last_processes = []
+        self.awaited = None
+        self.parts = _Refusal(functools.partial(wording.forked, self._owner))  # type: ignore[assignment]
+
+    def check_usable(self) -> None:
+        scheduler = self.parts.scheduler
+        scheduler.resume()
+        scheduler.check()
+
+    # These read what workers keep, so they need no turn, and work while those are busy.
+
+    def stats(self) -> dict[str, list[dict[str, Any]]]:
+        stats: dict[str, list[dict[str, Any]]] = {"envs": [], "workers": []}
+        for worker in self.parts.scheduler.site.stats():
+            shared = {key: worker[key] for key in ("pid", "node", "memory")}
+            envs = worker["envs"]
+            for env in envs:
+                env.update(restarts=self._ledger.entries[env["env"]].restarts, **shared)
+            sums = {
+                key: sum(env[key] for env in envs) for key in ("steps", "step_time", "reset_time")
+            }
+            own = {"envs": [env["env"] for env in envs], "restarts": worker["restarts"]}
+            stats["envs"] += envs
+            stats["workers"].append({**own, **sums, **shared})
+        return stats
+
+    @property
+    def processes(self) -> list[Any]:
+        return self._site.processes if isinstance(self.parts, Parts) else self._last_processes
+
+
+def _deliver(note: Note) -> None:
+    if isinstance(note, Failure):
+        LOG.warning("%s", wording.slow_call(note))
+    else:
+        note.deliver()
+
+
+def _abort(closed_at: str, after: float) -> None:
+    if monotonic() > after:
+        raise wording.closed(closed_at)
+
+
+_engines: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
+
+
+def _in_fork() -> None:
+    for engine in list(_engines):
+        engine._disown()
+
+
+_os.around_forks(after_in_child=_in_fork)
