@@ -75,14 +75,14 @@ class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         envs = dict.fromkeys(row // self._width for row in rows)
         if len(rows) != len(envs) * self._width:
             raise ValueError("reset_mask must select all the agents of an env, or none")
-        with self._engine.turn:
-            self._engine.send_reset({env: {"seed": seeds[env], "options": options} for env in envs})
-            return self._engine.collect(lambda batch: (batch.obs, self._infos(batch)))
+        arguments = {env: {"seed": seeds[env], "options": options} for env in envs}
+        return self._engine.collect(self._reset_result, self._engine.send_reset, arguments)
+
+    def _reset_result(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
+        return batch.obs, self._infos(batch)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        with self._engine.turn:
-            self._engine.send_step(actions)
-            return self._engine.collect(self._step_result)
+        return self._engine.collect(self._step_result, self._engine.send_step, actions)
 
     def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         return batch.obs, batch.rewards, *batch.flags(), self._infos(batch)

@@ -83,9 +83,10 @@ class ShmVecEnv(_Base):
             engine.awaited = None
             given = zip(self._seeds, self._options, strict=True)
             arguments = [{"seed": seed, **({"options": x} if x else {})} for seed, x in given]
-            engine.send_reset(dict(enumerate(arguments)))
             try:
-                obs = engine.collect(self._reset_result)
+                obs = engine.collect(
+                    self._reset_result, engine.send_reset, dict(enumerate(arguments))
+                )
             except Exception:  # An interrupt leaves them for the next try.
                 self._forget_seeds()
                 raise
@@ -102,11 +103,10 @@ class ShmVecEnv(_Base):
 
     def step(self, actions: Any) -> _Step:
         engine = self._engine
+        if self._has_own_halves:
+            return engine.collect(self._step_result, self._send_step, actions)
         with engine.turn:
             pending = engine.awaited
-            if pending is None and self._has_own_halves:
-                engine.send_step(actions, True)
-                return engine.collect(self._step_result)
             try:
                 self.step_async(actions)
                 return self.step_wait()
@@ -114,19 +114,22 @@ class ShmVecEnv(_Base):
                 engine.awaited = pending
                 raise
 
+    def _send_step(self, actions: Any) -> None:
+        if self._engine.awaited is not None:
+            raise ShmVecError("a step is already pending: call step_wait() or reset() first")
+        self._engine.send_step(actions, True)
+
     def step_async(self, actions: Any) -> None:
-        engine = self._engine
-        with engine.turn:
-            if engine.awaited is not None:
-                raise ShmVecError("a step is already pending: call step_wait() or reset() first")
-            engine.send_step(actions, True)
-            engine.awaited = _STEP
+        with self._engine.turn:
+            self._send_step(actions)
+            self._engine.awaited = _STEP
 
     def step_wait(self) -> _Step:
-        engine = self._engine
-        if engine.awaited is None and not engine.owes(_STEP):
+        return self._engine.collect(self._step_result, self._expect, _STEP)
+
+    def _expect(self, phase: Phase) -> None:
+        if self._engine.awaited is None and not self._engine.owes(phase):
             raise ShmVecError("step_wait() was called with no step_async() before it")
-        return engine.collect(self._step_result)
 
     def _step_result(self, batch: Batch) -> _Step:
         marks = batch.marks
@@ -146,7 +149,7 @@ class ShmVecEnv(_Base):
             info["TimeLimit.truncated"] = mark & DONE == TRUNCATED
             if mark & DONE:
                 dones[env] = True
-                info["terminal_observation"] = batch.results.final_observation(env, mark)
+                info["terminal_observation"] = batch.final_observation(env)
                 self.reset_infos[env] = batch.reset_info(env)
         return batch.obs, batch.rewards, dones, infos
 

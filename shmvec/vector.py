@@ -136,15 +136,16 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
             self._engine.awaited = Phase.RESET
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        self._wait(Phase.RESET, timeout)
-        return self._engine.collect(lambda batch: (batch.obs, batch_infos(batch, same_step=False)))
+        return self._engine.collect(
+            _reset_result, functools.partial(self._wait, Phase.RESET), timeout
+        )
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        engine = self._engine
-        with engine.turn:
-            self._expect_idle("step")
-            engine.send_step(actions)
-            return engine.collect(self._step_result)
+        return self._engine.collect(self._step_result, self._send_step, actions)
+
+    def _send_step(self, actions: Any) -> None:
+        self._expect_idle("step")
+        self._engine.send_step(actions)
 
     def step_async(self, actions: Any) -> None:
         with self._engine.turn:
@@ -153,8 +154,9 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
             self._engine.awaited = Phase.STEP
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self._wait(Phase.STEP, timeout)
-        return self._engine.collect(self._step_result)
+        return self._engine.collect(
+            self._step_result, functools.partial(self._wait, Phase.STEP), timeout
+        )
 
     def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         infos = batch_infos(batch, same_step=self._same_step)
@@ -215,17 +217,18 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
     def _wait(self, phase: Phase, timeout: float | None) -> None:
         """After a timeout, wait again, or make a new call, which drops the old result."""
         engine = self._engine
-        with engine.turn:
-            if engine.awaited is not phase and not (engine.awaited is None and engine.owes(phase)):
-                name = phase.label
-                message = f"Calling `{name}_wait` without any prior call to `{name}_async`."
-                raise NoAsyncCallError(message, name)
-            engine.awaited = None
-            if timeout is not None and not engine.wait(timeout):
-                message = (
-                    f"The call to `{phase.label}_wait` has timed out after {timeout} second(s)."
-                )
-                raise multiprocessing.TimeoutError(message)
+        if engine.awaited is not phase and not (engine.awaited is None and engine.owes(phase)):
+            name = phase.label
+            message = f"Calling `{name}_wait` without any prior call to `{name}_async`."
+            raise NoAsyncCallError(message, name)
+        engine.awaited = None
+        if timeout is not None and not engine.wait(timeout):
+            message = f"The call to `{phase.label}_wait` has timed out after {timeout} second(s)."
+            raise multiprocessing.TimeoutError(message)
+
+
+def _reset_result(batch: Batch) -> tuple[Any, dict[str, Any]]:
+    return batch.obs, batch_infos(batch, same_step=False)
 
 
 def _check_arguments(worker: Any, mode: Any, max_concurrency: Any) -> None:

@@ -228,6 +228,32 @@ class Refusing(Plain):
     metadata = {"shmvec_packable": False}
 
 
+def _assigns_a_new_class_attribute(self):
+    kind = type(self)
+    kind.count = getattr(kind, "count", 0) + 1
+    return kind.count
+
+
+def _widens_its_space(self):
+    self.observation_space.high[:] += 1
+    return 0
+
+
+def _noise():
+    return _noise.rng.normal()
+
+
+_noise.rng = np.random.default_rng(0)
+LEVEL = 0
+
+
+def _sets_a_setting():
+    import tests.packing_envs as settings
+
+    settings.LEVEL += 1
+    return rewarded(lambda self: LEVEL)()
+
+
 def after(action):
     return lambda: (action(), Plain())[1]
 
@@ -242,6 +268,10 @@ UNSAFE = {
     "a class attribute through type()": (rewarded(_assigns_through_type), "gain"),
     "a class attribute through an alias": (rewarded(_assigns_through_an_alias), "gain"),
     "a class attribute through cls": (ClassCounter, "gain"),
+    "a new class attribute": (rewarded(_assigns_a_new_class_attribute), "count"),
+    "a shared space's bounds": (rewarded(_widens_its_space), "space"),
+    "a function's attribute": (rewarded(lambda self: _noise()), "_noise.rng"),
+    "a constant that a factory changes": (_sets_a_setting, "LEVEL"),
     "a mutable class attribute": (ClassList, "ClassList.seen"),
     "a mutable default": (rewarded(_keeps_a_default), "default"),
     "metadata": (rewarded(_counts_in_metadata), "metadata"),

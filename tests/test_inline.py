@@ -11,6 +11,7 @@ import pytest
 import shmvec
 from tests import envs
 from tests.helpers import assert_same, handling, run_python, script
+from tests.interrupts import interrupt_at
 
 
 def test_every_face_runs_in_the_trainer_with_equal_results(face):
@@ -83,3 +84,12 @@ def test_the_trainers_generators_are_left_alone():
     with shmvec.ShmVectorEnv([lambda: gymnasium.make("CartPole-v1")], workers=0) as env:
         env.reset(seed=1)
     assert_same(np.random.get_state()[1], before)
+
+
+def test_an_interrupt_never_loses_the_announcement_of_an_infos_form():
+    for at in range(0, 2500, 7):
+        with shmvec.ShmVecEnv([envs.Echo], workers=0) as env:
+            env.reset()
+            with interrupt_at(at) as came:
+                env.step([5])
+            assert env.step([6])[3][0]["text"] == "6", came

@@ -100,14 +100,17 @@ class BatchedBlock(Block):
 
     def _store_observations(self, env: Env, obs: Any, slot: int) -> None:
         rows = self._rows_of(env)
+        self._write_observations(rows, obs, slot)
+        if env.own.absent is not None:
+            self._marks[rows] |= env.own.absent * np.uint8(ABSENT)
+        env.latest = obs
+
+    def _write_observations(self, rows: slice, obs: Any, slot: int) -> None:
         if type(obs) is np.ndarray:
             self._slots[slot][0][rows] = obs
         else:
             for k, own in enumerate(obs, rows.start):
                 self._out.writers[slot](k, own)
-        if env.own.absent is not None:
-            self._marks[rows] |= env.own.absent * np.uint8(ABSENT)
-        env.latest = obs
 
     def _store_reset(self, env: Env, result: Any, slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result
@@ -118,11 +121,12 @@ class BatchedBlock(Block):
         self._store_observations(env, obs, slot)
 
     def _repeat_observation(self, env: Env, slot: int) -> None:
-        self._marks[self._rows_of(env)] = UNTOUCHED
+        rows = self._rows_of(env)
+        self._marks[rows] = self._marks[rows] & ABSENT | UNTOUCHED
         if env.build is not None and env.build.ending is not None:
             env.latest = self._ending_as_step(env.build.ending.open("the last observation")).obs
         if env.latest is not None:
-            self._store_observations(env, env.latest, slot)
+            self._write_observations(rows, env.latest, slot)
 
     def _reset_as_step(self, env: Env, result: Any) -> Rows:
         obs, infos = result

@@ -92,14 +92,19 @@ class Engine(Lifecycle):
         if self.closed_at and isinstance(error, Exception) and self._owner == os.getpid():
             raise wording.closed(self.closed_at) from None
 
-    def collect(self, present: Callable[[Batch], _Result]) -> _Result:
-        """Wait for the latest step or reset, and take its result in a face's form.
+    def collect(
+        self, present: Callable[[Batch], _Result], first: Callable[[Any], None], given: Any
+    ) -> _Result:
+        """Wait for the latest step or reset, and take its result in a face's form. `first(given)`
+        sends that, or checks that it was sent, in the same turn.
 
-        If this is interrupted, it may be called again, or a new job may drop the result.
+        If this is interrupted, it may be called again, or a new job may drop the result. No signal
+        handler runs between the end of the `try` and the face's return.
         """
         scheduler = job = None
         try:
             with self.turn:
+                first(given)
                 self.awaited = None
                 self.parts.scheduler.wait()
                 parts = self.parts

@@ -29,8 +29,8 @@ class Decision:
     retry: Job | None = None
     answers: dict[int, ShmVecError] = dataclasses.field(default_factory=dict)
     """For calls that have failed."""
-    abandoned: bool = False
-    """The job has no result, and nobody need hear of that."""
+    abandoned: Phase | None = None
+    """The job, of this phase, has no result, and nobody need hear of that."""
     entries: dict[int, Entry] = dataclasses.field(default_factory=dict)
     logs: list[tuple[int, str]] = dataclasses.field(default_factory=list)
 
@@ -53,7 +53,7 @@ class Recovery:
             )
             return Decision(logs=[(logging.INFO, text) for text in texts])
         if first.cause is Cause.INTERRUPTED and not job.pooled and not outcome.lost:
-            return Decision(abandoned=True)
+            return Decision(abandoned=job.phase)
         was_gone = outcome.lost and not first.in_call and first.seconds is None
         if job.mends and was_gone and not job.builds:
             return self._afresh(job, block)

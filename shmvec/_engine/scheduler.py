@@ -112,8 +112,10 @@ class Scheduler:
         self._ledger.entries.update(decision.entries)
         if decision.retry is not None:
             self._ledger.owed.update({k: x for k, x in decision.retry.builds.items() if x.ending})
-        if decision.abandoned:
-            self.uncollected = self.answers = None
+        if decision.abandoned is Phase.CALL:
+            self.answers = None
+        elif decision.abandoned is not None:
+            self.uncollected = None
         self.failure = self.failure or decision.error
         if queue:
             self._queues[runner] = queue

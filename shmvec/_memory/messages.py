@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -159,10 +159,10 @@ class Report:
     has_notes: set[bool] = dataclasses.field(default_factory=set)
     """Not empty if the journal has new entries."""
 
-    def take(self) -> Report:
-        """Move all to a new report. The containers stay, as writers hold them."""
-        parts: Sequence[Any] = list(vars(self).values())
-        taken = Report(*(part.copy() for part in parts))
-        for part in parts:
+    def copy(self) -> Report:
+        return Report(*(part.copy() for part in vars(self).values()))
+
+    def clear(self) -> None:
+        """The containers stay, as writers hold them."""
+        for part in vars(self).values():
             part.clear()
-        return taken

@@ -46,6 +46,8 @@ class InlineRunner(Runner):
     def poll(self, job: Job) -> Outcome:
         if self._outcome[0] != job.number:
             gone = self._outcome[1].spoils_the_block and not job.fresh
+            if self.block is not None and self._outcome[1].report is not None:
+                self.block.report.clear()  # Only now is it sure to have been read.
             cause = Cause.GONE if gone else Cause.INTERRUPTED
             failure = Failure(cause, self.envs[0], job.phase, self.envs, pid=os.getpid())
             # Envs can't be wound back, so this stands unless the job gets to its end.
@@ -80,7 +82,7 @@ class InlineRunner(Runner):
             )
             failure.tape = read_tape(self._tape, fault.env)
             failures.append(failure)
-        return Outcome(report.take(), failures)
+        return Outcome(report.copy(), failures)
 
     def close(self) -> None:
         if self.block is not None:

@@ -103,7 +103,8 @@ class _Worker:
             else:
                 step_all(word >> SLOT_SHIFT & SLOT_BITS)
             if word & PHASE_BITS or any(news):
-                self._channel.write(REPLY_BYTES, self._report.take())
+                self._channel.write(REPLY_BYTES, self._report)
+                self._report.clear()
                 reply |= HAS_MESSAGE
             idle_since[0] = end = monotonic()
             words[REPLY] = reply

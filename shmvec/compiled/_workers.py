@@ -46,12 +46,13 @@ class WorkerLanes:
         parts = zip(
             *(np.split(self._padded(x), self._blocks) for x in (lanes, seeds, seeded)), strict=True
         )
-        self.engine.send_reset({i: {"options": {"lanes": x}} for i, x in enumerate(parts)})
-        return self.engine.collect(lambda batch: batch.obs[: self._count])
+        arguments = {i: {"options": {"lanes": x}} for i, x in enumerate(parts)}
+        return self.engine.collect(
+            lambda x: x.obs[: self._count], self.engine.send_reset, arguments
+        )
 
     def step(self, actions: Any) -> Step:
-        self.engine.send_step(self._padded(actions))
-        return self.engine.collect(self._step_result)
+        return self.engine.collect(self._step_result, self.engine.send_step, self._padded(actions))
 
     def _step_result(self, batch: Batch) -> Step:
         count = self._count

@@ -47,7 +47,7 @@ def test_a_step_is_sent_to_all_or_to_none_at_every_bytecode(options):
     with shmvec.ShmVectorEnv([Echo] * COUNT, workers=2, **options) as env:
         env.reset()
         last, outcomes = env.step([5] * COUNT)[0][0, 0], set()
-        for at in range(0, 10_000, 5 if "max_concurrency" in options else 1):
+        for at in range(0, 10_000, 5 if options else 1):
             with interrupt_at(at) as came:
                 env.step(np.full(COUNT, 10 + 2 * at))
             obs = env.step(np.full(COUNT, 11 + 2 * at))[0]

@@ -1,6 +1,7 @@
 """One process, one caller: threads take turns, and forks are refused."""
 
 import concurrent.futures
+import contextlib
 import functools
 import queue
 import sys
@@ -8,6 +9,7 @@ import threading
 
 import numpy as np
 import pytest
+from gymnasium.error import AlreadyPendingCallError
 
 import shmvec
 from tests import envs
@@ -123,3 +125,15 @@ def test_compiled_lanes_take_turns_too(threads):
         with env:
             env.reset()
             assert sum(map(sum, threads.map(play, [env, env]))) == 20
+
+
+def test_no_other_thread_takes_a_result_that_is_being_waited_for(threads):
+    def play(base):
+        for action in range(base, base + 500):
+            with contextlib.suppress(AlreadyPendingCallError):
+                env.step_async(np.full(2, action))
+                assert env.step_wait()[0][0, 0] == action
+
+    with shmvec.ShmVectorEnv([Echo] * 2) as env:
+        env.reset()
+        list(threads.map(play, [1000, 2000]))

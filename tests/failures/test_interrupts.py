@@ -12,13 +12,13 @@ from tests import envs
 from tests.engine.test_scheduler import COUNT
 from tests.envs import Echo
 from tests.helpers import no_semaphore_stays, wait_until, workers_left
-from tests.interrupts import interrupt_at
+from tests.interrupts import FOLDER, interrupt_at
 
 
-def instants(stride, action):
+def instants(stride, action, where=FOLDER):
     """Run `action` with an interrupt ever later, until it gets through. Yield after each."""
     for at in itertools.count(0, stride):
-        with interrupt_at(at) as came:
+        with interrupt_at(at, where) as came:
             action()
         yield came
         if not came:
@@ -61,7 +61,8 @@ def test_an_interrupted_construction_leaves_no_worker(context):
 
     built = []
     build()
-    for came in instants(499, build):
+    where = tuple(f"{FOLDER}/{x}" for x in ("_engine", "_os/launch", "_runners/h", "_runners/p"))
+    for came in instants(199, build, where):
         while built:
             built.pop().close()
         if workers_left(psutil.Process()):

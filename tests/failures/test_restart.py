@@ -216,3 +216,13 @@ def test_a_restart_that_is_interrupted_is_finished_by_the_next_call(face):
     assert driver.call("method") == [0]
     assert driver.env.stats()["workers"][0]["restarts"] == 1
     assert driver.reset()[0, 1] == 0 and driver.step().obs[0, 1] == 1
+
+
+def test_a_partial_reset_after_a_death_keeps_the_agent_mask():
+    fns = [functools.partial(envs.Solo, factory) for factory in counters(2)]
+    with shmvec.multiagent.ShmMultiAgentEnv(fns, **RESTART) as env:
+        env.reset(), env.step([0, 0])
+        os.kill(env.stats()["envs"][1]["pid"], signal.SIGKILL)
+        obs, info = env.reset(options={"reset_mask": np.array([True, False])})
+        assert obs[:, 1].tolist() == [0, 1] and info["agent_mask"].all()
+        assert env.step([0, 0])[3].tolist() == [False, True]

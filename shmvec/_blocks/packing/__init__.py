@@ -11,7 +11,7 @@ from typing import Any
 
 from shmvec._blocks.calls import layers
 from shmvec._blocks.packing.factories import watch_factory
-from shmvec._blocks.packing.inspection import Against, Inspection
+from shmvec._blocks.packing.inspection import Against, Findings, Inspection
 
 _DECLARATION = "shmvec_packable"
 
@@ -20,7 +20,7 @@ class Packing:
     """For the envs of one process, as they are built."""
 
     def __init__(self) -> None:
-        self._held: dict[int, Any] = {}  # What earlier envs hold, by id.
+        self._findings = Findings()
         self.all_start_nothing = True
         """No thread and no process, which a declaration doesn't say."""
 
@@ -28,6 +28,8 @@ class Packing:
         """Return the env, and the reason why it can't share: "" if it says so itself."""
         with watch_factory(factory) as changes:
             env = make()
+        if name := self._findings.changed():
+            changes.append(f"changed {name}")
         reason = self._judge(env, changes)
         draws = any(_may_draw(layer) or _declares_itself(layer) for layer in layers(env))
         self.all_start_nothing &= reason is None and not draws
@@ -44,7 +46,7 @@ class Packing:
         return self._inspect(env)
 
     def _inspect(self, env: Any) -> str | None:
-        inspection = Inspection(self._held)
+        inspection = Inspection(self._findings)
         for layer in layers(getattr(env, "parallel_env", env)):
             if _declares_itself(layer):  # That covers the layers under it.
                 break

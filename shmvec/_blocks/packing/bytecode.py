@@ -38,6 +38,8 @@ class Use:
     """The attribute that is then assigned; "" if the name itself is."""
     key: Any = None
     """A constant that follows, as in `table["key"]`."""
+    stores_item: bool = False
+    """An item of it may then be assigned."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -82,7 +84,11 @@ def _follow(root: Root, name: str, steps: list[dis.Instruction], i: int) -> Use:
     elif step.opname in ("COPY", "DUP_TOP") and steps[i + 1].opname == "LOAD_ATTR":  # `x.a += 1`
         stores = steps[i + 1].argval
     key = step.argval if step.opname == "LOAD_CONST" else None
-    return Use(root, name, tuple(attributes), stores, key if isinstance(key, str) else None)
+    index = ("LOAD_", "BUILD_SLICE", "BUILD_TUPLE")
+    after_index = next(x.opname for x in steps[i:] if not x.opname.startswith(index))
+    stores_item = after_index in ("STORE_SUBSCR", "STORE_SLICE", "COPY", "DUP_TOP_TWO")
+    key = key if isinstance(key, str) else None
+    return Use(root, name, tuple(attributes), stores, key, stores_item)
 
 
 def resolve(function: types.FunctionType, use: Use) -> tuple[Any, str, tuple[str, ...]]:

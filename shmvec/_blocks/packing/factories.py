@@ -74,10 +74,13 @@ def _variables(thing: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any
         return
     if not callable(thing):
         yield name, thing
-        return
     seen.add(id(thing))
     parts: list[tuple[str, Any]] = []
-    if isinstance(thing, functools.partial):
+    if not callable(thing):  # It may be a table of factories.
+        items = thing.values() if isinstance(thing, dict) else thing
+        is_table = isinstance(thing, dict | list | tuple) and len(thing) < 256
+        parts = [(name, x) for x in items if callable(x) or type(x) is tuple] if is_table else []
+    elif isinstance(thing, functools.partial):
         parts = [(name, x) for x in (thing.func, *thing.args, *thing.keywords.values())]
     elif isinstance(thing, types.MethodType):
         parts = [(name, thing.__func__), (name, thing.__self__)]

@@ -45,24 +45,44 @@ class Against(Exception):
     """The text goes on from the name of a layer."""
 
 
+@dataclasses.dataclass
+class Findings:
+    """Of the envs that a process has so far."""
+
+    held: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """By id."""
+    named: dict[tuple[types.FunctionType, Use], Any] = dataclasses.field(default_factory=dict)
+    """What their code's globals were. They are constants only if no later factory changes them."""
+
+    def changed(self) -> str | None:
+        for (function, use), before in self.named.items():
+            now, name, _ = bytecode.resolve(function, use)
+            if now is not before and not (type(now) is type(before) in _PLAIN and now == before):
+                return name
+        return None
+
+
 class Inspection:
     """Of one env."""
 
-    def __init__(self, held_by_others: dict[int, Any]) -> None:
-        self._all_held = held_by_others
+    def __init__(self, findings: Findings) -> None:
+        self._all_held = findings.held
+        self._named_values = findings.named
         self._seen: dict[tuple[int, bool], Any] = {}
         self._class_attributes: set[str] = set()
         self._stored_through_others: set[str] = set()
         self._shared_space: str | None = None
-        self._samples = False
+        self._changes_a_space = False
 
     def of_layer(self, layer: Any) -> None:
         self._seen.pop((id(layer), True), None)
         if isinstance(layer, gymnasium.Wrapper):  # The layer under it gets a turn of its own.
             self._is_new(layer.env, held=True)
         self._held(layer, "an attribute")
-        if self._shared_space and self._samples:
-            raise Against(f"samples from a space, and {self._shared_space} is one that envs share")
+        if self._shared_space and self._changes_a_space:
+            raise Against(
+                f"samples from or edits a space, and {self._shared_space} is one that envs share"
+            )
         if names := self._class_attributes & self._stored_through_others:
             raise Against(f"may assign to the class attribute {min(names)}")
 
@@ -75,6 +95,8 @@ class Inspection:
     # Values that the env holds.
 
     def _held(self, value: Any, where: str) -> None:
+        if isinstance(value, enum.Enum):
+            self._class(type(value), where)
         if isinstance(value, _CONSTANTS) or not self._is_new(value, held=True):
             return
         if trust.is_global_generator(value):
@@ -127,6 +149,8 @@ class Inspection:
     # Values that all envs of a process share.
 
     def _shared(self, value: Any, where: str, reached_by: str = "") -> None:
+        if isinstance(value, enum.Enum):
+            self._class(type(value), where)
         if isinstance(value, _CONSTANTS):
             return
         if trust.is_global_generator(value):
@@ -143,7 +167,6 @@ class Inspection:
             raise Against(f"reaches {where}, a {type(value).__name__} that envs would share")
 
     def _space(self, space: Any, where: str, *, shared: bool) -> None:
-        """All that changes in one is its generator."""
         self._class(type(space), where)
         if shared:
             self._shared_space = where
@@ -191,6 +214,10 @@ class Inspection:
                 if base.__module__ == "_random":  # Under `random.Random`.
                     continue
                 raise Against(f"uses {name} in {where}, which may reach beyond the env")
+            for member in base if issubclass(base, enum.Enum) else ():
+                own = (x for key, x in vars(member).items() if not key.startswith("__"))
+                self._shared(tuple(own), str(member))
+                self._class_attributes.update(vars(member))
             for attribute, member in vars(base).items():
                 self._member(base, attribute, member)
 
@@ -220,8 +247,15 @@ class Inspection:
         part = self._held if held else self._shared
         for default in bytecode.defaults_of(function):
             part(default, f"a default of {function.__name__}()")
-        for use in bytecode.uses(function.__code__):
+        for attribute, value in vars(function).items():
+            part(value, f"{function.__name__}.{attribute}")
+        uses = bytecode.uses(function.__code__)
+        for use in uses:
             self._use(function, use, held=held)
+        if any(use.name == "type" or use.attributes[-1:] == ("__class__",) for use in uses):
+            for use in uses:
+                if use.stores and use.root is Root.LOCAL and use.name not in ("self", ""):
+                    raise Against(f"may assign to the class attribute {use.stores}")
 
     def _use(self, function: types.FunctionType, use: Use, *, held: bool) -> None:
         inside = f"in {function.__name__}()"
@@ -249,10 +283,13 @@ class Inspection:
     def _check_attributes(self, use: Use, inside: str) -> None:
         names = use.attributes
         for name in names:
-            if name in _BACK_DOORS or name == "rvs":
+            if name in _BACK_DOORS or name in ("rvs", "samples"):
                 raise Against(f"uses {name} {inside}")
+        changed = names[-1] if names and use.stores_item else use.stores if names else None
+        if changed in ("low", "high", "n", "nvec"):
+            self._changes_a_space = True
         if "sample" in names or ("np_random" in names[1:] and "space" in "".join(names)):
-            self._samples = True
+            self._changes_a_space = True
         reads_a_setting = use.key in ("render_modes", "render_fps") and names[-1:] != ("pop",)
         if "metadata" in names and not reads_a_setting:
             raise Against(f"may change its metadata, which envs share, {inside}")
@@ -265,6 +302,8 @@ class Inspection:
             )
         if value is bytecode.MISSING:
             raise Against(f"uses {name} {inside}, which doesn't exist yet")
+        if not callable(value):
+            self._named_values[function, use] = value
         if name.endswith(".metadata"):
             return
         if value is gymnasium.make and function.__name__ != "__init__":

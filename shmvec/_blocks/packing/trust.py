@@ -23,7 +23,7 @@ _LIBRARY = """abc bisect builtins cmath collections contextlib copy cv2 dataclas
     types typing typing_extensions scipy.constants scipy.fft scipy.integrate scipy.interpolate
     scipy.linalg scipy.ndimage scipy.signal scipy.sparse scipy.spatial scipy.special
     logging.getLogger logging.Logger logging.debug logging.info logging.warning logging.error
-    random.Random time.monotonic time.perf_counter time.time warnings.warn"""
+    genericpath posixpath random.Random time.monotonic time.perf_counter time.time warnings.warn"""
 _STATELESS = (*SAFE_PACKAGES, *_LIBRARY.split())
 
 # The names within those packages that do reach beyond their arguments.
@@ -34,8 +34,8 @@ _EXCEPTIONS = {
         setNumThreads setRNGSeed VideoCapture VideoWriter waitKey""",
     "functools": "cache lru_cache singledispatch",
     "gymnasium": "AsyncVectorEnv HumanRendering make_vec register",
-    "numpy": """load_library memmap open_memmap save savetxt savez savez_compressed set_printoptions
-        seterr seterrcall""",
+    "numpy": """load_library memmap open_memmap rand randn save savetxt savez savez_compressed
+        set_printoptions seterr seterrcall""",
     "operator": "attrgetter methodcaller",
     "scipy": "complex_ode ode rand random random_array rvs",
 }
