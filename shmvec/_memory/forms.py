@@ -24,6 +24,7 @@ SCALARS: dict[type, str] = {
     np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q",
     np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q",
 }  # fmt: skip
+_BUILT_IN = frozenset([bool, int, float])
 _TEXT_ROOMS = (64, 256)
 _MAX_DEPTH = 8
 _MAX_KEYS = 256
@@ -93,6 +94,24 @@ class Schema:
         lines = [f"_, {fields} = unpack_from(memory, offset)", f"return {self._display}"]
         return self._compile("offset", lines, unpack_from=self._struct.unpack_from, memory=memory)
 
+    def column_reader(self, records: Any) -> Callable[[], list[Any]] | None:
+        """For a flat dict with numpy's scalars, which an array yields far faster than their types
+        make them: a function that reads all of `records`, an array with a row for each.
+        """
+        if type(self.form) is not tuple or self.form[0] is not dict:
+            return None
+        _, keys, forms = self.form
+        if not all(form in SCALARS for form in forms) or _BUILT_IN.issuperset(forms):
+            return None
+        table = records[:, HEADER : self.size].view(np.dtype([("", form) for form in forms]))[:, 0]
+        columns = [table[name] for name in table.dtype.names]
+        values = [f"v{i}" for i in range(len(keys))]
+        entries = ", ".join(f"{key!r}: {value}" for key, value in zip(keys, values, strict=True))
+        build = self._compile(", ".join(values), [f"return {{{entries}}}"])
+        pairs = zip(columns, forms, strict=True)
+        getters = [x.tolist if form in _BUILT_IN else x.__iter__ for x, form in pairs]
+        return lambda: list(map(build, *[get() for get in getters]))
+
     def _compile(self, parameters: str, lines: list[str], **names: Any) -> Callable[..., Any]:
         scope = {**self._names, **names}
         exec("\n    ".join([f"def function({parameters}):", *lines]), scope)
@@ -107,7 +126,7 @@ class Schema:
         self._require(f"type({value}) is {self._name(kind)}")
         if kind in SCALARS:
             field = self._field(SCALARS[kind], value)
-            return field if kind in (bool, int, float) else f"{self._name(kind)}({field})"
+            return field if kind in _BUILT_IN else f"{self._name(kind)}({field})"
         if kind is str:
             self._require(f"len({value} := {value}.encode()) < {form[1]}")
             return f"{self._field(f'{form[1]}p', value)}.decode()"

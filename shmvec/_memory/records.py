@@ -119,6 +119,8 @@ class RecordReader:
         self.ids = ring.records[:, :, :8].view("q")[:, :, 0]
         """By kind and row."""
         self.schemas: dict[int, Schema] = {}
+        self._infos = ring.records[Record.INFO]
+        self._column_readers: dict[tuple[int, int], Callable[[], list[Any]]] = {}
         self._spills: Spills = {}
         self._unpackers: dict[int, Callable[[int], Any]] = {
             PICKLED: functools.partial(_unpickle, memory, self._spills, ring),
@@ -131,6 +133,8 @@ class RecordReader:
         for schema in map(Schema, forms):
             if schema.id not in self.schemas:
                 self._unpackers[schema.id] = schema.unpacker(self._memory)
+                if reader := schema.column_reader(self._infos):
+                    self._column_readers[Record.INFO, schema.id] = reader
                 self.schemas[schema.id] = schema
         self._spills.update(spills)
 
@@ -139,6 +143,10 @@ class RecordReader:
         return self._unpackers[self._words[offset >> 3]](offset)
 
     def read_all(self, kind: int) -> list[Any]:
+        if self._column_readers:
+            ids = self.ids[kind].tolist()
+            if (kind, ids[0]) in self._column_readers and ids.count(ids[0]) == len(ids):
+                return self._column_readers[kind, ids[0]]()
         unpackers, words = self._unpackers, self._words
         return [unpackers[words[offset >> 3]](offset) for offset in self._offsets[kind]]
 

@@ -49,6 +49,7 @@ class Lockstep:
         lines = self._lines
         if now < self._spinner.resumes_at:
             self._spin_until = 0.0
+            self._spinner.last_rested = word // NUMBER
         elif now - self._returned_at < _SOON:
             self._spin_until = now + self._patience
             word |= BACK_SOON | self._home_flag
