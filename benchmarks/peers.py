@@ -98,19 +98,36 @@ def pufferlib(factory: Any, count: int, keep: bool = False) -> dict[str, Callabl
 class Rollouts:
     """An on-policy algorithm collecting experience."""
 
+    steps = 32
+
     def __init__(self, algorithm: Any, env: Any) -> None:
-        self.model = algorithm("MlpPolicy", env, n_steps=32, batch_size=32, seed=0)
+        self.model = algorithm("MlpPolicy", env, n_steps=self.steps, batch_size=256, seed=0)
         self.callback = self.model._setup_learn(10**9)[1]
 
     def rate(self, seconds: float) -> float:
         model, start = self.model, time.perf_counter()
         before = model.num_timesteps
         while (elapsed := time.perf_counter() - start) < seconds:
-            model.collect_rollouts(model.env, self.callback, model.rollout_buffer, model.n_steps)
+            self.advance()
         return (model.num_timesteps - before) / elapsed
+
+    def advance(self) -> None:
+        model = self.model
+        model.collect_rollouts(model.env, self.callback, model.rollout_buffer, model.n_steps)
 
     def close(self) -> None:
         self.model.env.close()
+
+
+class LongRollouts(Rollouts):
+    steps = 64
+
+
+class Learning(LongRollouts):
+    """With the gradient steps too."""
+
+    def advance(self) -> None:
+        self.model.learn(1, reset_num_timesteps=False)
 
 
 @dataclasses.dataclass

@@ -78,6 +78,17 @@ def rollouts(algorithm: Any, factory: Any, count: int, one_thread: bool) -> Make
     }
 
 
+def in_workers(factory: Any, count: int, measure: Any) -> Makers:
+    def make(algorithm: Any, kind: Any) -> Any:
+        return measure(algorithm, make_vec_env(factory, count, vec_env_cls=kind))
+
+    return {
+        "PPO on DummyVecEnv": lambda: make(PPO, DummyVecEnv),
+        "PPO on ShmVecEnv": lambda: make(PPO, shmvec.ShmVecEnv),
+        "shmvec.sb3.PPO": lambda: make(shmvec.sb3.PPO, shmvec.ShmVecEnv),
+    }
+
+
 def pool() -> Makers:
     makers = only(builders(envs.Waiting, 8), "AsyncVectorEnv", "ShmVectorEnv", LIMIT)
     return makers | {"ShmEnvPool": lambda: pool_stepper(shmvec.ShmEnvPool([envs.Waiting] * 8, 2))}
@@ -177,6 +188,23 @@ def cases() -> list[Case]:
                 (PPO, CHEETAH, 16, "HalfCheetahs", False),
                 (PPO, CHEETAH, 16, "HalfCheetahs", True),
                 (MaskablePPO, envs.MaskedCartPole, 64, "CartPoles", False),
+            )
+        ),
+        *(
+            Case(
+                "workers",
+                f"{count} {name}, {part}",
+                "shmvec.sb3.PPO",
+                functools.partial(in_workers, factory, count, measure),
+            )
+            for factory, count, name in (
+                (CARTPOLE, 8, "CartPoles"),
+                (envs.Springs, 32, "of a user's own envs"),
+                (CHEETAH, 16, "HalfCheetahs"),
+            )
+            for part, measure in (
+                ("collecting", peers.LongRollouts),
+                ("all of learn()", peers.Learning),
             )
         ),
         Case("pool", "8 uneven waiting envs, batches of 2", "ShmEnvPool", pool, 0.6),

@@ -1,14 +1,17 @@
-"""Gymnasium's conventions, which several faces follow."""
+"""What several faces have alike, most of it Gymnasium's conventions."""
 
 from __future__ import annotations
 
+import importlib
 import numbers
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmvec._engine import Engine, calls
+from shmvec._engine import Batch, Engine, Episodes, Frames, Rollout, calls, evaluate, rollout
+from shmvec.errors import ShmVecError
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -107,3 +110,40 @@ class Attributes:
     def stats(self) -> dict[str, list[dict[str, Any]]]:
         """Counters for each env and each worker."""
         return self._engine.stats()
+
+
+class Rollouts:
+    _engine: Engine
+
+    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
+        """Take `steps` steps, with each worker running `policy` on its own rows.
+
+        `policy(obs)` returns actions, or a tuple of them and a dict of further arrays. It must be
+        picklable. The result is what so many calls of `step` would give, and `step` can go on.
+        """
+        with self._engine.turn:
+            if self._engine.awaited is not None:
+                raise ShmVecError(f"wait for the pending {self._engine.awaited.label} first")
+            result, frames = rollout(self._engine, policy, steps, self._infos)
+            self._after_rollout(frames)
+            return result
+
+    def _infos(self, batch: Batch) -> Any:
+        raise NotImplementedError
+
+    def _after_rollout(self, frames: Frames) -> None:
+        pass
+
+
+class Evaluations(Rollouts):
+    def evaluate(
+        self, policy: Any, seeds: Iterable[int], *, max_steps: int = 100_000, progress: bool = False
+    ) -> Episodes:
+        """Play one episode for each seed, of `max_steps` at most. A `reset()` must follow.
+
+        `policy` is as for `rollout`, or an SB3 model, which acts deterministically and with its
+        `VecNormalize`. The result doesn't depend on the number of envs or workers.
+        """
+        if hasattr(policy, "predict") and "stable_baselines3" in sys.modules:
+            policy = importlib.import_module("shmvec.sb3._actors").evaluator_for(policy)
+        return evaluate(self._engine, policy, seeds, max_steps, progress=progress)

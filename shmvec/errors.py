@@ -15,7 +15,7 @@ class ShmVecError(Exception):
 
     env_index: int | None = None
     phase: str | None = None
-    """One of "start", "reset", "step" and "call"."""
+    """One of "start", "reset", "step", "call" and "rollout", which is the policy."""
     cause: str | None = None
     hint: str | None = None
     """What to try."""

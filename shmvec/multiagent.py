@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
+from shmvec._conventions import Attributes, Closing, Rollouts, Seed, split_reset_mask, spread_seed
 from shmvec._engine import ABSENT, Batch, Batched, Engine, Layout, Rows
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
@@ -28,7 +28,7 @@ if importlib.util.find_spec("pettingzoo") is None:
 __all__ = ["ShmMultiAgentEnv"]
 
 
-class ShmMultiAgentEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
+class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
     """Row `i * len(possible_agents) + j` is agent `j` of env `i`, and `num_envs` counts rows.
 
     `info["agent_mask"]` is true for the rows whose next action counts. An env is reset when its

@@ -17,7 +17,14 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
+from shmvec._conventions import (
+    Attributes,
+    Closing,
+    Evaluations,
+    Seed,
+    split_reset_mask,
+    spread_seed,
+)
 from shmvec._engine import Batch, Engine, Phase
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
@@ -38,7 +45,7 @@ class _UnequalSpacesError(SpaceMismatchError, RuntimeError):
     """Also a RuntimeError, which is what Gymnasium raises."""
 
 
-class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
+class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
     """A drop-in for `AsyncVectorEnv`. The keyword options are described in docs/options.md.
 
     `shared_memory` and `daemon` are accepted and change nothing: every space works, and envs may
@@ -159,8 +166,10 @@ class ShmVectorEnv(Attributes, Closing, VectorEnv[Any, Any, Any]):
         )
 
     def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        infos = batch_infos(batch, same_step=self._same_step)
-        return batch.obs, batch.rewards, *batch.flags(), infos
+        return batch.obs, batch.rewards, *batch.flags(), self._infos(batch)
+
+    def _infos(self, batch: Batch) -> Any:
+        return batch_infos(batch, same_step=self._same_step)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         with self._engine.turn:

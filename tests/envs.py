@@ -166,7 +166,8 @@ class Scripted(gymnasium.Env):
         self.script = {}
 
     def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
         return self.observation_space.sample(), {}
 
     def step(self, action):
@@ -310,3 +311,9 @@ class Untidy(Counter):
 
     def close(self):
         threading.Timer(0.2, (self.folder / "thread").touch).start()
+
+
+def by_rule(obs):
+    """Each row's action depends on that row alone."""
+    rows = obs["image"] if isinstance(obs, dict) else obs
+    return (rows.reshape(len(rows), -1).astype(float).sum(axis=1) * 1000).astype(int) % 2

@@ -62,6 +62,19 @@ def test_trajectories_equal_those_on_one_machine(cluster, env_id):
         assert_same(env.reset(options=options), reference.reset(options=options))
 
 
+def test_rollouts_and_evaluations_equal_those_on_one_machine(cluster):
+    def run(**options):
+        fns = envs.counters(fault=envs.segfault, at=8)
+        with shmvec.ShmVectorEnv(fns, on_failure="restart", **options) as env:
+            env.reset(seed=0), env.step([0] * 4)
+            rollout = env.rollout(envs.by_rule, 10)
+            after = env.step([0] * 4)[:4]
+            returns = env.evaluate(envs.by_rule, [0]).lengths
+        return rollout.obs, rollout.truncated, rollout.infos[0], after, returns
+
+    assert_same(run(nodes=TWO), run())
+
+
 def test_attributes_rendering_stats_and_close(cluster):
     with shmvec.make_vec("CartPole-v1", 3, nodes=TWO, render_mode="rgb_array") as env:
         env.reset(), env.set_attr("gravity", [1, 2, 3]), env.step([0] * 3)

@@ -79,7 +79,7 @@ class BatchedBlock(Block):
                 self._fault(env.index, error)
 
     def _store_step(self, env: Env, result: Rows, slot: int) -> None:
-        out, rows, obs = self._out, self._rows_of(env), result.obs
+        out, rows, obs = self.out, self._rows_of(env), result.obs
         self._rewards[rows] = result.rewards
         for row, info in result.infos.items():
             out.info(rows.start + row, info)
@@ -110,14 +110,14 @@ class BatchedBlock(Block):
             self._slots[slot][0][rows] = obs
         else:
             for k, own in enumerate(obs, rows.start):
-                self._out.writers[slot](k, own)
+                self.out.writers[slot](k, own)
 
     def _store_reset(self, env: Env, result: Any, slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result
         self._marks[rows] = 0
         self._rewards[rows] = 0
         for row, info in infos.items():
-            self._out.info(rows.start + row, info)
+            self.out.info(rows.start + row, info)
         self._store_observations(env, obs, slot)
 
     def _repeat_observation(self, env: Env, slot: int) -> None:

@@ -17,10 +17,11 @@ from shmvec import _os
 from shmvec._blocks.env import Env, State
 from shmvec._blocks.faults import Outgrown
 from shmvec._blocks.output import Output
+from shmvec._blocks.playing import Roller, play_episode
 from shmvec._blocks.roster import Home, Roster
 from shmvec._memory.actions import ActionReader
 from shmvec._memory.counters import HISTORY
-from shmvec._memory.messages import BlockSpec, Call, Phase, Reset
+from shmvec._memory.messages import BlockSpec, Call, Episode, Phase, Request, Reset
 from shmvec._memory.ring import Ring
 
 ENDLESS_STEPS = 100_000
@@ -36,15 +37,18 @@ class Block(Roster):
     def attach(self, ring: Ring) -> None:
         rows = ring.spec.span(self.indices)
         self._width = ring.spec.width
-        self._out = Output(ring, rows, self._serializer, self.report)
+        self.out = Output(ring, rows, self.serializer, self.report)
         self._actions = ActionReader(ring, rows)
+        self._ring = ring
+        self._roller = Roller(self, ring)
 
-    def step_all(self, slot: int) -> None:
-        out, counters, envs = self._out, self._counters, self._in_order
+    def step_all(self, slot: int, actions: Any = None) -> None:
+        """By default with the actions in the ring."""
+        out, counters, envs = self.out, self.counters, self._in_order
         out.marks[:] = out.no_marks  # Before any stamp: after a crash, a stamp vouches for them.
         row = counters.rounds[0] % HISTORY
         began = counters.history[row]
-        self._step(envs, self._actions.read_all(), slot, began)
+        self._step(envs, self._actions.read_all() if actions is None else actions, slot, began)
         began[len(envs)] = monotonic()
         counters.rounds[0] += 1
         if row == HISTORY - 1:
@@ -77,9 +81,8 @@ class Block(Roster):
 
     # Jobs.
 
-    def serve(
-        self, phase: int, indices: Sequence[int] | None, orders: dict[int, Any], slot: int
-    ) -> None:
+    def serve(self, phase: int, indices: Sequence[int] | None, request: Request, slot: int) -> None:
+        orders = request.orders
         if phase == Phase.START or self.report.faults:
             return
         if phase == Phase.STEP and indices is None and not orders:
@@ -89,8 +92,14 @@ class Block(Roster):
         if phase == Phase.STEP:
             self._step_some(envs, orders, slot)
             return
+        if request.roll is not None:
+            with self._calling(self.indices.start, Phase.ROLLOUT):
+                self._roller.roll(request.roll, None if indices is None else envs, slot)
+            return
         for env in envs:
-            if phase == Phase.CALL:
+            if phase == Phase.EVALUATE:
+                self._evaluate(env, orders[env.index])
+            elif phase == Phase.CALL:
                 self._call(env, orders[env.index])
             else:
                 self._reset_or_repeat(env, orders.get(env.index), slot)
@@ -107,11 +116,31 @@ class Block(Roster):
             fit.append(env)
             for row, leaves in zip(rows, pickled, strict=True):
                 actions.append(self._actions.read(row, list(leaves)))
-                self._out.marks[row] = 0
+                self.out.marks[row] = 0
         self._step_and_count(fit, actions, slot)
 
+    def step_again(self, envs: Sequence[Env], actions: Any, slot: int) -> None:
+        """These envs, with their part of the whole block's `actions`."""
+        rows = [env.k * self._width + j for env in envs for j in range(self._width)]
+        for row in rows:
+            self.out.marks[row] = 0
+        self._step_and_count(envs, [actions[row] for row in rows], slot)
+
+    def repeat_rebuilt(self, slot: int) -> None:
+        """Put the last observations of lost envs where a policy looks."""
+        for env in self._in_order:
+            if env.build is not None:
+                self._repeat_observation(env, slot)
+
+    def _evaluate(self, env: Env, episode: Episode) -> None:
+        try:
+            played = play_episode(self, env, episode, self._ring)
+            self.report.answers[env.index] = self.serializer.dump_result(played, "the last info")
+        except BaseException as error:
+            self._fault(env.index, error, counted=False)
+
     def _step_and_count(self, envs: Sequence[Env], actions: Any, slot: int) -> None:
-        counters = self._counters
+        counters = self.counters
         began = counters.began[Phase.STEP]
         self._step(envs, actions, slot, began)
         end = monotonic()
@@ -127,12 +156,16 @@ class Block(Roster):
                 self._repeat_observation(env, slot)
                 return
             env.options = reset.kept_options
-            result = self._reset(env, dict(reset.arguments.open("the reset options")))
-            counters, k = self._counters, env.k
-            counters.episodes[k] += 1
-            counters.episode_began[k] = counters.steps(k)
-            counters.reset_time[k] += monotonic() - counters.began[Phase.RESET][k]
+            result = self.reset_env(env, dict(reset.arguments.open("the reset options")))
             self._store_reset(env, result, slot)
+
+    def reset_env(self, env: Env, arguments: dict[str, Any]) -> Any:
+        counters, k = self.counters, env.k
+        result = self._reset(env, arguments)
+        counters.episodes[k] += 1
+        counters.episode_began[k] = counters.steps(k)
+        counters.reset_time[k] += monotonic() - counters.began[Phase.RESET][k]
+        return result
 
     def _call(self, env: Env, call: Call) -> None:
         if env.build is not None and env.build.ending is not None and not env.has_episode:
@@ -147,11 +180,11 @@ class Block(Roster):
             if call.keep_as is not None:  # What was seen of the env may no longer hold.
                 self.starts_nothing = False
                 env.extra = self._spec.hook.extra(env.own)
-            self.report.answers[env.index] = self._serializer.dump_result(result, "the result")
+            self.report.answers[env.index] = self.serializer.dump_result(result, "the result")
 
     def store_extras(self) -> None:
         """An extra that can't be had is left empty, which makes the trainer ask."""
-        began, extras = self._counters.began[Phase.CALL], self._out.extras
+        began, extras = self.counters.began[Phase.CALL], self.out.extras
         for env in self._envs.values():
             began[env.k] = monotonic()
             try:
@@ -173,7 +206,7 @@ class Block(Roster):
 
     def _stand_in(self, env: Env, _action: Any) -> Any:
         """It goes through the ordinary loop, so every autoreset mode gets restarts unchanged."""
-        self._counters.other_steps[env.k] -= 1  # It is about to be counted as a step.
+        self.counters.other_steps[env.k] -= 1  # It is about to be counted as a step.
         if env.state is State.RESET_DUE:
             result = self._autoreset(env)
             self._enter(env, State.PLAYING)
@@ -184,7 +217,7 @@ class Block(Roster):
         return self._ending_as_step(ending)
 
     def _autoreset(self, env: Env) -> Any:
-        counters, k = self._counters, env.k
+        counters, k = self.counters, env.k
         counters.began[_RESET][k] = start = monotonic()
         if env.resets_plainly:
             result = env.player.reset()
@@ -205,8 +238,8 @@ class Block(Roster):
             arguments["seed"] = build.seed
         env.build = None
         env.resets_plainly = env.options is None and limit is None
-        if self._home.generators is not None:
-            self._home.generators.seed(arguments.get("seed"))
+        if self.home.generators is not None:
+            self.home.generators.seed(arguments.get("seed"))
         obs, info = env.player.reset(**arguments)
         if build is not None and build.failure is not None:
             info = self._with_failure(info, build.failure)
@@ -219,7 +252,7 @@ class Block(Roster):
         if self._steps_to_checkup > 0:
             return
         envs = filter(self._may_never_end, self._envs.values())
-        lengths = {env.index: self._counters.episode_length(env.k) for env in envs}
+        lengths = {env.index: self.counters.episode_length(env.k) for env in envs}
         longest = max(lengths, key=lengths.__getitem__, default=None)
         self._steps_to_checkup = math.inf
         if longest is not None and lengths[longest] < ENDLESS_STEPS:

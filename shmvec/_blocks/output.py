@@ -39,6 +39,8 @@ class Output:
             RecordWriter(ring, kind, rows, serializer, report.forms, report.spills)
             for kind in Record
         )
+        self.logged = self.infos, self._reset_infos, self._finals
+        self.latest_objects: list[Any] = [()] * len(rows)
         self.writers = [self._writer(slot, final=False) for slot in ring.slots]
         self._write_final = self._writer(ring.final, final=True)
         self.rows = [self._rows(*pair) for pair in zip(ring.slots, self.writers, strict=True)]
@@ -105,6 +107,7 @@ class Output:
                 exact = False
         if objects and not final:
             self._objects.write(k, objects)
+            self.latest_objects[k] = objects
         return final and exact and not objects and _same_nesting(self._layout.tree, value)
 
 

@@ -17,7 +17,7 @@ from shmvec._memory.ring import HAS_INFO, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 class PlainBlock(Block):
     def attach(self, ring: Ring) -> None:
         super().attach(ring)
-        out = self._out
+        out = self.out
         keep = self._spec.partial_resets
         self._hot = [(out.rewards, out.marks, out.infos.packers, rows, keep) for rows in out.rows]
 
@@ -32,17 +32,17 @@ class PlainBlock(Block):
                 try:
                     rewards[k] = reward
                 except (TypeError, ValueError, DeprecationWarning):
-                    self._out.odd_reward(k, reward)
+                    self.out.odd_reward(k, reward)
                 if info:
                     if not pack_info[k](info, k):
-                        self._out.infos.write_other(k, info)
+                        self.out.infos.write_other(k, info)
                     marks[k] |= HAS_INFO
                 if terminated or truncated:
                     obs = self._end_episode(env, obs, terminated, truncated)
                 try:
                     rows[k][:] = obs
                 except (TypeError, ValueError, BufferError):
-                    self._out.odd_observation(slot, k, obs)
+                    self.out.odd_observation(slot, k, obs)
                 if keep:
                     env.latest = obs
                 del obs  # So that the next env's image gets this one's memory, which is cached.
@@ -50,7 +50,7 @@ class PlainBlock(Block):
                 self._fault(env.index, error)
 
     def _end_episode(self, env: Env, obs: Any, terminated: Any, truncated: Any) -> Any:
-        out, k = self._out, env.k
+        out, k = self.out, env.k
         mark = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
         if not self._same_step:
             out.marks[k] |= mark
@@ -65,7 +65,7 @@ class PlainBlock(Block):
         return obs
 
     def _store_reset(self, env: Env, result: Any, slot: int) -> None:
-        out, k = self._out, env.k
+        out, k = self.out, env.k
         env.latest, info = result
         out.marks[k] = 0
         out.rewards[k] = 0.0
@@ -73,11 +73,11 @@ class PlainBlock(Block):
         out.writers[slot](k, env.latest)
 
     def _repeat_observation(self, env: Env, slot: int) -> None:
-        self._out.marks[env.k] = UNTOUCHED
+        self.out.marks[env.k] = UNTOUCHED
         if env.build is not None and env.build.ending is not None:
             env.latest = env.build.ending.open("the last observation")[0][0]
         if env.latest is not None:
-            self._out.writers[slot](env.k, env.latest)
+            self.out.writers[slot](env.k, env.latest)
 
     def _reset_as_step(self, env: Env, result: Any) -> Any:
         obs, info = result

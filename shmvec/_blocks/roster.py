@@ -36,11 +36,13 @@ class Home:
 
     counters: Counters
     tape: _os.SharedFile | None
+    track: _os.SharedFile
     report: Report = dataclasses.field(default_factory=Report)
     factories: Sequence[Callable[[], Any]] = ()
     """Those that a fork of the trainer has inherited."""
     generators: GlobalGenerators | None = None
     """None in the trainer, whose generators and interrupts are the user's."""
+    is_closing: Callable[[], object] = bool
 
 
 class Roster(abc.ABC):
@@ -54,9 +56,9 @@ class Roster(abc.ABC):
         self.starts_nothing = False
         """Its envs were seen to start no thread and no process in a step."""
         self._spec = spec
-        self._home = home
-        self._counters = home.counters
-        self._serializer = Serializer(spec.serializer)
+        self.home = home
+        self.counters = home.counters
+        self.serializer = Serializer(spec.serializer)
         self._next_step = spec.autoreset is AutoresetMode.NEXT_STEP
         self._envs: dict[int, Env] = {}
 
@@ -69,7 +71,7 @@ class Roster(abc.ABC):
         for index, build in builds.items():
             with self._calling(index, Phase.START):
                 parcel = build.factory
-                inherited = self._home.factories
+                inherited = self.home.factories
                 factories[index] = parcel.open("the factory") if parcel else inherited[index]
         packing = Packing() if only_if_packable else None
         budget = None if self._envs else Budget(self._spec.envs_on_machine)
@@ -97,7 +99,7 @@ class Roster(abc.ABC):
         for call in build.kept_calls:
             function, *arguments = call.call.open("a kept call")
             function(own, *arguments)
-        description = describe(own, self._serializer, batched=spec.batched)
+        description = describe(own, self.serializer, batched=spec.batched)
         description.memo = spec.hook.memo(own)
         description.has_extra = env.extra is not None
         description.apart_because = reason
@@ -106,9 +108,9 @@ class Roster(abc.ABC):
     def _install(self, index: int, own: Any, build: Build) -> Env:
         k = index - self.indices.start
         env = Env(index, k, own, own, build, build.kept_options, self._spec.hook.extra(own))
-        if self._home.tape is not None:
-            tape = Tape(self._home.tape, k)
-            env.player = env.recorder = Recorder(own, tape, self._serializer, build.kept_calls)
+        if self.home.tape is not None:
+            tape = Tape(self.home.tape, k)
+            env.player = env.recorder = Recorder(own, tape, self.serializer, build.kept_calls)
         if build.apart_because is not None:
             notice = Packing.notice(index, build.apart_because)
             tell = functools.partial(self.report.notices.update, packing=notice)
@@ -126,7 +128,7 @@ class Roster(abc.ABC):
         self._in_order = []
         for index in list(self._envs):
             with contextlib.suppress(Abandoned):
-                self._counters.began[Phase.CLOSE][index - self.indices.start] = monotonic()
+                self.counters.began[Phase.CLOSE][index - self.indices.start] = monotonic()
                 self._close_env(index)
 
     def _close_env(self, index: int) -> None:
@@ -139,23 +141,25 @@ class Roster(abc.ABC):
 
     @contextlib.contextmanager
     def _calling(self, index: int, phase: Phase) -> Iterator[None]:
-        self._counters.began[phase][index - self.indices.start] = monotonic()
+        self.counters.began[phase][index - self.indices.start] = monotonic()
         try:
             yield
         except BaseException as error:
             self._fault(index, error, phase)
 
-    def _fault(self, index: int, error: BaseException, phase: Phase | None = None) -> None:
-        in_trainer = self._home.generators is None
+    def _fault(
+        self, index: int, error: BaseException, phase: Phase | None = None, *, counted: bool = True
+    ) -> None:
+        in_trainer = self.home.generators is None
         is_interrupt = isinstance(error, bdb.BdbQuit) or not isinstance(error, Exception)
         if isinstance(error, Abandoned) or (in_trainer and is_interrupt):
             raise error
         if phase is None:
-            activity = self._counters.activity(len(self.indices))
+            activity = self.counters.activity(len(self.indices))
             phase = activity.phase if activity else Phase.STEP
-            if phase is Phase.STEP:  # It is about to be counted as done.
-                self._counters.other_steps[index - self.indices.start] -= 1
-        portable = None if isinstance(error, Outgrown) else portable_error(error, self._serializer)
+            if phase is Phase.STEP and counted:  # It is about to be counted as done.
+                self.counters.other_steps[index - self.indices.start] -= 1
+        portable = None if isinstance(error, Outgrown) else portable_error(error, self.serializer)
         if in_trainer and isinstance(portable, EnvError):
             portable._original = error
         self.report.faults.append(Fault(index, phase, portable))

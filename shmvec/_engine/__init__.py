@@ -4,9 +4,12 @@ Faces use what is named here.
 """
 
 from shmvec._blocks import Batched, Rows, calls
+from shmvec._blocks.playing import decide
 from shmvec._engine.batch import ENDED, WITH_INFO, WITH_NEWS, Batch
 from shmvec._engine.engine import Engine
+from shmvec._engine.evaluation import Episodes, evaluate
 from shmvec._engine.pooling import MisuseError, Pool
+from shmvec._engine.rollouts import Frames, Lazy, Rollout, check_request, rollout
 from shmvec._engine.user import caller
 from shmvec._memory.layout import Layout
 from shmvec._memory.messages import Hook, Phase
@@ -23,13 +26,21 @@ __all__ = [
     "Batch",
     "Batched",
     "Engine",
+    "Episodes",
+    "Frames",
     "Hook",
     "Layout",
+    "Lazy",
     "MisuseError",
     "Phase",
     "Pool",
+    "Rollout",
     "Rows",
     "caller",
     "calls",
+    "check_request",
+    "decide",
+    "evaluate",
+    "rollout",
     "usable_cores",
 ]

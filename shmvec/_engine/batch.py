@@ -21,17 +21,14 @@ from shmvec._memory.ring import (
     TRUNCATED,
     Record,
     Ring,
+    selector,
 )
 
 _INFO, _RESET_INFO = int(Record.INFO), int(Record.RESET_INFO)
 
 
-def _selector(bits: int) -> bytes:
-    return bytes(mark & bits != 0 for mark in range(256))
-
-
-ENDED, WITH_INFO, WITH_NEWS = _selector(DONE), _selector(HAS_INFO), _selector(DONE | HAS_INFO)
-_TERMINATED, _TRUNCATED = _selector(TERMINATED), _selector(TRUNCATED)
+ENDED, WITH_INFO, WITH_NEWS = selector(DONE), selector(HAS_INFO), selector(DONE | HAS_INFO)
+_TERMINATED, _TRUNCATED = selector(TERMINATED), selector(TRUNCATED)
 
 
 class Results:
@@ -50,23 +47,25 @@ class Results:
     def batch(
         self, rows: Sequence[int], arrays: list[Array], rewards: Array, marks: bytes
     ) -> Batch:
-        objects = [self.records.read(Record.OBJECTS, x) for x in rows] if self._has_objects else []
         # Each leaf that is no array becomes a tuple with an item for each row.
-        obs = self._layout.merge(arrays, list(zip(*objects, strict=True)))
+        obs = self._layout.merge(arrays, list(zip(*self.objects(rows), strict=True)))
         if self.ring.spec.reward_shape:
-            rewards = self._as_vectors(rows, rewards, marks)
+            vectors = self.ring.reward_vectors[list(rows)]
+            rewards = self.choose_rewards(np.frombuffer(marks, np.uint8), rewards, vectors)
         return Batch(self, rows, obs, rewards, marks)
 
-    def _as_vectors(self, rows: Sequence[int], numbers: Array, marks: bytes) -> Array:
+    def objects(self, rows: Sequence[int]) -> list[Any]:
+        return [self.records.read(Record.OBJECTS, row) for row in rows] if self._has_objects else []
+
+    def choose_rewards(self, marks: Array, numbers: Array, vectors: Array) -> Array:
         """A wrapper may make numbers of an env's vectors, so what the envs return decides."""
-        is_vector = np.frombuffer(marks, np.uint8) & HAS_REWARD_VECTOR != 0
+        is_vector = marks & HAS_REWARD_VECTOR != 0
         if is_vector.any() and numbers.any():
             raise mismatch("reward", (), "a vector from every env or from none", "both kinds")
         if is_vector.any() or numbers.any():
             self._reward_vectors = bool(is_vector.any())
         if not self._reward_vectors:
             return numbers
-        vectors: Array = self.ring.reward_vectors[list(rows)]
         vectors[~is_vector] = 0
         return vectors
 
@@ -116,8 +115,8 @@ class Batch:
         self.rewards = rewards
         self.marks = marks
 
-    def pick(self, selector: bytes = WITH_NEWS) -> list[int]:
-        find, found, i = self.marks.translate(selector).find, [], -1
+    def pick(self, chosen: bytes = WITH_NEWS) -> list[int]:
+        find, found, i = self.marks.translate(chosen).find, [], -1
         while (i := find(1, i + 1)) >= 0:
             found.append(i)
         return found

@@ -145,7 +145,9 @@ class Engine(Lifecycle):
                     self.seal(order, "the call's argument", env, "call"), keep_as
                 )
         by_env = {env: calls[id(order)] for env, order in orders.items()}
-        self.parts.scheduler.submit(Job(Phase.CALL, list(by_env), by_env))
+        scheduler = self.parts.scheduler
+        slot = scheduler.latest.slot if scheduler.latest else 0  # The observations stay there.
+        scheduler.submit(Job(Phase.CALL, list(by_env), by_env, slot))
 
     def collect_call(self, envs: Iterable[int]) -> list[Any]:
         self.wait()

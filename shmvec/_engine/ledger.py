@@ -10,7 +10,8 @@ import numpy as np
 from shmvec._engine.batch import Results
 from shmvec._memory.messages import Build, Call, Description, Phase
 from shmvec._memory.ring import DONE, UNTOUCHED, Record
-from shmvec._memory.serial import Parcel
+from shmvec._memory.serial import Parcel, Serializer
+from shmvec._memory.track import Track
 from shmvec._runners.base import Job
 
 
@@ -62,6 +63,8 @@ class Ledger:
 
     def note_done(self, job: Job, envs: Sequence[int]) -> None:
         """The job has succeeded for these envs."""
+        if job.phase in (Phase.ROLLOUT, Phase.EVALUATE):
+            return
         if job.phase is Phase.STEP:
             if self.keeps_rows:
                 self.keep_rows(envs, job.slot)
@@ -92,6 +95,21 @@ class Ledger:
         if self.owed:
             for env in envs:
                 self.owed.pop(env, None)
+
+    def keep_last_step(self, envs: range, track: Track) -> None:
+        """Of a rollout. After a failure the ring may hold half of a later one."""
+        if not self.keeps_rows or self._results is None:
+            return
+        spec = self._results.ring.spec
+        rows = spec.span(envs)
+        marks, _, _, *arrays = (column[-1] for column in track.results)
+        for kept, array in zip((self._marks, *self._arrays), (marks, *arrays), strict=True):
+            kept[rows.start : rows.stop] = array
+        if spec.observation.has_objects:
+            objects = Serializer.load(track.entries()[track.steps - 1].objects, "an observation")
+            self._objects.update(zip(rows, objects, strict=True))
+        for env in envs:
+            self.owed.pop(env, None)
 
     def truncation(self, env: int) -> tuple[list[Any], bool] | None:
         """Step results that cut the env's episode off at its last good rows, and whether it had

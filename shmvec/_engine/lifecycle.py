@@ -30,6 +30,7 @@ from shmvec._engine.slots import Copied
 from shmvec._engine.user import Notices, caller
 from shmvec._memory.actions import ActionWriter
 from shmvec._memory.messages import BlockSpec, Hook, Phase
+from shmvec._memory.policies import Deep, Weighted
 from shmvec._memory.serial import Inherited, Parcel, Serializer
 from shmvec._runners import context
 from shmvec._runners.base import Failure, Job, Site, Terms
@@ -135,6 +136,11 @@ class Lifecycle:
 
     def seal(self, value: Any, what: str, env: int | None, phase: str) -> Parcel:
         return Parcel(value) if self._is_inline else self._serializer.seal(value, what, env, phase)
+
+    def seal_policy(self, policy: Any, *, copy: bool = False) -> Parcel:
+        if self._is_inline:
+            return Deep(policy) if copy else Parcel(policy)
+        return Weighted.seal(policy, self._serializer)
 
     def _open(self) -> None:
         options, nodes = self.options, self.options.nodes

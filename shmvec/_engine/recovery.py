@@ -81,6 +81,8 @@ class Recovery:
     ) -> bool:
         """Bad shapes or pickles would only recur. Failures with no step between never expire."""
         mendable = isinstance(error, EnvError | WorkerDiedError | EnvTimeoutError)
+        if isinstance(error, EnvError) and error.phase == Phase.ROLLOUT.label:
+            return False  # The policy's own exception.
         if not (self.options.restarts and mendable) or job.phase is Phase.START:
             return False
         entry, limit = self.ledger.entries[env], self.options.max_restarts
@@ -104,6 +106,8 @@ class Recovery:
         decision: Decision,
     ) -> None:
         envs, first = outcome.unfinished(job.envs_in(block)), outcome.failures[0]
+        if job.roll is not None and outcome.spoils_the_block:
+            envs = list(block)  # The step that they were in can't be finished.
         if errors:
             reason = summary(next(iter(errors.values())))
         else:
@@ -127,17 +131,17 @@ class Recovery:
             blamed = [first.env] if first.env in envs else envs
             decision.answers = dict.fromkeys(blamed, errors[first.env])
             envs = [env for env in envs if env not in blamed]
-        retry = job.narrowed(envs)
+        retry = job.narrowed(envs) if job.roll is None else _rest_of_rollout(job, envs, outcome)
         decision.retry = retry._replace(builds=builds, fresh=outcome.spoils_the_block)
 
     def _ended(self, job: Job, envs: list[int], outcome: Outcome) -> Sequence[int]:
         """The envs whose marks in the ring are of this step, and may show an episode's end."""
-        if job.phase is not Phase.STEP or not self.same_step:
+        if job.phase not in (Phase.STEP, Phase.ROLLOUT) or not self.same_step:
             return ()
-        if not outcome.lost:
+        if not outcome.lost and not (job.roll and outcome.spoils_the_block):
             return [x.env for x in outcome.failures if x.phase is Phase.RESET]
         first = outcome.failures[0]
-        return envs if first.in_call and first.phase is not Phase.START else ()
+        return envs if first.in_call and first.phase in (Phase.STEP, Phase.RESET) else ()
 
     def _with_ending(self, env: int, build: Build, true_ending: list[Any] | None) -> Build:
         if true_ending is None and env in self.ledger.owed:
@@ -151,3 +155,11 @@ class Recovery:
         if build.failure is not None:
             ending = [(*result, {**info, "failure": build.failure}) for *result, info in ending]
         return dataclasses.replace(build, ending=self.seal(ending), episode_over=over)
+
+
+def _rest_of_rollout(job: Job, envs: list[int], outcome: Outcome) -> Job:
+    assert job.roll is not None
+    roll, track = dataclasses.replace(job.roll, first_slot=job.slot), outcome.track
+    if track is not None:
+        roll = dataclasses.replace(roll, start=roll.start + track.steps, pending=track.pending)
+    return job._replace(envs=None if outcome.spoils_the_block else envs, roll=roll)

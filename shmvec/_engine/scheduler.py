@@ -26,6 +26,7 @@ from shmvec._engine.recovery import Decision, Recovery
 from shmvec._engine.user import Notices, raise_for_user
 from shmvec._memory.channel import NUMBER, RING_BELL
 from shmvec._memory.messages import Description, Phase, Report
+from shmvec._memory.track import Track
 from shmvec._runners.base import LOOK_INTERVAL, Cause, Job, Outcome, Runner, Site
 from shmvec._runners.lockstep import Lockstep
 from shmvec._runners.process import ProcessSite
@@ -69,6 +70,10 @@ class Scheduler:
         """Those of them that have finished, oldest first."""
         self.answers: dict[int, bytes | ShmVecError] | None = None
         """Of the latest call, until they are taken."""
+        self.tracks: dict[tuple[range, int], Track] = {}
+        """Of the latest rollout, by block and first step."""
+        self.has_rows = False
+        """Every env has been reset."""
         self.descriptions: dict[int, Description] = {}
 
     # Changes.
@@ -96,6 +101,12 @@ class Scheduler:
         if job.mends:
             self.failure = self.uncollected = self.answers = None
             self.in_flight, self.ready = {}, {}
+        if job.phase is Phase.RESET:
+            self.has_rows |= job.mends
+        elif job.phase is Phase.ROLLOUT:
+            self.tracks = {}
+        elif job.phase is Phase.EVALUATE:
+            self.answers = self.answers or {}
         if job.pooled:
             self.in_flight.update(dict.fromkeys(pooled))
         elif job.phase is Phase.CALL:
@@ -265,7 +276,12 @@ class Scheduler:
         done = job.envs_in(runner.envs)
         if report is not None:
             self._learn(report)
-        if outcome.failures:
+        if job.roll is not None:
+            done = () if outcome.failures else runner.envs
+            if outcome.track is not None and outcome.track.steps and not job.void:
+                self.tracks[runner.envs, job.roll.start] = outcome.track
+                self._ledger.keep_last_step(runner.envs, outcome.track)
+        elif outcome.failures:
             unfinished = set(outcome.unfinished(done))
             done = [env for env in done if env not in unfinished]
         self._ledger.note_done(job, done)

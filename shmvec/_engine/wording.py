@@ -18,6 +18,8 @@ _CALLS = {
     Phase.CALL: "a method call",
     Phase.START: "its factory at start",
     Phase.CLOSE: "close()",
+    Phase.ROLLOUT: "the policy",
+    Phase.EVALUATE: "an episode",
 }
 _NATIVE = "Native code crashed: the env's own, or a library or driver under it."
 _REASONS = {
@@ -45,7 +47,8 @@ def _raised(failure: Failure, advice: str) -> ShmVecError:
             f"env {failure.env} raised in {call} {where}: {error.cause}\n{error.stack}\n{hint}"
         )
     else:
-        hint = error.hint or "Make the env return what its spaces declare, or change the spaces."
+        who = "the policy" if failure.phase is Phase.ROLLOUT else "the env"
+        hint = error.hint or f"Make {who} return what the spaces declare, or change the spaces."
         message = f"env {failure.env}, in {call} {where}: {error}"
         message += "" if error.hint else f". {hint}"
     facts = {"cause": str(error), **vars(error), **_facts(failure), "hint": hint}
@@ -157,7 +160,7 @@ def summary(error: ShmVecError) -> str:
 
 def broken(failure: ShmVecError) -> ShmVecError:
     cause = str(failure).partition("\n")[0]
-    message = f"this env needs a reset() after its failure: {cause}\n{_RESET}"
+    message = f"this env needs a reset() after this: {cause}\n{_RESET}"
     return ShmVecError(message, cause=cause, env_index=failure.env_index, hint=_RESET)
 
 

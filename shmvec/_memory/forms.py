@@ -88,11 +88,11 @@ class Schema:
             memory=memory,
         )
 
-    def unpacker(self, memory: Any) -> Callable[[int], Any]:
-        """`unpack(offset)` gives a new value."""
+    def unpacker(self) -> Callable[[Any, int], Any]:
+        """`unpack(memory, offset)` gives a new value."""
         fields = "".join(f"f{i}, " for i in range(len(self._codes)))
         lines = [f"_, {fields} = unpack_from(memory, offset)", f"return {self._display}"]
-        return self._compile("offset", lines, unpack_from=self._struct.unpack_from, memory=memory)
+        return self._compile("memory, offset", lines, unpack_from=self._struct.unpack_from)
 
     def column_reader(self, records: Any) -> Callable[[], list[Any]] | None:
         """For a flat dict with numpy's scalars, which an array yields far faster than their types

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -84,7 +85,7 @@ class Layout:
 
         return cls(walk(space, ()), tuple(leaves))
 
-    @property
+    @functools.cached_property
     def is_array(self) -> bool:
         return isinstance(self.tree, Leaf) and self.tree.dtype is not None
 
@@ -92,7 +93,7 @@ class Layout:
     def arrays(self) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.dtype is not None]
 
-    @property
+    @functools.cached_property
     def has_objects(self) -> bool:
         return any(leaf.dtype is None for leaf in self.leaves)
 

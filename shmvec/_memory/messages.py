@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec._memory.ring import RingSpec, RowSpec
 from shmvec._memory.serial import Parcel
+from shmvec._memory.track import Decision
 from shmvec._os import Inheritance
 from shmvec.errors import ShmVecError
 
@@ -25,6 +26,9 @@ class Phase(enum.IntEnum):
     CALL = 2
     START = 3
     CLOSE = 4
+    ROLLOUT = 5
+    """As a call, the policy."""
+    EVALUATE = 6
 
     @property
     def label(self) -> str:
@@ -112,12 +116,32 @@ class Call:
     """A new env gets it again, unless a later call was kept under the same name."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Roll:
+    policy: Parcel
+    steps: int
+    first_slot: int
+    """Where the latest observations are."""
+    start: int = 0
+    """After a failure, the step to go on from."""
+    pending: Decision | None = None
+    """For that step, if the policy had made it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+    policy: Parcel
+    seed: int
+    max_steps: int
+
+
 @dataclasses.dataclass
 class Request:
     orders: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """By env: its rows' pickled action leaves, a `Reset`, or a `Call`."""
+    """By env: its rows' pickled action leaves, a `Reset`, a `Call` or an `Episode`."""
     builds: dict[int, Build] = dataclasses.field(default_factory=dict)
     only_if_packable: bool = False
+    roll: Roll | None = None
     ring: RingSpec | None = None
     home: int | None = None
     """The worker's own core, if there is one worker for each."""

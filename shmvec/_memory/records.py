@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec._memory.forms import Form, NoFormError, Schema, form_of
-from shmvec._memory.ring import Record, Ring
+from shmvec._memory.ring import Record, Ring, RingSpec
 from shmvec._memory.serial import Serializer
 
 EMPTY, PICKLED, SPILLED = range(3)  # Ids that no schema has.
@@ -46,13 +46,15 @@ class RecordWriter:
         """`new_forms` and `spills` collect what must go with the next reply."""
         self._memory = ring.records.reshape(-1).data
         self._stride = ring.spec.record_bytes
-        self._start = (kind * ring.spec.rows + rows.start) * self._stride
+        self._start = ring.spec.record_offset(kind, rows.start)
         self._what = "info" if kind <= Record.RESET_INFO else "observation"
         self._serializer = serializer
         self._new_forms = new_forms
         self._spills = spills
         self.packers: list[Callable[[Any, int], bool]] = [_unfit] * len(rows)
         """What served each row last. Where that says False, call `write_other`."""
+        self.longest = _PICKLE_HEADER.size
+        """The most bytes that a record has had."""
         self._known: dict[Form, Callable[[Any, int], bool]] = {}
         self._sightings: dict[int, int] = {}
         self._misses = [0] * len(rows)
@@ -75,6 +77,7 @@ class RecordWriter:
         begin = offset + _PICKLE_HEADER.size
         if _PICKLE_HEADER.size + len(data) <= self._stride:
             self._memory[begin : begin + len(data)] = data
+            self.longest = max(self.longest, _PICKLE_HEADER.size + len(data))
             _PICKLE_HEADER.pack_into(self._memory, offset, PICKLED, len(data))
         else:
             self._spills[offset] = data
@@ -94,6 +97,7 @@ class RecordWriter:
                 self._known[form] = _unfit
             else:
                 self._new_forms.append(form)
+                self.longest = max(self.longest, schema.size)
                 self._known[form] = schema.packer(self._memory, self._start, self._stride)
         return self._known.get(form, _unfit)
 
@@ -122,17 +126,19 @@ class RecordReader:
         self._infos = ring.records[Record.INFO]
         self._column_readers: dict[tuple[int, int], Callable[[], list[Any]]] = {}
         self._spills: Spills = {}
-        self._unpackers: dict[int, Callable[[int], Any]] = {
-            PICKLED: functools.partial(_unpickle, memory, self._spills, ring),
-            SPILLED: functools.partial(_unpickle, memory, self._spills, ring),
+        self._unpackers: dict[int, Callable[[Any, int], Any]] = {
+            PICKLED: functools.partial(_unpickle, self._spills, spec),
+            SPILLED: functools.partial(_unpickle, self._spills, spec),
         }
+        self.decoder = functools.partial(_decode, self._unpackers)
+        """Reads a copy of a record, at any later time."""
         size = spec.rows * self._stride
         self._offsets = [range(kind * size, (kind + 1) * size, self._stride) for kind in Record]
 
     def learn(self, forms: list[Form], spills: Spills) -> None:
         for schema in map(Schema, forms):
             if schema.id not in self.schemas:
-                self._unpackers[schema.id] = schema.unpacker(self._memory)
+                self._unpackers[schema.id] = schema.unpacker()
                 if reader := schema.column_reader(self._infos):
                     self._column_readers[Record.INFO, schema.id] = reader
                 self.schemas[schema.id] = schema
@@ -140,15 +146,15 @@ class RecordReader:
 
     def read(self, kind: int, row: int) -> Any:
         offset = self._offsets[kind][row]
-        return self._unpackers[self._words[offset >> 3]](offset)
+        return self._unpackers[self._words[offset >> 3]](self._memory, offset)
 
     def read_all(self, kind: int) -> list[Any]:
         if self._column_readers:
             ids = self.ids[kind].tolist()
             if (kind, ids[0]) in self._column_readers and ids.count(ids[0]) == len(ids):
                 return self._column_readers[kind, ids[0]]()
-        unpackers, words = self._unpackers, self._words
-        return [unpackers[words[offset >> 3]](offset) for offset in self._offsets[kind]]
+        unpackers, words, memory = self._unpackers, self._words, self._memory
+        return [unpackers[words[offset >> 3]](memory, offset) for offset in self._offsets[kind]]
 
     def is_self_contained(self, kind: int, row: int) -> bool:
         """Whether it can be read although its worker never replied."""
@@ -172,9 +178,17 @@ class RecordReader:
             self._memory[offset : offset + len(data)] = data
 
 
-def _unpickle(memory: memoryview, spills: Spills, ring: Ring, offset: int) -> Any:
+def _decode(unpackers: dict[int, Any], data: bytes, offset: int, spill: Any) -> Any:
+    found, length = _PICKLE_HEADER.unpack_from(data, offset)
+    if found > SPILLED:
+        return unpackers[found](data, offset)
+    begin = offset + _PICKLE_HEADER.size
+    return Serializer.load(data[begin : begin + length] if found == PICKLED else spill, "a result")
+
+
+def _unpickle(spills: Spills, spec: RingSpec, memory: memoryview, offset: int) -> Any:
     found, length = _PICKLE_HEADER.unpack_from(memory, offset)
     begin = offset + _PICKLE_HEADER.size
     data = memory[begin : begin + length] if found == PICKLED else spills[offset]
-    env = offset // ring.spec.record_bytes % ring.spec.rows // ring.spec.width
+    env = offset // spec.record_bytes % spec.rows // spec.width
     return Serializer.load(data, f"env {env}: a result", env)

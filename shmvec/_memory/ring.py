@@ -51,6 +51,19 @@ class Record(enum.IntEnum):
     """What the face's hook adds to a step."""
 
 
+LOGGED_RECORDS = {
+    Record.INFO: HAS_INFO,
+    Record.RESET_INFO: HAS_RESET_INFO,
+    Record.FINAL: HAS_FINAL_RECORD,
+}
+"""Those that a mark announces."""
+
+
+def selector(bits: int) -> bytes:
+    """For `marks.translate`: 1 for a mark that has any of the bits, and otherwise 0."""
+    return bytes(mark & bits != 0 for mark in range(256))
+
+
 @dataclasses.dataclass(frozen=True)
 class RowSpec:
     """What one env writes. All envs of a ring agree on it."""
@@ -73,6 +86,9 @@ class RingSpec(RowSpec):
 
     def span(self, envs: range) -> range:
         return range(envs.start * self.width, envs.stop * self.width)
+
+    def record_offset(self, kind: Record, row: int) -> int:
+        return (kind * self.rows + row) * self.record_bytes
 
     def rows_of(self, envs: Iterable[int]) -> list[int]:
         if self.width == 1:

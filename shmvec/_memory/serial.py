@@ -69,8 +69,8 @@ def _dill_pickler() -> Any:
         wrong bases, and overwrites a worker's modules with the trainer's.
         """
 
-        def __init__(self, file: io.BytesIO, protocol: int) -> None:
-            super().__init__(file, protocol, recurse=True)  # Take functions' globals along.
+        def __init__(self, file: io.BytesIO, protocol: int, **more: Any) -> None:
+            super().__init__(file, protocol, recurse=True, **more)  # With functions' globals.
 
         def reducer_override(self, value: Any) -> Any:
             if _is_handle(value):
@@ -100,9 +100,9 @@ def _picklers(name: str) -> tuple[Any, Any]:
     return base, ForResults
 
 
-def _dumps(pickler: Any, value: Any) -> bytes:
+def _dumps(pickler: Any, value: Any, apart: Any = None) -> bytes:
     file = io.BytesIO()
-    pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=apart).dump(value)
     return file.getvalue()
 
 
@@ -189,9 +189,12 @@ class Serializer:
             return _SealedAnew(value, file.getvalue(), again)
         return Sealed(file.getvalue())
 
-    def dump(self, value: Any, what: str, env: int | None = None, phase: str = "call") -> bytes:
+    def dump(
+        self, value: Any, what: str, env: int | None = None, phase: str = "call", apart: Any = None
+    ) -> bytes:
+        """`apart` takes the memory of numpy's arrays, which is then left out."""
         try:
-            return _dumps(self._pickler, value)
+            return _dumps(self._pickler, value, apart)
         except Exception as error:
             raise self._failure(value, what, env, phase, error) from error
 
@@ -218,9 +221,9 @@ class Serializer:
             raise _blame(dumps, value, what, error) from error
 
     @staticmethod
-    def load(data: Any, what: str, env: int | None = None) -> Any:
+    def load(data: Any, what: str, env: int | None = None, buffers: Any = ()) -> Any:
         try:
-            return pickle.loads(data)
+            return pickle.loads(data, buffers=buffers)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             hint = "Its class must be importable on both sides, and must survive pickling."

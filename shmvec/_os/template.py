@@ -93,7 +93,7 @@ class _Template:
             status[PAUSE_END_NS] = end
 
     def _take_order(self) -> bool:
-        data, fds, _, _ = socket.recv_fds(self._line, ORDER_BYTES, 8, socket.MSG_WAITALL)
+        data, fds, _, _ = socket.recv_fds(self._line, ORDER_BYTES, 16, socket.MSG_WAITALL)
         if not data:
             return False
         order: Order = pickle.loads(data)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from shmvec._memory.channel import SLOT_SHIFT
 from shmvec._memory.counters import Counters
-from shmvec._memory.messages import BlockSpec, Build, Phase, Report, TrainerState
+from shmvec._memory.messages import BlockSpec, Build, Phase, Report, Roll, TrainerState
 from shmvec._memory.ring import Ring, RingSpec
+from shmvec._memory.track import Track
 from shmvec._runners.notes import Note
 from shmvec.errors import ShmVecError
 from shmvec.options import _Options
@@ -35,6 +36,7 @@ class Job(NamedTuple):
     fresh: bool = False
     """It takes a new process, and has builds for the whole block."""
     only_if_packable: bool = False
+    roll: Roll | None = None
     number: int = 0
     """Given by the scheduler. A runner's jobs have ever greater ones."""
 
@@ -113,6 +115,7 @@ class Outcome(NamedTuple):
     failures: Sequence[Failure] = ()
     lost: bool = False
     """No reply came, and the process is gone."""
+    track: Track | None = None
 
     @property
     def spoils_the_block(self) -> bool:

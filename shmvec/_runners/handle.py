@@ -26,6 +26,7 @@ class Handle:
         self.words = self.channel.words
         self.counters = self.channel.counters
         self.stacks = _os.SharedFile()
+        self.track = _os.SharedFile()
         self.tape = make_tapes(len(envs)) if taped else None
         self.semaphores = _os.Semaphores()
         self.process = _os.Process(self.channel.file)
@@ -40,11 +41,13 @@ class Handle:
     def start(self, launcher: _os.Launcher, ring: _os.SharedFile, timeout: float | None) -> None:
         launcher.template(timeout)  # First, as it removes the names if the trainer is killed.
         self.semaphores.open(create=True)
-        files = [self.channel.file, ring, self.stacks, *filter(None, [self.tape])]
+        files = [self.channel.file, ring, self.stacks, self.track, *filter(None, [self.tape])]
         self.process.start(launcher, self.semaphores.token, files, timeout)
 
     def write(self, job: Job, request: Request | None) -> None:
         flags = 0
+        if job.roll is not None:
+            self.track.resize(0)
         if job.envs is not None:
             for i, env in enumerate(job.envs):
                 self.channel.chosen[i] = env
@@ -65,5 +68,5 @@ class Handle:
         self.semaphores.unlink()
 
     def release(self) -> None:
-        for file in filter(None, [self.channel.file, self.stacks, self.tape]):
+        for file in filter(None, [self.channel.file, self.stacks, self.track, self.tape]):
             file.close()

@@ -12,8 +12,9 @@ from shmvec import _os
 from shmvec._blocks import Block, Home, block_class
 from shmvec._memory.channel import WITH_EXTRAS
 from shmvec._memory.counters import Counters
-from shmvec._memory.messages import Phase
+from shmvec._memory.messages import Phase, Request
 from shmvec._memory.ring import Ring, RingSpec
+from shmvec._memory.track import Track
 from shmvec._replay.tape import make_tapes, read_tape
 from shmvec._runners.base import (
     SUCCESS,
@@ -37,6 +38,7 @@ class InlineRunner(Runner):
         self._site = site
         self.counters = Counters(np.zeros(Counters.size(len(envs)), np.uint8), len(envs))
         self._tape = make_tapes(len(envs)) if site.terms.block.taped else None
+        self._track = _os.SharedFile()
         self.block: Block | None = None
         self._outcome: tuple[int, Outcome] = 0, SUCCESS
 
@@ -61,18 +63,22 @@ class InlineRunner(Runner):
         if job.fresh or self.block is None:
             self.close()
             spec = site.terms.block
-            self.block = block_class(spec)(spec, self.envs, Home(self.counters, self._tape))
+            self.block = block_class(spec)(
+                spec, self.envs, Home(self.counters, self._tape, self._track)
+            )
         block = self.block
         block.report.faults.clear()  # Of a job that was interrupted.
+        if job.roll is not None:
+            self._track.resize(0)
         if job.builds:
             block.build(job.builds)
         if site.ring is not None and (job.fresh or job.phase is Phase.START):
             block.attach(site.ring)
-        block.serve(job.phase, job.envs, job.orders, job.slot)
+        block.serve(job.phase, job.envs, Request(job.orders, roll=job.roll), job.slot)
         if job.flags & WITH_EXTRAS and not block.report.faults:
             block.store_extras()
         report = block.report
-        if not any(vars(report).values()):
+        if not (any(vars(report).values()) or job.roll):
             return SUCCESS
         failures = []
         for fault in report.faults:
@@ -82,7 +88,7 @@ class InlineRunner(Runner):
             )
             failure.tape = read_tape(self._tape, fault.env)
             failures.append(failure)
-        return Outcome(report.copy(), failures)
+        return Outcome(report.copy(), failures, track=Track.read(self._track) if job.roll else None)
 
     def close(self) -> None:
         if self.block is not None:

@@ -121,6 +121,8 @@ class Node:
         if key not in self._runners:
             self._runners[key] = site.add_runner(posting.envs)
         runner, job = self._runners[key], posting.job._replace(slot=0)
+        if job.roll is not None:
+            job = job._replace(roll=dataclasses.replace(job.roll, first_slot=0))
         if runner.posted >= job.number:
             return
         if posting.actions is not None and site.ring is not None:
@@ -131,11 +133,12 @@ class Node:
 
     def _results(self, key: int, outcome: Outcome) -> Results | None:
         job, ring = self._jobs[key], self._site.ring if self._site else None
-        if ring is None or job.phase not in (Phase.STEP, Phase.RESET):
+        if ring is None or job.phase not in (Phase.STEP, Phase.RESET, Phase.ROLLOUT):
             return None
         if outcome.report is not None:
             self._records.learn(outcome.report.forms, {})
-        rows = ring.spec.rows_of(job.envs_in(self._runners[key].envs))
+        block = self._runners[key].envs
+        rows = ring.spec.rows_of(block if job.roll else job.envs_in(block))
         return Results.export(ring, self._records, rows)
 
     def stats(self) -> list[dict[str, Any]]:

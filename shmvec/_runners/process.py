@@ -19,6 +19,7 @@ from shmvec._memory.channel import (
 )
 from shmvec._memory.messages import Fault, Phase, Report, Request
 from shmvec._memory.ring import Ring, RingSpec
+from shmvec._memory.track import Track
 from shmvec._replay.tape import read_tape
 from shmvec._runners import worker
 from shmvec._runners.base import (
@@ -70,9 +71,9 @@ class ProcessRunner(Runner):
 
     def _request(self, job: Job) -> Request | None:
         site, starts = self._site, job.fresh or job.phase is Phase.START
-        if not (starts or job.orders or job.builds):
+        if not (starts or job.orders or job.builds or job.roll):
             return None
-        request = Request(job.orders, job.builds, job.only_if_packable, home=self.home)
+        request = Request(job.orders, job.builds, job.only_if_packable, job.roll, home=self.home)
         if starts and site.ring is not None:
             request.ring = site.ring.spec
         if job.fresh:
@@ -123,7 +124,11 @@ class ProcessRunner(Runner):
         if not handle.semaphores.replies.take():
             handle.semaphores.replies.wait(0.002)  # It is on its way, or an interrupt has lost it.
         outcome = self._read_report(handle) if reply & HAS_MESSAGE else SUCCESS
+        if job.roll is not None:
+            outcome = outcome._replace(track=Track.read(handle.track))
         self._outcome = job.number, outcome
+        if job.roll is not None:
+            handle.track.resize(0)
         if reply & HAS_MESSAGE:
             self._site.read_journal(handle)
         return outcome
@@ -159,7 +164,8 @@ class ProcessRunner(Runner):
         # Read now, as a worker that was stopped has moved on. It vouches for the step's marks.
         failure.in_call = handle.activity() is not None
         failure.tape = read_tape(handle.tape, failure.env - self.envs.start)
-        self._outcome = job.number, Outcome(failures=[failure], lost=True)
+        track = Track.read(handle.track) if job.roll else None
+        self._outcome = job.number, Outcome(None, [failure], lost=True, track=track)
         self._site.read_journal(handle)
 
     def stats(self) -> dict[str, Any] | None:

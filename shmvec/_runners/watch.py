@@ -18,7 +18,7 @@ _GAP = 0.35  # Between two looks, so long a time means that the trainer was away
 
 
 def timeout_name(phase: Phase) -> str:
-    return "step_timeout" if phase is Phase.CALL else f"{phase.label}_timeout"
+    return f"{phase.label}_timeout" if phase in (Phase.RESET, Phase.START) else "step_timeout"
 
 
 class Absences:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import io
 from collections.abc import Callable, Sequence
@@ -60,7 +61,7 @@ class _Worker:
         files: list[_os.SharedFile],
         factories: Sequence[Callable[[], Any]],
     ) -> None:
-        channel, self._ring_file, self._stacks, *self._tape = files
+        channel, self._ring_file, self._stacks, self._track, *self._tape = files
         self._semaphores = semaphores
         self._channel = Channel(channel)
         self._factories = factories
@@ -148,7 +149,9 @@ class _Worker:
             self._cores = _os.affinity()
             self._home = request.home if self._cores == self._trainers_cores else None
         envs = channel.chosen[: channel.words[CHOSEN_COUNT]].tolist() if word & SOME_ENVS else None
-        block.serve(word & PHASE_BITS, envs, request.orders, word >> SLOT_SHIFT & SLOT_BITS)
+        if request.roll is not None and self._home is not None:
+            self._at_home(_os.yield_core)
+        block.serve(word & PHASE_BITS, envs, request, word >> SLOT_SHIFT & SLOT_BITS)
         if word & WITH_EXTRAS and not block.report.faults:
             block.store_extras()
         return block
@@ -162,7 +165,16 @@ class _Worker:
         context.adopt(trainer, start_method)
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
-        home = Home(self._channel.counters, tape, self._report, self._factories, GlobalGenerators())
+        is_closing = functools.partial(self._channel.words.__getitem__, CLOSING)
+        files = tape, self._track
+        home = Home(
+            self._channel.counters,
+            *files,
+            self._report,
+            self._factories,
+            GlobalGenerators(),
+            is_closing,
+        )
         self._block = block_class(spec)(spec, envs, home)
         return self._block
 

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import Batched, Rows
+from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._definition import Env
 from shmvec.compiled._kernels import kernels
 from shmvec.compiled._random import scramble
@@ -18,6 +19,8 @@ Step = tuple[Any, Any, Any, Any, Any]
 
 
 class Lanes:
+    failures = ()
+
     def __init__(self, env: Env, count: int, mode: AutoresetMode) -> None:
         observation, action = env.observation_space, env.action_space
         assert observation.shape and action.shape is not None
@@ -79,6 +82,7 @@ class BatchedLanes(Batched):
         self._lanes = Lanes(env, count, mode)
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._fresh = True
+        self._checked = ActionCheck(env.action_space, count).checked
         # Compile now, so that it counts against start_timeout and not against the first step.
         trial = Lanes(env, 0, mode)
         trial.reset(np.zeros(0, bool), np.zeros(0, np.uint64), np.zeros(0, bool))
@@ -91,10 +95,15 @@ class BatchedLanes(Batched):
             seeds = np.where(seeded, seeds, new)
             lanes = seeded = np.ones(self.width, bool)
         self._fresh = False
-        return self._lanes.reset(lanes, seeds, seeded), {}
+        obs = self._lanes.reset(lanes, seeds, seeded)
+        if not np.all(lanes):
+            obs[~lanes] = self._obs[~lanes]
+        self._obs: Any = obs
+        return obs, {}
 
     def step(self, actions: Any) -> Rows:
-        obs, rewards, terminated, truncated, final = self._lanes.step(np.asarray(actions))
+        obs, rewards, terminated, truncated, final = self._lanes.step(self._checked(actions))
+        self._obs = obs
         return Rows(
             obs, rewards, terminated, truncated, {}, final=final if self._same_step else None
         )

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from shmvec._conventions import Closing, Seed, split_reset_mask, spread_seed
-from shmvec._engine import caller
+from shmvec._engine import Rollout, caller
 from shmvec._infos import merge_infos
+from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._classic import CLASSIC
 from shmvec.compiled._definition import Env
-from shmvec.compiled._kernels import first_outside
 from shmvec.compiled._lanes import Lanes
+from shmvec.compiled._rollout import rollout_here
 from shmvec.compiled._workers import WorkerLanes
-from shmvec.errors import ClosedError, ShmVecError, SpaceMismatchError
+from shmvec.errors import ClosedError, ShmVecError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -67,13 +68,11 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(env.observation_space, count)
         self.action_space = batch_space(env.action_space, count)
         self._same_step = mode is AutoresetMode.SAME_STEP
-        self._shape, self._dtype = (count, *(env.action_space.shape or ())), env.action_space.dtype
-        self._bounds = _bounds(env.action_space)
+        self._checked = ActionCheck(env.action_space, count).checked
         self._obs: Any = None
         self._lanes = (
             Lanes(env, count, mode) if options is None else WorkerLanes(env, count, mode, options)
         )
-        self._in_workers = options is not None
 
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
@@ -117,37 +116,38 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         actions = self._checked(actions)
         obs, rewards, terminated, truncated, final = self._lanes.step(actions)
         self._obs[...] = obs  # The caller may edit `obs`, and a partial reset repeats it.
-        infos: dict[str, Any] = {}
-        if self._in_workers and (failures := self._lanes.failures):  # type: ignore[union-attr]
-            infos = merge_infos([(lane, {"failure": why}) for lane, why in failures], self.num_envs)
-        if self._same_step and final is not None:
-            ended, last = terminated | truncated, np.full(self.num_envs, None, object)
-            for lane, row in zip(np.flatnonzero(ended).tolist(), final[ended], strict=True):
-                last[lane] = row
-            infos = {
-                "final_obs": last,
-                "_final_obs": ended,
-                "final_info": infos,
-                "_final_info": ended.copy(),
-            }
+        infos = self._infos(self._lanes.failures, terminated, truncated, final)
         return obs, rewards, terminated, truncated, infos
 
-    def _checked(self, actions: Any) -> Any:
-        given = np.asarray(actions)
-        if given.shape != self._shape:
-            raise SpaceMismatchError(
-                f"actions: expected shape {self._shape}, found shape {given.shape}"
-            )
-        editable = given.ndim > 1  # A step can write to a row, but not to a scalar.
-        actions = given.astype(self._dtype, order="C", copy=editable)
-        if given.dtype != actions.dtype and actions.dtype.kind != "f" and (actions != given).any():
-            raise SpaceMismatchError(
-                f"actions: expected values that fit {self._dtype}, found {given}"
-            )
-        if self._bounds is not None and (lane := first_outside(actions, *self._bounds)) >= 0:
-            message = f"env {lane}: action {actions[lane]} is not in {self.single_action_space}"
-            raise SpaceMismatchError(message, env_index=lane, phase="step")
-        return actions
+    def _infos(self, failures: Any, terminated: Any, truncated: Any, final: Any) -> dict[str, Any]:
+        infos: dict[str, Any] = {}
+        if failures:
+            infos = merge_infos([(lane, {"failure": why}) for lane, why in failures], self.num_envs)
+        if not self._same_step or final is None:
+            return infos
+        ended, last = terminated | truncated, np.full(self.num_envs, None, object)
+        for lane, row in zip(np.flatnonzero(ended).tolist(), final[ended], strict=True):
+            last[lane] = row
+        return {
+            "final_obs": last,
+            "_final_obs": ended,
+            "final_info": infos,
+            "_final_info": ended.copy(),
+        }
+
+    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
+        """Take `steps` steps with `policy`. Workers, if there are any, run it on their lanes."""
+        with self._lanes.turn:
+            if self._obs is None:
+                self._check_open()
+                raise ResetNeeded("call reset() before rollout()")
+            if isinstance(self._lanes, Lanes):
+                return rollout_here(
+                    self._step, self._obs.copy(), self.single_action_space, policy, steps
+                )
+            result = self._lanes.rollout(policy, steps, self._infos)
+            self._obs[...] = result.obs[-1]
+            return result
 
     @property
     def state(self) -> Any:
@@ -171,13 +171,3 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             raise ClosedError(
                 f"this env was closed at {self._closed_at}", closed_at=self._closed_at
             )
-
-
-def _bounds(space: Any) -> tuple[Any, Any] | None:
-    if isinstance(space, spaces.Box):
-        return None
-    if isinstance(space, spaces.MultiBinary):
-        start, size = np.zeros(space.shape), 2
-    else:
-        start, size = space.start, space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return np.ravel(start).astype(np.int64), np.ravel(start + size).astype(np.int64)

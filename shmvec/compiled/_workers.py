@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import WITH_INFO, Batch, Engine, Hook, usable_cores
+from shmvec._engine import WITH_INFO, Batch, Engine, Hook, Rollout, rollout, usable_cores
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import BatchedLanes, Step
 from shmvec.options import _Options
@@ -56,12 +57,31 @@ class WorkerLanes:
 
     def _step_result(self, batch: Batch) -> Step:
         count = self._count
-        lost = (lane for lane in batch.pick(WITH_INFO) if lane < count)
-        self.failures = [(lane, batch.info(lane)["failure"]) for lane in lost]
+        self.failures = self._failures(batch)
         terminated, truncated = (flags[:count] for flags in batch.flags())
         ended = self._same_step and (terminated.any() or truncated.any())
         final = batch.final_array()[:count].copy() if ended else None
         return batch.obs[:count], batch.rewards[:count], terminated, truncated, final
+
+    def _failures(self, batch: Batch) -> list[tuple[int, str]]:
+        lost = (lane for lane in batch.pick(WITH_INFO) if lane < self._count)
+        return [(lane, batch.info(lane)["failure"]) for lane in lost]
+
+    def rollout(self, policy: Any, steps: int, infos_of: Callable[..., Any]) -> Rollout:
+        def infos(batch: Batch) -> Any:
+            terminated, truncated = (flags[:count] for flags in batch.flags())
+            ended = np.flatnonzero(terminated | truncated).tolist() if self._same_step else []
+            final = np.zeros_like(whole.obs[0, :count]) if ended else None
+            for lane in ended:
+                final[lane] = batch.final_observation(lane)  # type: ignore[index]
+            return infos_of(self._failures(batch), terminated, truncated, final)
+
+        count = self._count
+        whole, _ = rollout(self.engine, policy, steps, infos)
+        arrays = whole.obs, whole.actions, whole.rewards, whole.terminated, whole.truncated
+        obs, actions, rewards, terminated, truncated = (array[:, :count] for array in arrays)
+        extras = {name: array[:, :count] for name, array in whole.extras.items()}
+        return Rollout(obs, actions, rewards, terminated, truncated, whole.infos, extras)
 
     def close(self, timeout: float | None = None) -> None:
         self.engine.close(timeout)

@@ -1,11 +1,10 @@
-"""The Stable-Baselines3 face."""
+"""The drop-in for `SubprocVecEnv`."""
 
 from __future__ import annotations
 
 import numbers
 import operator
 import sys
-import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -14,15 +13,23 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from shmvec._engine import DONE, ENDED, TRUNCATED, WITH_INFO, WITH_NEWS, Batch, Engine, Phase, calls
+from shmvec._conventions import Evaluations
+from shmvec._engine import (
+    DONE,
+    ENDED,
+    TRUNCATED,
+    WITH_INFO,
+    WITH_NEWS,
+    Batch,
+    Engine,
+    Frames,
+    Phase,
+    calls,
+)
 from shmvec._sb3_hook import SB3Hook
-from shmvec.errors import ShmVecError, _missing_extra
-
-try:
-    from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
-except ModuleNotFoundError as error:
-    raise _missing_extra("ShmVecEnv", "stable-baselines3", "sb3") from error
+from shmvec.errors import ShmVecError
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -34,14 +41,12 @@ if TYPE_CHECKING:
 else:
     _Base = VecEnv
 
-__all__ = ["ShmVecEnv", "as_vec_env"]
-
 _Indices = int | Iterable[int] | None
 _Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], list[dict[str, Any]]]
 _STEP = Phase.STEP
 
 
-class ShmVecEnv(_Base):
+class ShmVecEnv(Evaluations, _Base):
     """A drop-in for `SubprocVecEnv`. The keyword options are described in docs/options.md.
 
     :param env_fns: One function for each env. They run in the workers only.
@@ -136,22 +141,19 @@ class ShmVecEnv(_Base):
         dones = np.zeros(len(marks), bool)
         if marks == self._no_marks:
             return batch.obs, batch.rewards, dones, [{"TimeLimit.truncated": False} for _ in marks]
-        has_all = 0 not in marks.translate(WITH_INFO)
-        if has_all:
-            infos = batch.all_infos()
-            for info in infos:
-                info["TimeLimit.truncated"] = False
-        else:
-            infos = [{"TimeLimit.truncated": False} for _ in marks]
-        for env in batch.pick(ENDED if has_all else WITH_NEWS):
-            mark = marks[env]
-            info = infos[env] = infos[env] if has_all else batch.info(env)
-            info["TimeLimit.truncated"] = mark & DONE == TRUNCATED
-            if mark & DONE:
-                dones[env] = True
-                info["terminal_observation"] = batch.final_observation(env)
-                self.reset_infos[env] = batch.reset_info(env)
+        infos, ended = _infos_and_endings(batch)
+        for env in ended:
+            dones[env] = True
+            self.reset_infos[env] = batch.reset_info(env)
         return batch.obs, batch.rewards, dones, infos
+
+    def _infos(self, batch: Batch) -> Any:
+        return _infos_and_endings(batch)[0]
+
+    def _after_rollout(self, frames: Frames) -> None:
+        ended = frames.marks & DONE != 0
+        for env in ended.any(axis=0).nonzero()[0].tolist():
+            self.reset_infos[env] = frames.batch(ended[:, env].nonzero()[0][-1]).reset_info(env)
 
     def close(self, timeout: float | None = None) -> None:
         """`timeout` overrides `close_timeout`."""
@@ -223,6 +225,24 @@ class ShmVecEnv(_Base):
         self.close()
 
 
+def _infos_and_endings(batch: Batch) -> tuple[list[dict[str, Any]], list[int]]:
+    marks, ended = batch.marks, []
+    has_all = 0 not in marks.translate(WITH_INFO)
+    if has_all:
+        infos = batch.all_infos()
+        for info in infos:
+            info["TimeLimit.truncated"] = False
+    else:
+        infos = [{"TimeLimit.truncated": False} for _ in marks]
+    for env in batch.pick(ENDED if has_all else WITH_NEWS):
+        info = infos[env] = infos[env] if has_all else batch.info(env)
+        info["TimeLimit.truncated"] = marks[env] & DONE == TRUNCATED
+        if marks[env] & DONE:
+            info["terminal_observation"] = batch.final_observation(env)
+            ended.append(env)
+    return infos, ended
+
+
 def _chosen(indices: _Indices, count: int) -> Sequence[int]:
     if indices is None:
         return range(count)
@@ -237,93 +257,3 @@ def _chosen(indices: _Indices, count: int) -> Sequence[int]:
 def _wrapper_is_being_built() -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_code is VecEnv.__init__.__code__ for frame, _ in frames)
-
-
-def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
-    """Let SB3 train on a multi-agent or compiled env that was made with
-    `autoreset_mode="SameStep"`.
-
-    Finished episodes get Monitor's `info["episode"]`. The result owns `env`.
-    """
-    if env.metadata.get("autoreset_mode") is not AutoresetMode.SAME_STEP:
-        raise ValueError(
-            'SB3 resets within the last step: make the env with autoreset_mode="SameStep"'
-        )
-    return _Adapter(env)
-
-
-class _Adapter(VecEnv):
-    def __init__(self, env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> None:
-        self._env, self._start = env, time.time()
-        self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
-        self._acting: Any = True
-        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
-        self.metadata = dict(env.metadata)
-
-    def reset(self) -> Any:
-        obs, infos = self._env.reset(seed=self._seeds[0], options=self._options[0] or None)
-        self._reset_seeds()
-        self._reset_options()
-        self._returns[:], self._lengths[:] = 0, 0
-        self._acting = infos.get("agent_mask", True)
-        self.reset_infos = _by_row(infos, self.num_envs)
-        return obs
-
-    def step_async(self, actions: Any) -> None:
-        self._actions = actions
-
-    def step_wait(self) -> Any:
-        obs, rewards, terminated, truncated, batched = self._env.step(self._actions)
-        self._returns += rewards
-        self._lengths += self._acting
-        self._acting = batched.get("agent_mask", True)
-        dones, infos = terminated | truncated, _by_row(batched, self.num_envs)
-        for info in infos:
-            info["TimeLimit.truncated"] = False
-        for row in np.flatnonzero(dones).tolist():
-            after = infos[row]
-            info = infos[row] = after.pop("final_info", {})
-            info["terminal_observation"] = after.pop("final_obs")
-            info["TimeLimit.truncated"] = not terminated[row]
-            del after["TimeLimit.truncated"]
-            self.reset_infos[row] = after
-            if self._lengths[row]:  # An absent agent's rows are no episode.
-                episode = {"r": float(self._returns[row]), "l": int(self._lengths[row])}
-                info["episode"] = {**episode, "t": time.time() - self._start}
-            self._returns[row] = self._lengths[row] = 0
-        return obs, rewards, dones, infos
-
-    def close(self) -> None:
-        self._env.close()
-
-    def get_images(self) -> Sequence[Any]:
-        return self._env.render() or []
-
-    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
-        return [getattr(self._env, attr_name)] * len(_chosen(indices, self.num_envs))
-
-    def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
-        raise NotImplementedError(
-            "rows aren't envs of their own: use the vector env that was adapted"
-        )
-
-    def env_method(
-        self, method_name: str, *args: Any, indices: _Indices = None, **kwargs: Any
-    ) -> Any:
-        raise NotImplementedError(
-            "rows aren't envs of their own: use the vector env that was adapted"
-        )
-
-    def env_is_wrapped(self, wrapper_class: type[Any], indices: _Indices = None) -> list[bool]:
-        """Claims Monitor, whose work this does, so `evaluate_policy` counts true episodes."""
-        return [wrapper_class.__name__ == "Monitor"] * len(_chosen(indices, self.num_envs))
-
-
-def _by_row(batched: dict[str, Any], count: int) -> list[dict[str, Any]]:
-    infos: list[dict[str, Any]] = [{} for _ in range(count)]
-    for key, column in batched.items():
-        if (mask := batched.get(f"_{key}")) is not None:
-            values = _by_row(column, count) if isinstance(column, dict) else column
-            for row in np.flatnonzero(mask).tolist():
-                infos[row][key] = values[row]
-    return infos

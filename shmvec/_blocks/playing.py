@@ -1,0 +1,177 @@
+"""Running a policy where the envs are: whole rollouts, and single episodes."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmvec._blocks.env import Env
+from shmvec._memory.layout import Layout, mismatch
+from shmvec._memory.messages import Episode, Phase, Roll
+from shmvec._memory.policies import Resident
+from shmvec._memory.ring import DONE, LOGGED_RECORDS, Ring, selector
+from shmvec._memory.track import Decision, Entry, TrackWriter
+
+if TYPE_CHECKING:
+    from shmvec._blocks.block import Block
+
+_ENDED = selector(DONE)
+_HAS_RECORD = [selector(mark) for mark in LOGGED_RECORDS.values()]
+
+
+def decide(policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int) -> Decision:
+    """Call the policy and check what it gives: actions, or a tuple of them and a dict of extras."""
+    actions, extras = policy(obs), {}
+    is_pair = type(actions) is tuple and len(actions) == 2 and isinstance(actions[1], dict)
+    if is_pair and not _ends_like(layout.tree, actions[1]):
+        actions, extras = actions
+    leaves = [actions] if layout.is_array else layout.split(actions, "the policy's actions")
+    arrays = [np.array(x) for x in (*leaves, *extras.values())]
+    for array, leaf in zip(arrays, layout.leaves):  # noqa: B905
+        if array.shape != (count, *leaf.shape) or array.dtype.kind not in "biuf":
+            expected = f"numbers of shape {(count, *leaf.shape)}, a row for each observation"
+            raise mismatch("the policy's actions", leaf.path, expected, f"shape {array.shape}")
+    for name, array in zip(extras, arrays[len(leaves) :]):  # noqa: B905
+        if array.shape[:1] != (count,) or array.dtype.hasobject:
+            raise mismatch("the policy's extras", (name,), f"{count} rows", f"shape {array.shape}")
+    return Decision(arrays, tuple(extras))
+
+
+def _ends_like(tree: Any, last: dict[Any, Any]) -> bool:
+    """Whether a pair that ends in this dict is itself an action."""
+    is_pair = type(tree) is tuple and len(tree) == 2 and type(tree[1]) is dict
+    return is_pair and tree[1].keys() == last.keys()
+
+
+def by_row(decision: Decision, layout: Layout) -> Any:
+    if layout.is_array:
+        return decision.arrays[0]
+    return [layout.join(row) for row in zip(*decision.arrays[: len(layout.leaves)], strict=True)]
+
+
+@contextlib.contextmanager
+def _loading(block: Block, k: int) -> Iterator[None]:
+    """A policy may import torch as it is unpickled, so that falls under `start_timeout`."""
+    block.counters.began[Phase.START][k] = monotonic()
+    try:
+        yield
+    finally:
+        block.counters.began[Phase.ROLLOUT][k] = monotonic()
+
+
+class Roller:
+    """A rollout is the ordinary step again and again, each time copied to the track."""
+
+    def __init__(self, block: Block, ring: Ring) -> None:
+        self._block = block
+        self._ring = ring
+        self._rows = rows = ring.spec.span(block.indices)
+        self._own = own = slice(rows.start, rows.stop)
+        self._records = [ring.records[kind, own] for kind in LOGGED_RECORDS]
+        self._finals = [array[own] for array in ring.final]
+        self._has_objects = ring.spec.observation.has_objects
+        self._resident = Resident()
+        self._last_spills: dict[int, bytes] = {}
+        self._spills: dict[int, bytes] = {}  # Of the current step, which may take several jobs.
+
+    def roll(self, roll: Roll, unfinished: Sequence[Env] | None, slot: int) -> None:
+        """After a failure, the first step may be decided on, and owed only by `unfinished`."""
+        block, ring, own = self._block, self._ring, self._own
+        report, actions = block.report, ring.spec.action
+        arrays = [array[own] for array in ring.slots[slot]]
+        results = [ring.marks[own], ring.rewards[own], ring.reward_vectors[own], *arrays]
+        stamp, is_closing = block.counters.began[Phase.ROLLOUT], block.home.is_closing
+        if roll.first_slot != slot:
+            for array, first in zip(arrays, ring.slots[roll.first_slot], strict=True):
+                array[:] = first[own]
+        if unfinished is None:
+            block.repeat_rebuilt(slot)
+        with _loading(block, 0):
+            policy = self._resident.update(roll.policy)
+        getattr(policy, "_shmvec_begin", lambda *_: None)(self._rows.start, roll.start)
+        self._forms_logged = 0
+        track, decision = None, roll.pending
+        for step in range(roll.steps - roll.start):
+            decision = decision or decide(policy, self._observe(arrays), actions, len(self._rows))
+            track = track or TrackWriter(
+                block.home.track, roll.steps - roll.start, results, decision
+            )
+            track.decide(step, decision)
+            if unfinished is None:
+                block.step_all(slot, by_row(decision, actions))
+            else:
+                block.step_again(unfinished, by_row(decision, actions), slot)
+            if report.spills:
+                self._spills.update(report.spills)
+                report.spills.clear()
+            if report.faults or is_closing():
+                report.spills.update(self._spills)
+                return
+            stamp[0] = monotonic()  # From here on, the ring's marks may be of a finished step.
+            track.finish(step, self._entry(step))
+            decision = unfinished = None
+        report.spills.update(self._last_spills)  # The ring has the last step, as after any other.
+
+    def _observe(self, arrays: list[Any]) -> Any:
+        layout = self._ring.spec.observation
+        if layout.is_array:
+            return arrays[0].copy()
+        objects = list(zip(*self._block.out.latest_objects, strict=True))
+        return layout.merge([array.copy() for array in arrays], objects)
+
+    def _entry(self, step: int) -> Entry | None:
+        out, forms = self._block.out, self._block.report.forms
+        marks = out.marks.tobytes()
+        if marks == out.no_marks and not self._has_objects:
+            return None
+        records = []
+        for table, has_one, writer in zip(self._records, _HAS_RECORD, out.logged):  # noqa: B905
+            chosen, used = marks.translate(has_one), table[:, : writer.longest]
+            records.append(_rows(used, chosen) if 1 in chosen else b"")
+        ended = marks.translate(_ENDED)
+        finals = [_rows(array, ended) for array in self._finals] if 1 in ended else []
+        objects = None
+        if self._has_objects:
+            objects = self._block.serializer.dump_result(out.latest_objects, "observation")
+        new_forms, self._forms_logged = forms[self._forms_logged :], len(forms)
+        self._last_spills, self._spills = self._spills, {}
+        return Entry(step, records, finals, self._last_spills, new_forms, objects)
+
+
+def _rows(array: Any, chosen: bytes) -> bytes:
+    data: bytes = (array[np.frombuffer(chosen, bool)] if 0 in chosen else array).tobytes()
+    return data
+
+
+def play_episode(block: Block, env: Env, episode: Episode, ring: Ring) -> tuple[Any, ...]:
+    """Return (return, length, last info, whether the cap ended it).
+
+    Nothing of it may depend on where it is played, or after which others. So the policy is a new
+    copy, sees this env alone, and has generators that the episode's seed has set.
+    """
+    seen, acted, began = ring.spec.observation, ring.spec.action, block.counters.began
+    with _loading(block, env.k):
+        policy = episode.policy.open("the policy")
+    if block.home.generators is not None and (torch := sys.modules.get("torch")):
+        torch.manual_seed(episode.seed % 2**63)
+    began[Phase.RESET][env.k] = monotonic()
+    obs, info = block.reset_env(env, {"seed": episode.seed})
+    total: Any = 0.0
+    for length in range(1, episode.max_steps + 1):
+        parts = zip(seen.leaves, seen.split(obs, "observation"), strict=True)
+        batch = seen.join([x.fit(y).astype(x.dtype)[None] if x.dtype else (y,) for x, y in parts])
+        began[Phase.ROLLOUT][env.k] = monotonic()
+        action = by_row(decide(policy, batch, acted, 1), acted)[0]
+        began[Phase.STEP][env.k] = start = monotonic()
+        obs, reward, terminated, truncated, info = env.player.step(action)
+        block.counters.other_steps[env.k] += 1
+        block.counters.busy_time[env.k] += monotonic() - start
+        total = total + np.asarray(reward, np.float64).squeeze()
+        if terminated or truncated or block.home.is_closing():
+            return total, length, info, False
+    return total, episode.max_steps, info, True

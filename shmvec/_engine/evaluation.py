@@ -1,0 +1,91 @@
+"""One episode for each seed, in whichever worker is free."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import operator
+import sys
+from collections.abc import Iterable
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from shmvec._engine.engine import Engine
+from shmvec._engine.rollouts import check_request
+from shmvec._memory.layout import Array
+from shmvec._memory.messages import Episode, Phase
+from shmvec._memory.serial import Serializer
+from shmvec._runners.base import LOOK_INTERVAL, Job
+from shmvec.errors import ShmVecError
+
+
+@dataclasses.dataclass
+class Episodes:
+    """In the order of their seeds."""
+
+    returns: Array
+    lengths: Array
+    infos: list[Any]
+    """Of each one's last step."""
+    capped: Array
+    """Which were cut off at `max_steps`."""
+
+
+def evaluate(
+    engine: Engine, policy: Any, seeds: Iterable[int], max_steps: int, *, progress: bool
+) -> Episodes:
+    check_request(policy, 1, 0)
+    if not isinstance(max_steps, numbers.Integral) or max_steps < 1:
+        raise ValueError(f"max_steps must be a positive int, not {max_steps!r}")
+    if not isinstance(seeds, Iterable):
+        raise TypeError(f"seeds must be a list of ints, one for each episode, not {seeds!r}")
+    parcel = engine.seal_policy(policy, copy=True)
+    episodes = [Episode(parcel, operator.index(seed), int(max_steps)) for seed in seeds]
+    if not episodes or min(episode.seed for episode in episodes) < 0:
+        raise ValueError("seeds must be one or more ints of 0 or more")
+    with engine.turn:
+        scheduler = engine.parts.scheduler
+        engine.awaited = None
+        try:
+            scheduler.submit(Job(Phase.START, mends=True))
+            engine.wait()
+            played = _play(engine, episodes, progress)
+        except Exception as error:
+            engine.raise_if_closed(error)
+            raise
+        finally:
+            scheduler.resume()
+            scheduler.is_clear = False
+            cause = "evaluate() has played episodes of its own"
+            scheduler.failure = scheduler.failure or ShmVecError(cause)
+    returns, lengths, infos, capped = zip(*played, strict=True)
+    return Episodes(np.array(returns), np.array(lengths), list(infos), np.array(capped))
+
+
+def _play(engine: Engine, episodes: list[Episode], progress: bool) -> list[Any]:
+    scheduler, start = engine.parts.scheduler, monotonic()
+    free = [block.start for block in scheduler.blocks]  # A worker plays one episode at a time.
+    unplayed = list(reversed(range(len(episodes))))
+    playing: dict[int, int] = {}
+    played: dict[int, Any] = {}
+    while unplayed or playing:
+        while free and unplayed:
+            playing[env := free.pop()] = number = unplayed.pop()
+            scheduler.submit(Job(Phase.EVALUATE, [env], {env: episodes[number]}, pooled=True))
+        scheduler.serve(start)
+        if not (free_again := list(scheduler.ready)):
+            scheduler.site.sleep(scheduler.busy(), LOOK_INTERVAL)
+            continue
+        scheduler.take(free_again)
+        for env in free_again:
+            answer = (scheduler.answers or {}).pop(env)
+            played[playing.pop(env)] = Serializer.load(answer, f"env {env}: the last info", env)
+        free += free_again
+        if progress:
+            end = "" if unplayed or playing else "\n"
+            print(
+                f"\r{len(played)} of {len(episodes)} episodes", end=end, file=sys.stderr, flush=True
+            )
+    return [played[number] for number in range(len(episodes))]

@@ -1,0 +1,240 @@
+"""Sending a policy to the envs: asking for a rollout, and putting the blocks' tracks together."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec import _os
+from shmvec._engine.batch import Batch
+from shmvec._engine.engine import Engine
+from shmvec._memory.layout import Array, mismatch
+from shmvec._memory.messages import Phase, Roll
+from shmvec._memory.records import RecordReader
+from shmvec._memory.ring import (
+    ACTION_ITEM_BYTES,
+    DONE,
+    HAS_INFO,
+    HAS_RESET_INFO,
+    LOGGED_RECORDS,
+    TERMINATED,
+    TRUNCATED,
+    Record,
+    RingSpec,
+)
+from shmvec._memory.serial import Serializer
+from shmvec._memory.track import Entry, Track
+from shmvec._runners.base import Job
+from shmvec.errors import ShmVecError
+
+_POSITIONS = {kind: position for position, kind in enumerate(LOGGED_RECORDS)}
+
+
+@dataclasses.dataclass
+class Rollout:
+    """What `steps` calls of `step` would have given. Arrays begin with (steps, rows)."""
+
+    obs: Any
+    """It has one step more: `obs[t]` is what the policy saw."""
+    actions: Any
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    infos: Sequence[Any]
+    """For each step, as the env's `step` gives them, final observations included."""
+    extras: dict[Any, Array]
+    """What the policy returned beside its actions."""
+
+
+class Lazy(Sequence[Any]):
+    """Each item is made when it is first asked for."""
+
+    def __init__(self, make: Callable[[int], Any], count: int) -> None:
+        self._make = functools.cache(make)
+        self._indices = range(count)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._indices[index]
+        return list(map(self._make, chosen)) if isinstance(chosen, range) else self._make(chosen)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def check_request(policy: Any, steps: Any, step_bytes: int) -> None:
+    if not callable(policy):
+        raise TypeError(f"policy must be a function from observations to actions, not {policy!r}")
+    if not isinstance(steps, numbers.Integral) or steps < 1:
+        raise ValueError(f"steps must be a positive int, not {steps!r}")
+    needed, room = (int(steps) + 1) * step_bytes, _os.available_memory()
+    if needed > room:
+        raise MemoryError(
+            f"a rollout of {steps:,} steps needs {needed:,} bytes, and {room:,} are available. "
+            "Take several shorter ones."
+        )
+
+
+def rollout(
+    engine: Engine, policy: Any, steps: int, infos_of: Callable[[Batch], Any]
+) -> tuple[Rollout, Frames]:
+    with engine.turn:
+        parts = engine.parts
+        scheduler, results, spec = parts.scheduler, parts.results, parts.results.ring.spec
+        action_bytes = sum(leaf.size for leaf in spec.action.leaves) * ACTION_ITEM_BYTES
+        # It is held twice at the most: as the blocks' tracks, and put together.
+        check_request(policy, steps, 2 * (spec.slot_bytes + spec.rows * (action_bytes + 20)))
+        if spec.action.has_objects:
+            raise ShmVecError("a rollout needs an action space that is made of arrays")
+        engine.wait()
+        if scheduler.latest is None or not scheduler.has_rows:
+            raise ShmVecError("call reset() before rollout()")
+        first_slot = scheduler.latest.slot
+        first = [array.copy() for array in results.ring.slots[first_slot]]
+        objects = results.objects(results.all_rows)
+        roll = Roll(engine.seal_policy(policy), int(steps), first_slot)
+        scheduler.submit(Job(Phase.ROLLOUT, slot=parts.slots.choose(), roll=roll))
+        engine.wait()
+        if scheduler.uncollected is None:
+            raise ShmVecError("the rollout was interrupted")
+        tracks, scheduler.tracks, scheduler.uncollected = scheduler.tracks, {}, None
+        frames = Frames(spec, results.records, roll.steps, first, tracks)
+        rewards = results.choose_rewards(frames.marks, frames.rewards, frames.reward_vectors)
+    count = len(spec.action.leaves)
+    result = Rollout(
+        obs=spec.observation.merge(frames.obs, frames.objects(objects)),
+        actions=spec.action.join(frames.decisions[:count]),
+        rewards=rewards,
+        terminated=frames.marks & TERMINATED != 0,
+        truncated=frames.marks & TRUNCATED != 0,
+        infos=Lazy(lambda step: infos_of(frames.batch(step)), roll.steps),
+        extras=dict(zip(frames.names, frames.decisions[count:], strict=True)),
+    )
+    return result, frames
+
+
+class Frames:
+    """The steps of a rollout. It doesn't refer to the ring, so it can be read at any later time."""
+
+    def __init__(
+        self,
+        spec: RingSpec,
+        records: RecordReader,
+        steps: int,
+        first: list[Array],
+        tracks: dict[tuple[range, int], Track],
+    ) -> None:
+        self._spec = spec
+        self._decode = records.decoder
+        self._entries: dict[int, list[tuple[range, Entry]]] = collections.defaultdict(list)
+        self.obs = [np.empty((steps + 1, *array.shape), array.dtype) for array in first]
+        for obs, array in zip(self.obs, first, strict=True):
+            obs[0] = array
+        model = next(iter(tracks.values()))
+        self.names = model.decisions.names
+        self.marks, self.rewards, self.reward_vectors, *self.decisions = (
+            np.empty((steps, spec.rows, *x.shape[2:]), x.dtype)
+            for x in (*model.results[:3], *model.decisions.arrays)
+        )
+        while tracks:
+            (block, start), track = tracks.popitem()
+            self._add(spec.span(block), start, track, records)
+
+    def _add(self, rows: range, start: int, track: Track, records: RecordReader) -> None:
+        kinds = [(x.dtype, x.shape[2:]) for x in track.decisions.arrays]
+        if (track.decisions.names, kinds) != (
+            self.names,
+            [(x.dtype, x.shape[2:]) for x in self.decisions],
+        ):
+            raise mismatch(
+                "the policy's result", (), "the same dtypes and extras in every worker", str(kinds)
+            )
+        columns = self.marks, self.rewards, self.reward_vectors, *(obs[1:] for obs in self.obs)
+        pairs = zip(
+            (*columns, *self.decisions), (*track.results, *track.decisions.arrays), strict=True
+        )
+        for column, part in pairs:
+            column[start : start + track.steps, rows.start : rows.stop] = part[: track.steps]
+        for step, entry in track.entries().items():
+            if step < track.steps:
+                self._entries[start + step].append((rows, entry))
+            if entry.forms:
+                records.learn(entry.forms, {})
+
+    def objects(self, first: list[Any]) -> list[Any]:
+        """For each leaf that isn't an array: by step, a tuple with an item for each row."""
+        if not first:
+            return []
+        steps = [first]
+        for step in range(len(self.marks)):
+            entries = sorted(self._entries[step], key=lambda pair: pair[0].start)
+            steps.append([x for _, entry in entries for x in Serializer.load(entry.objects, "obs")])
+        return list(zip(*(zip(*rows, strict=True) for rows in steps), strict=True))
+
+    def batch(self, step: int) -> Batch:
+        return _Frame(self, step)
+
+    def records(self, step: int, kind: Record) -> dict[int, Any]:
+        spec, found = self._spec, {}
+        position = _POSITIONS[kind]
+        for rows, entry in self._entries.get(step, ()):
+            if data := entry.records[position]:
+                chosen = self._rows_marked(step, rows, LOGGED_RECORDS[kind])
+                for row, offset in zip(
+                    chosen, range(0, len(data), len(data) // len(chosen)), strict=True
+                ):
+                    spill = entry.spills and entry.spills.get(spec.record_offset(kind, row))
+                    found[row] = self._decode(data, offset, spill)
+        return found
+
+    def finals(self, step: int) -> dict[int, Any]:
+        layout, found = self._spec.observation, {}
+        for rows, entry in self._entries.get(step, ()):
+            if entry.finals:
+                ended = self._rows_marked(step, rows, DONE)
+                pairs = zip(entry.finals, self.obs, strict=True)
+                arrays = [
+                    np.ndarray((len(ended), *x.shape[2:]), x.dtype, data) for data, x in pairs
+                ]
+                for i, row in enumerate(() if layout.has_objects else ended):
+                    leaves = [array[i, ...].copy() for array in arrays]
+                    found[row] = leaves[0] if layout.is_array else layout.join(leaves)
+        return found | self.records(step, Record.FINAL)
+
+    def _rows_marked(self, step: int, rows: range, bits: int) -> list[int]:
+        found: list[int] = ((self.marks[step] & bits)[rows.start : rows.stop]).nonzero()[0].tolist()
+        return [rows.start + row for row in found]
+
+
+class _Frame(Batch):
+    """One step of a rollout, for a face's conventions of infos. It has no arrays."""
+
+    def __init__(self, frames: Frames, step: int) -> None:
+        self.marks = frames.marks[step].tobytes()
+        self.rows = range(len(self.marks))
+        self._infos = frames.records(step, Record.INFO)
+        self._reset_infos = frames.records(step, Record.RESET_INFO)
+        self._finals = frames.finals(step)
+
+    def info(self, i: int) -> Any:
+        return self._infos[i] if self.marks[i] & HAS_INFO else {}
+
+    def all_infos(self) -> list[Any]:
+        return list(map(self._infos.__getitem__, self.rows))
+
+    def reset_info(self, i: int) -> Any:
+        return self._reset_infos[i] if self.marks[i] & HAS_RESET_INFO else {}
+
+    def final_observation(self, i: int) -> Any:
+        return self._finals[i]
+
+    def info_table(self, dtype_of: Any) -> None:
+        return None

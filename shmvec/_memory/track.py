@@ -1,0 +1,125 @@
+"""The ring's time axis: what one block writes during a rollout, in a file that outlives its crash.
+
+    words     steps finished, steps decided on, bytes in the log, bytes in the header
+    header    a pickle of the columns' shapes and dtypes, and of the names of the policy's extras
+    columns   each has an item for each step: results first, then the policy's decision
+    log       a pickle for each step that wrote records or ended an episode
+
+The words are written last, so whatever they count is whole.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import math
+import pickle
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec._memory.layout import Array, mismatch
+from shmvec._memory.ring import aligned, carve, places
+from shmvec._os import SharedFile
+
+_FINISHED, _DECIDED, _LOG_BYTES, _HEADER_BYTES = range(4)
+_WORDS = 32
+_COLUMNS = 1 << 16
+
+
+class Decision(NamedTuple):
+    """The policy's, for one step of one block."""
+
+    arrays: list[Array]
+    """The leaves of the actions, then the extras."""
+    names: tuple[Any, ...]
+    """Of the extras."""
+
+
+class Entry(NamedTuple):
+    """What a step wrote beside its columns. Its marks say which rows each part has."""
+
+    step: int
+    records: list[bytes]
+    finals: list[bytes]
+    spills: dict[int, bytes]
+    forms: list[Any]
+    objects: bytes | None
+
+
+def _layout(regions: list[Any]) -> tuple[list[Any], int]:
+    size = sum(aligned(math.prod(shape) * np.dtype(dtype).itemsize) for shape, dtype in regions)
+    return places(regions), _COLUMNS + size
+
+
+class TrackWriter:
+    def __init__(self, file: SharedFile, steps: int, results: list[Array], first: Decision) -> None:
+        """`results` are the block's rows of the ring, which each step writes again."""
+        regions = [((steps, *x.shape), x.dtype) for x in (*results, *first.arrays)]
+        where, self._log_start = _layout(regions)
+        header = pickle.dumps((regions, len(results), first.names))
+        file.reserve(self._log_start)
+        file.write(header, _WORDS)
+        memory = file.map(self._log_start)
+        columns = carve(memory[_COLUMNS:], where)
+        self._file = file
+        self._names = first.names
+        self._results = list(zip(columns, results))  # noqa: B905
+        self._decisions = columns[len(results) :]
+        self._words = memory[:_WORDS].data.cast("q")
+        self._words[_HEADER_BYTES] = len(header)
+
+    def decide(self, step: int, decision: Decision) -> None:
+        if decision.names != self._names:
+            raise mismatch("the policy's extras", (), str(self._names), str(decision.names))
+        for column, array in zip(self._decisions, decision.arrays):  # noqa: B905
+            if array.dtype != column.dtype or array.shape != column.shape[1:]:
+                expected = f"{column.dtype} of shape {column.shape[1:]} as in its first step"
+                raise mismatch("the policy's result", (), expected, f"{array.dtype} {array.shape}")
+            column[step] = array
+        self._words[_DECIDED] = step + 1
+
+    def finish(self, step: int, entry: Entry | None) -> None:
+        for column, array in self._results:
+            column[step] = array
+        if entry is not None:
+            data = pickle.dumps(tuple(entry))
+            self._file.write(data, self._log_start + self._words[_LOG_BYTES])
+            self._words[_LOG_BYTES] += len(data)
+        self._words[_FINISHED] = step + 1
+
+
+@dataclasses.dataclass
+class Track:
+    """A copy of the steps that were finished."""
+
+    steps: int
+    results: list[Array]
+    decisions: Decision
+    """It has one step more if that was decided on, and not finished."""
+    log: bytes
+
+    @classmethod
+    def read(cls, file: SharedFile) -> Track | None:
+        words = memoryview(file.read(_WORDS, 0).ljust(_WORDS, b"\0")).cast("q")
+        if not words[_DECIDED]:
+            return None
+        regions, count, names = pickle.loads(file.read(words[_HEADER_BYTES], _WORDS))
+        where, log_start = _layout(regions)
+        columns = carve(file.map(log_start)[_COLUMNS:], where)
+        results = [column[: words[_FINISHED]].copy() for column in columns[:count]]
+        decided = [column[: words[_DECIDED]].copy() for column in columns[count:]]
+        log = file.read(words[_LOG_BYTES], log_start)
+        return cls(words[_FINISHED], results, Decision(decided, names), log)
+
+    @property
+    def pending(self) -> Decision | None:
+        arrays, names = self.decisions
+        return Decision([x[-1] for x in arrays], names) if len(arrays[0]) > self.steps else None
+
+    def entries(self) -> dict[int, Entry]:
+        file, entries = io.BytesIO(self.log), {}
+        while file.tell() < len(self.log):
+            entry = Entry(*pickle.load(file))
+            entries[entry.step] = entry
+        return entries

@@ -1,0 +1,145 @@
+"""SB3's policies as workers run them: an MLP in numpy, and anything else in torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "Tanh": np.tanh,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "ELU": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "LeakyReLU": lambda x: np.maximum(x, 0.01 * x),
+    "Identity": lambda x: x,
+}
+"""By the name of torch's class, with its default settings."""
+_NOISE_STEPS = 64
+
+
+@dataclasses.dataclass
+class Normalizer:
+    """`VecNormalize` with its statistics frozen."""
+
+    moments: dict[str | None, tuple[Any, Any]]
+    """By key, or under None for an array: the mean, and the deviation."""
+    clip: float
+
+    def __call__(self, obs: Any) -> Any:
+        if None in self.moments:
+            return self._apply(obs, *self.moments[None])
+        return {**obs, **{key: self._apply(obs[key], *x) for key, x in self.moments.items()}}
+
+    def _apply(self, obs: Any, mean: Any, deviation: Any) -> Any:
+        return np.minimum(np.maximum((obs - mean) / deviation, -self.clip), self.clip).astype("f4")
+
+
+@dataclasses.dataclass
+class Actor:
+    """It returns the actions for the envs, and for a Box also the "raw" ones that it drew."""
+
+    action_space: Any
+    normalize: Normalizer | None
+    seed: Any
+    """An array, like all that changes from one rollout to the next, so workers keep their copy."""
+    deterministic: bool
+
+    def _shmvec_begin(self, first_row: int, step: int) -> None:
+        self._start([*self.seed.tolist(), first_row, step])
+
+    def _start(self, entropy: list[int]) -> None:
+        raise NotImplementedError
+
+    def _draw(self, obs: Any) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, obs: Any) -> Any:
+        actions = self._draw(self.normalize(obs) if self.normalize else obs)
+        space = self.action_space
+        if not isinstance(space, spaces.Box):
+            return actions
+        actions = actions.reshape(len(actions), *space.shape)
+        return np.minimum(np.maximum(actions, space.low), space.high), {"raw": actions}
+
+
+@dataclasses.dataclass
+class NumpyActor(Actor):
+    one_hot: Any
+    """The sizes of a discrete observation's parts, or None."""
+    layers: list[tuple[Any, Any, str]]
+    """Weights, bias and activation."""
+    deviation: Any
+
+    def _start(self, entropy: list[int]) -> None:
+        self._rng = np.random.default_rng(entropy)
+        self._noise: list[Any] = []
+
+    def _draw(self, obs: Any) -> Any:
+        x = obs.reshape(len(obs), -1)
+        if self.one_hot is not None:
+            hot = np.zeros((len(x), self.one_hot.sum()), np.float32)
+            np.put_along_axis(hot, x + (self.one_hot.cumsum() - self.one_hot), 1, axis=1)
+            x = hot
+        x = x.astype(np.float32, copy=False)
+        for weights, bias, activation in self.layers:
+            x = ACTIVATIONS[activation](x.dot(weights) + bias)
+        if not self.deterministic:
+            self._noise = self._noise or list(self._more_noise((_NOISE_STEPS, *x.shape)))
+            x = x + self._noise.pop()
+        space = self.action_space
+        if isinstance(space, spaces.Discrete):
+            return x.argmax(1)
+        if isinstance(space, spaces.MultiDiscrete):
+            return np.stack(
+                [part.argmax(1) for part in np.split(x, space.nvec.cumsum()[:-1], 1)], 1
+            )
+        return x if isinstance(space, spaces.Box) else (x > 0).astype(np.float32)
+
+    def _more_noise(self, shape: tuple[int, ...]) -> Any:
+        """The best of logits with Gumbel noise is a draw from their softmax."""
+        if isinstance(self.action_space, spaces.Box):
+            return self._rng.standard_normal(shape, np.float32) * self.deviation
+        if isinstance(self.action_space, spaces.MultiBinary):
+            return self._rng.logistic(size=shape)
+        return self._rng.gumbel(size=shape)
+
+
+@dataclasses.dataclass
+class TorchActor(Actor):
+    policy: Any
+    trainer: int
+
+    def _start(self, entropy: list[int]) -> None:
+        import torch
+
+        if os.getpid() != self.trainer:  # With `workers=0` the trainer's own stream goes on.
+            torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+    def _draw(self, obs: Any) -> Any:
+        import torch
+
+        is_dict = isinstance(obs, dict)
+        inputs = (
+            {k: torch.as_tensor(x) for k, x in obs.items()} if is_dict else torch.as_tensor(obs)
+        )
+        with torch.no_grad():
+            return self.policy(inputs, deterministic=self.deterministic)[0].numpy()
+
+
+@dataclasses.dataclass
+class Predictor:
+    """For evaluating any model that has `predict`."""
+
+    policy: Any
+    normalize: Normalizer | None
+
+    _state = None
+
+    def __call__(self, obs: Any) -> Any:
+        obs = self.normalize(obs) if self.normalize else obs
+        actions, self._state = self.policy.predict(obs, self._state, deterministic=True)
+        return actions

@@ -1,0 +1,254 @@
+"""SB3's `collect_rollouts`, with the stepping done in the workers."""
+
+from __future__ import annotations
+
+import types
+import warnings
+import weakref
+from typing import Any
+
+import numpy as np
+import stable_baselines3
+import torch
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
+
+from shmvec._engine import caller
+from shmvec.sb3._actors import actor_for, frozen, mlp_layers
+from shmvec.sb3._vec_env import ShmVecEnv
+
+_BATCH_ROWS = 16_384
+_told: weakref.WeakSet[Any] = weakref.WeakSet()  # Not on the model, which is saved whole.
+
+
+class WorkerRollouts:
+    """A mixin for on-policy algorithms: `class TRPO(WorkerRollouts, sb3_contrib.TRPO)`.
+
+    On a `ShmVecEnv`, under `VecNormalize` and `VecMonitor` or not, workers run the policy for a
+    whole rollout. Callbacks get each step afterwards. What it can't do exactly is left to SB3's own
+    loop, with one warning.
+    """
+
+    def collect_rollouts(
+        self: Any,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+        **keywords: Any,
+    ) -> bool:
+        reason = _obstacle(self, env, rollout_buffer)
+        if reason is None:
+            return _Collection(self, env, rollout_buffer, n_rollout_steps).run(callback)
+        if self not in _told:
+            _told.add(self)
+            message = f"collecting rollouts with SB3's own loop, because {reason}"
+            warnings.warn(message, stacklevel=caller()[1])
+        own: Any = super()
+        return bool(
+            own.collect_rollouts(env, callback, rollout_buffer, n_rollout_steps, **keywords)
+        )
+
+
+class PPO(WorkerRollouts, stable_baselines3.PPO):  # type: ignore[misc,unused-ignore]
+    """SB3's PPO, whose rollouts on a `ShmVecEnv` are collected in the workers."""
+
+
+class A2C(WorkerRollouts, stable_baselines3.A2C):  # type: ignore[misc,unused-ignore]
+    """SB3's A2C, whose rollouts on a `ShmVecEnv` are collected in the workers."""
+
+
+def _chain(env: Any) -> list[Any]:
+    """The env, then its wrappers from the inside out."""
+    return [*_chain(env.venv), env] if isinstance(env, VecEnvWrapper) else [env]
+
+
+def _obstacle(model: Any, env: VecEnv, buffer: RolloutBuffer) -> str | None:
+    inner, *wrappers = _chain(env)
+    kinds = [type(wrapper) for wrapper in wrappers]
+    if not isinstance(inner, ShmVecEnv):
+        return f"the env is a {type(inner).__name__}, not a ShmVecEnv"
+    if not inner._has_own_halves or type(inner).step is not ShmVecEnv.step:
+        return f"{type(inner).__name__} has a step of its own"
+    for kind in kinds:
+        if kind not in (VecNormalize, VecMonitor) or kinds.count(kind) > 1:
+            return f"workers can't apply {kind.__name__}"
+    if type(buffer) not in (RolloutBuffer, DictRolloutBuffer):
+        return f"it can't fill a {type(buffer).__name__}"
+    if model.use_sde:
+        return "gSDE draws its noise in the trainer"
+    if model.policy.squash_output:
+        return "the policy squashes its actions"
+    if model.device.type != "cpu" and mlp_layers(model.policy) is None:
+        return f"a {type(model.policy).__name__} is faster on {model.device.type} than in workers"
+    return None
+
+
+def _each(function: Any, obs: Any) -> Any:
+    return {k: function(x) for k, x in obs.items()} if isinstance(obs, dict) else function(obs)
+
+
+class _Collection:
+    """Of one rollout. Arrays begin with (step, env)."""
+
+    def __init__(self, model: Any, env: VecEnv, buffer: RolloutBuffer, steps: int) -> None:
+        self._model = model
+        self._env = env
+        self._buffer = buffer
+        self._steps = steps
+        self._inner, *self._wrappers = _chain(env)
+        self._normalizer = next((x for x in self._wrappers if type(x) is VecNormalize), None)
+
+    def run(self, callback: BaseCallback) -> bool:
+        model, buffer = self._model, self._buffer
+        model.policy.set_training_mode(False)
+        buffer.reset()
+        callback.on_rollout_start()
+        self._roll()
+        self._evaluate()
+        try:
+            for step in range(self._steps):
+                infos = self._infos(step)
+                model.num_timesteps += self._env.num_envs
+                callback.update_locals(self._locals(step, infos, callback))
+                if not callback.on_step():
+                    return False
+                model._update_info_buffer(infos, self._dones[step])
+                self._note_time_limits(step, infos)
+            self._fill()
+        finally:  # The envs have got to the end, wherever the callbacks stopped.
+            model._last_obs = _each(lambda x: x[-1].copy(), self._obs)
+            model._last_episode_starts = self._dones[-1].copy()
+            self._update_statistics()
+        callback.update_locals({"values": self._values[-1], "n_steps": self._steps})
+        callback.on_rollout_end()
+        return True
+
+    def _roll(self) -> None:
+        self._normalize = normalize = frozen(self._normalizer)
+        actor = actor_for(self._model.policy, normalize, torch.randint(2**31, (2,)).numpy())
+        self._raw = raw = self._inner.rollout(actor, self._steps)
+        self._obs = normalize(raw.obs) if normalize else raw.obs
+        self._actions = raw.extras.get("raw", raw.actions)
+        self._dones = raw.terminated | raw.truncated
+        scale = self._normalizer.normalize_reward if self._normalizer else np.copy
+        self._rewards = scale(raw.rewards)
+        self._time_limits: list[tuple[int, int, Any]] = []
+
+    def _evaluate(self) -> None:
+        """Values and log-probabilities, in few large batches."""
+        model, count = self._model, self._env.num_envs
+        self._inputs = obs_as_tensor(self._obs, model.device)
+        actions = torch.as_tensor(self._actions, device=model.device).flatten(0, 1)
+        flat = _each(lambda x: x.flatten(0, 1), self._inputs)
+        values, log_probs = [], []
+        with torch.no_grad():
+            for start in range(0, len(actions), _BATCH_ROWS):
+                rows = slice(start, min(start + _BATCH_ROWS, len(actions)))
+                chosen = actions[rows].flatten(1) if actions.ndim > 1 else actions[rows]
+                obs = _each(lambda x, rows=rows: x[rows], flat)
+                value, log_prob, _ = model.policy.evaluate_actions(obs, chosen)
+                values.append(value)
+                log_probs.append(log_prob)
+            values.append(model.policy.predict_values(_each(lambda x: x[-1], self._inputs)))
+        self._all_values = torch.cat(values).reshape(-1, count, 1)
+        self._all_log_probs = torch.cat(log_probs).reshape(-1, count)
+        self._values = self._all_values.unbind()
+        self._log_probs = self._all_log_probs.unbind()
+        is_dict = isinstance(self._inputs, dict)
+        self._step_inputs = None if is_dict else self._inputs.unbind()  # type: ignore[union-attr,unused-ignore]
+
+    def _infos(self, step: int) -> list[dict[str, Any]]:
+        """As they would have come out of the wrappers."""
+        infos, dones, rewards = self._raw.infos[step], self._dones[step], self._raw.rewards[step]
+        for wrapper in self._wrappers:
+            if wrapper is self._normalizer:
+                rewards = self._rewards[step]
+                for env in dones.nonzero()[0].tolist() if self._normalize else ():
+                    last = infos[env]["terminal_observation"]
+                    infos[env]["terminal_observation"] = self._normalize(last)  # type: ignore[misc]
+                continue
+            result = None, rewards, dones, infos
+            below, wrapper.venv = wrapper.venv, types.SimpleNamespace(step_wait=lambda x=result: x)
+            try:
+                infos = wrapper.step_wait()[3]
+            finally:
+                wrapper.venv = below
+        return list(infos)
+
+    def _locals(self, step: int, infos: list[Any], callback: BaseCallback) -> dict[str, Any]:
+        inputs = self._step_inputs
+        return {
+            "self": self._model,
+            "env": self._env,
+            "callback": callback,
+            "rollout_buffer": self._buffer,
+            "n_rollout_steps": self._steps,
+            "n_steps": step,
+            "obs_tensor": inputs[step] if inputs else _each(lambda x: x[step], self._inputs),
+            "actions": self._actions[step],
+            "values": self._values[step],
+            "log_probs": self._log_probs[step],
+            "clipped_actions": self._raw.actions[step],
+            "new_obs": _each(lambda x: x[step + 1], self._obs),
+            "rewards": self._rewards[step],
+            "dones": self._dones[step],
+            "infos": infos,
+        }
+
+    def _note_time_limits(self, step: int, infos: list[Any]) -> None:
+        for env in self._raw.truncated[step].nonzero()[0].tolist():
+            if infos[env].get("TimeLimit.truncated"):
+                self._time_limits.append((step, env, infos[env]["terminal_observation"]))
+
+    def _fill(self) -> None:
+        model, buffer = self._model, self._buffer
+        rewards = self._rewards.copy()
+        if self._time_limits:
+            steps, envs, last = zip(*self._time_limits, strict=True)
+            is_dict = isinstance(last[0], dict)
+            obs = (
+                {k: np.stack([x[k] for x in last]) for k in last[0]} if is_dict else np.stack(last)
+            )
+            with torch.no_grad():
+                values = model.policy.predict_values(model.policy.obs_to_tensor(obs)[0])
+            rewards[steps, envs] += model.gamma * values.cpu().numpy().ravel()
+        observations: Any = buffer.observations
+        pairs = [(observations, self._obs)]
+        if isinstance(observations, dict):
+            pairs = [(column, self._obs[key]) for key, column in observations.items()]
+        for column, seen in pairs:
+            column[:] = seen[:-1].reshape(column.shape)
+        buffer.actions[:] = self._actions.reshape(buffer.actions.shape)
+        buffer.rewards[:] = rewards
+        buffer.episode_starts[0] = model._last_episode_starts
+        buffer.episode_starts[1:] = self._dones[:-1]
+        buffer.values[:] = self._all_values[:-1, :, 0].cpu().numpy()
+        buffer.log_probs[:] = self._all_log_probs.cpu().numpy()
+        buffer.pos = buffer.buffer_size
+        buffer.full = True
+        buffer.compute_returns_and_advantage(self._values[-1], self._dones[-1])
+
+    def _update_statistics(self) -> None:
+        wrapper, raw = self._normalizer, self._raw
+        if wrapper is None:
+            return
+        wrapper.old_obs = _each(lambda x: x[-1].copy(), raw.obs)
+        wrapper.old_reward = raw.rewards[-1].copy()
+        if wrapper.training and wrapper.norm_obs:
+            is_dict = isinstance(wrapper.obs_rms, dict)
+            pairs = wrapper.obs_rms.items() if is_dict else [(None, wrapper.obs_rms)]
+            for key, moments in pairs:
+                obs = raw.obs[key] if is_dict else raw.obs
+                moments.update(obs[1:].reshape(-1, *obs.shape[2:]).astype(np.float64))
+        returns = np.empty_like(raw.rewards)
+        for step, dones in enumerate(self._dones):
+            if wrapper.training:
+                returns[step] = wrapper.returns = (
+                    wrapper.returns * wrapper.gamma + raw.rewards[step]
+                )
+            wrapper.returns[dones] = 0
+        if wrapper.training:
+            wrapper.ret_rms.update(returns.ravel())

@@ -1,0 +1,190 @@
+"""`shmvec.sb3.PPO` and `A2C`."""
+
+import copy
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+import stable_baselines3
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
+
+from shmvec import ShmVecEnv
+from shmvec.sb3 import A2C, PPO
+from shmvec.sb3._actors import actor_for
+from tests import envs
+from tests.helpers import run_python
+
+torch.set_num_threads(1)
+BOX = spaces.Box(-1, 1, (3,))
+SMALL = {"n_steps": 24, "batch_size": 24, "n_epochs": 1, "seed": 0}
+
+
+class Recorder(BaseCallback):
+    def __init__(self, stop_at=None):
+        super().__init__()
+        self.steps, self.stop_at = [], stop_at
+
+    def _on_step(self):
+        names = "actions", "clipped_actions", "new_obs", "rewards", "dones", "infos", "values"
+        self.steps.append(copy.deepcopy({name: self.locals[name] for name in names}))
+        return self.n_calls != self.stop_at
+
+
+def collect(model, callback=None):
+    callback = model._setup_learn(10**6, callback)[1]
+    return model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
+
+
+def timed(observation, action):
+    return gymnasium.wrappers.TimeLimit(envs.Scripted(observation, action), 7)
+
+
+CASES = {
+    "Discrete": ("CartPole-v1", {}),
+    "Box": (functools.partial(gymnasium.make, "Pendulum-v1", max_episode_steps=9), {}),
+    "MultiDiscrete": (
+        functools.partial(timed, spaces.Discrete(4), spaces.MultiDiscrete([2, 3])),
+        {},
+    ),
+    "MultiBinary": (
+        functools.partial(timed, spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)),
+        {},
+    ),
+    "torch": (functools.partial(timed, BOX, BOX), {"activation_fn": torch.nn.GELU}),
+    "Dict": (functools.partial(timed, spaces.Dict(a=BOX, b=spaces.Discrete(3)), BOX), {}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_buffer_is_what_sb3_would_fill_for_the_same_actions(name):
+    """SB3's own loop is made to draw the actions that the workers drew."""
+
+    def model(algorithm, kind):
+        env = VecMonitor(make_vec_env(CASES[name][0], 3, vec_env_cls=kind))
+        if name in ("Box", "Dict"):
+            env = VecNormalize(env, training=False, norm_obs_keys=["a"] if name == "Dict" else None)
+            env.ret_rms.var = 4.0
+        policy = "MultiInputPolicy" if name == "Dict" else "MlpPolicy"
+        return algorithm(policy, env, policy_kwargs=CASES[name][1], **SMALL)
+
+    ours, theirs = model(PPO, ShmVecEnv), model(stable_baselines3.PPO, DummyVecEnv)
+    collect(ours, seen := Recorder())
+    drawn = (torch.as_tensor(step["actions"]) for step in seen.steps)
+
+    def forward(obs):
+        return (actions := next(drawn)), *theirs.policy.evaluate_actions(obs, actions)[:2]
+
+    theirs.policy.forward = forward
+    collect(theirs, expected := Recorder())
+    ours.env.close()
+    columns = "observations", "actions", "rewards", "episode_starts", "log_probs", "advantages"
+    buffers = ({x: getattr(each.rollout_buffer, x) for x in columns} for each in (ours, theirs))
+    torch.testing.assert_close(*buffers, atol=1e-4, rtol=1e-4)
+    for step in (*seen.steps, *expected.steps):
+        for info in step["infos"]:
+            info.get("episode", {}).pop("t", None)
+            info["TimeLimit.truncated"] = bool(info["TimeLimit.truncated"])
+    torch.testing.assert_close(seen.steps, expected.steps, atol=1e-4, rtol=1e-4, check_dtype=False)
+    assert [x["l"] for x in ours.ep_info_buffer] == [x["l"] for x in theirs.ep_info_buffer] != []
+
+
+@pytest.mark.parametrize("activation", ["Tanh", "ReLU", "ELU", "LeakyReLU"])
+@pytest.mark.parametrize(
+    ("observation", "action"),
+    [
+        (BOX, spaces.Discrete(3)),
+        (spaces.MultiBinary(3), spaces.Box(-99, 99, (2,))),
+        (spaces.Discrete(4), spaces.MultiDiscrete([2, 3])),
+        (spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)),
+    ],
+)
+def test_numpy_draws_from_the_policys_own_distribution(observation, action, activation):
+    env = DummyVecEnv([functools.partial(envs.Scripted, observation, action)])
+    settings = {"activation_fn": getattr(torch.nn, activation), "log_std_init": -1}
+    policy = PPO("MlpPolicy", env, policy_kwargs=settings, seed=0).policy
+    policy.action_net.weight.data *= 100
+    observation.seed(0)
+    obs = np.stack([observation.sample()] * 20_000)
+    actor = actor_for(policy, None, np.zeros(2, int))
+    actor._shmvec_begin(0, 0)
+    found = np.concatenate([actor._draw(part) for part in np.split(obs, 100)])
+    expected = policy.predict(obs)[0]
+    for statistic in (np.mean, np.std):
+        np.testing.assert_allclose(statistic(found, 0), statistic(expected, 0), atol=0.03)
+
+
+def test_normalization_is_frozen_during_a_rollout_and_then_counts_every_step():
+    make = functools.partial(make_vec_env, "CartPole-v1", 3)
+    env, reference = VecNormalize(make(vec_env_cls=ShmVecEnv)), VecNormalize(make())
+    collect(PPO("MlpPolicy", env, **SMALL), seen := Recorder())
+    env.close(), reference.seed(0), reference.reset()
+    first = copy.deepcopy(reference.obs_rms)
+    for step in seen.steps:
+        reference.step(step["actions"])
+        np.testing.assert_allclose(
+            step["new_obs"], env._normalize_obs(reference.old_obs, first), 1e-5
+        )
+    for name in ("obs_rms", "ret_rms"):
+        ours, theirs = (vars(getattr(each, name)) for each in (env, reference))
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize(("algorithm", "settings"), [(PPO, SMALL), (A2C, {"seed": 0})])
+def test_a_seeded_run_repeats_and_loads_without_shmvec(algorithm, settings, tmp_path):
+    def train():
+        with make_vec_env("CartPole-v1", 3, vec_env_cls=ShmVecEnv) as env:
+            evaluation = EvalCallback(make_vec_env("CartPole-v1", seed=0), eval_freq=20, verbose=0)
+            model = algorithm("MlpPolicy", env, **settings).learn(144, evaluation)
+            assert evaluation.best_mean_reward > 0
+            model.save(tmp_path / "model")
+            return model.policy.parameters_to_vector()
+
+    np.testing.assert_array_equal(train(), train())
+    if algorithm is PPO:
+        code = "import sys, stable_baselines3 as s; sys.modules['shmvec'] = 0; s.PPO.load('model')"
+        result = run_python("-W", "error::UserWarning", "-c", code, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+
+
+def test_a_callback_can_stop_training():
+    with make_vec_env("CartPole-v1", 2, vec_env_cls=ShmVecEnv) as env:
+        assert PPO("MlpPolicy", env, **SMALL).learn(999, Recorder(stop_at=30)).num_timesteps == 60
+
+
+@pytest.mark.parametrize(
+    ("wrap", "settings", "reason"),
+    [
+        (lambda x: VecFrameStack(x, 2), {}, "VecFrameStack"),
+        (lambda x: x, {"use_sde": True}, "gSDE"),
+    ],
+)
+def test_what_it_cannot_do_exactly_is_left_to_sb3_with_one_notice(wrap, settings, reason, recwarn):
+    def train(algorithm):
+        with make_vec_env("Pendulum-v1", 2, vec_env_cls=ShmVecEnv) as env:
+            model = algorithm("MlpPolicy", wrap(env), **SMALL, **settings).learn(96)
+        return model.policy.parameters_to_vector()
+
+    np.testing.assert_array_equal(train(PPO), train(stable_baselines3.PPO))
+    assert [reason in str(x.message) for x in recwarn if "own loop" in str(x.message)] == [True]
+
+
+@pytest.mark.parametrize("algorithm", [stable_baselines3.PPO, stable_baselines3.SAC])
+def test_evaluate_takes_a_model_with_its_normalization(algorithm):
+    make = functools.partial(make_vec_env, "Pendulum-v1", env_kwargs={"max_episode_steps": 9})
+    settings = SMALL if algorithm is stable_baselines3.PPO else {"learning_starts": 20}
+    model = algorithm("MlpPolicy", VecNormalize(make()), **settings).learn(24)
+    with make(1, vec_env_cls=ShmVecEnv) as env:
+        [found] = env.evaluate(model, [5]).returns
+    reference, total = gymnasium.make("Pendulum-v1"), 0
+    obs = reference.reset(seed=5)[0]
+    for _ in range(9):
+        obs, reward, *_ = reference.step(
+            model.predict(model.env.normalize_obs(obs), None, None, True)[0]
+        )
+        total += reward
+    assert found == pytest.approx(total, 1e-4)
