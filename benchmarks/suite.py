@@ -171,7 +171,7 @@ def cases() -> list[Case]:
             "stepping",
             "16 images of 196 kB",
             shm,
-            lambda: stepping(envs.Image, 16, puffer_images, workers="cores"),
+            lambda: stepping(envs.Image, 16, puffer_images),
         ),
         *(
             Case(
@@ -283,7 +283,7 @@ def write_docs(runs: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the tables or titles that match one")
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--docs", action="store_true")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--one", type=int, help=argparse.SUPPRESS)

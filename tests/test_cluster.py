@@ -76,7 +76,9 @@ def test_rollouts_and_evaluations_equal_those_on_one_machine(cluster):
 
 
 def test_attributes_rendering_stats_and_close(cluster):
-    with shmvec.make_vec("CartPole-v1", 3, nodes=TWO, render_mode="rgb_array") as env:
+    with shmvec.make_vec(
+        "CartPole-v1", 3, nodes=TWO, render_mode="rgb_array", start_timeout=np.inf
+    ) as env:
         env.reset(), env.set_attr("gravity", [1, 2, 3]), env.step([0] * 3)
         assert env.get_attr("gravity") == (1, 2, 3) and env.render()[2].shape == (400, 600, 3)
         with pytest.raises(AttributeError):

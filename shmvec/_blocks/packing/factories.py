@@ -120,5 +120,5 @@ def _checksum(value: Any) -> Any:
     try:
         data = pickle.dumps(value, 5, buffer_callback=buffers.append)
     except Exception:
-        return id(value)
+        return id(value), repr(value)
     return [zlib.crc32(data), *(zlib.crc32(buffer.raw()) for buffer in buffers)]

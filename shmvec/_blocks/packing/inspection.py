@@ -222,6 +222,8 @@ class Inspection:
                 self._member(base, attribute, member)
 
     def _member(self, kind: type, name: str, member: Any) -> None:
+        if name.startswith("__annotate"):  # Python 3.14 keeps annotations as a function.
+            return
         if not _is_code(member):
             is_special = name.startswith("__") or issubclass(kind, enum.Enum)
             if is_special or name in _CLASS_BOOKKEEPING:
