@@ -35,7 +35,7 @@ from shmvec._memory.serial import Inherited, Parcel, Serializer
 from shmvec._runners import context
 from shmvec._runners.base import Failure, Job, Site, Terms
 from shmvec._runners.inline import InlineSite
-from shmvec._runners.notes import Note
+from shmvec._runners.notes import Logged, Note
 from shmvec._runners.process import ProcessSite
 from shmvec.errors import ShmVecError
 from shmvec.options import _Options
@@ -146,7 +146,7 @@ class Lifecycle:
         options, nodes = self.options, self.options.nodes
         make_site = InlineSite if self._is_inline else nodes._site if nodes else ProcessSite
         site: Site = make_site(self._terms, _deliver)
-        finalizer = weakref.finalize(self, site.close, options.close_timeout)
+        finalizer = weakref.finalize(self, _close_dropped, site, options.close_timeout)
         try:
             parts = self._start(site)
         except BaseException:
@@ -250,6 +250,19 @@ def _deliver(note: Note) -> None:
         LOG.warning("%s", wording.slow_call(note))
     else:
         note.deliver()
+
+
+def _close_dropped(site: Site, timeout: float | None) -> None:
+    """A program that ends without `close()` gets nothing of ours on stderr."""
+
+    def tell(note: Note) -> None:
+        if isinstance(note, Logged) and note.fields["name"] == LOG.name:
+            LOG.info("%s", note.fields["msg"])
+        else:
+            _deliver(note)
+
+    site.tell = tell
+    site.close(timeout)
 
 
 def _abort(closed_at: str, after: float) -> None:

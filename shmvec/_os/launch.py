@@ -70,7 +70,9 @@ class _Template:
                 pass_fds=[theirs.fileno()],
                 env=environ,
             )
-        weakref.finalize(self, _retire, self._line, self.process, os.getpid())
+        self.retire = weakref.finalize(self, _retire, self._line, self.process, os.getpid())
+        self.retire.atexit = False  # type: ignore[misc,unused-ignore]
+        _living.add(self)
 
     @property
     def has_ended(self) -> bool:
@@ -118,6 +120,14 @@ def _retire(line: socket.socket, process: subprocess.Popen[bytes], owner: int) -
         process.wait(3)
 
 
+def _retire_all() -> None:
+    for template in list(_living):
+        template.retire()
+
+
+_living: weakref.WeakSet[_Template] = weakref.WeakSet()
+# At exit the oldest finalizer runs last, so envs that are still open get closed before this.
+weakref.finalize(_Template, _retire_all)
 _templates: dict[str, _Template] = {}  # The latest for each set of modules.
 _lock = threading.RLock()
 

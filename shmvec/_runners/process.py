@@ -232,10 +232,10 @@ class ProcessSite(Site):
         running: list[Any] = [
             (x, jobs[0]) for x, jobs in busy.items() if x.posted >= jobs[0].number
         ]
-        if self.ring is not None and all(job.flags & RING_BELL for _, job in running):
+        if not running:  # Only another thread can give this one something to wait for.
+            time.sleep(min(timeout, 0.001))
+        elif self.ring is not None and all(job.flags & RING_BELL for _, job in running):
             self.ring.bell.wait(lambda: any(x.has_outcome(job) for x, job in running), timeout)
-        elif not running:
-            time.sleep(0.001)
         elif not any(runner.has_outcome(job) for runner, job in running):
             runner, job = running[0]
             replies = runner.handle.semaphores.replies

@@ -214,6 +214,17 @@ def test_an_env_that_is_dropped_is_closed(tmp_path):
     assert (tmp_path / "closed").read_text() == "0\n"
 
 
+@pytest.mark.parametrize("context", [None, "fork"])
+def test_an_env_that_is_open_at_exit_is_closed(tmp_path, context):
+    code = f"""
+        import shmvec
+        from tests import envs
+        env = shmvec.ShmVectorEnv(envs.counters(1, closed="closed"), context={context!r})
+    """
+    assert not run_python(script(tmp_path, code), cwd=tmp_path).stderr
+    assert (tmp_path / "closed").read_text() == "0\n"
+
+
 def test_hundreds_of_cycles_leave_nothing(tmp_path):
     code = """
         import gc, psutil, shmvec
