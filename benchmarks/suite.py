@@ -84,7 +84,6 @@ def in_workers(factory: Any, count: int, measure: Any) -> Makers:
 
     return {
         "PPO on DummyVecEnv": lambda: make(PPO, DummyVecEnv),
-        "PPO on ShmVecEnv": lambda: make(PPO, shmvec.ShmVecEnv),
         "shmvec.sb3.PPO": lambda: make(shmvec.sb3.PPO, shmvec.ShmVecEnv),
     }
 

@@ -15,7 +15,7 @@ from shmvec._runners.spin import Spinner
 
 _SOON = 150e-6  # Any policy in torch takes longer, and then its threads get the cores.
 _LATE = 300e-6  # To see a reply this late, the trainer must have yielded to a busy process.
-_SPIN_SECONDS = 4e-3  # Beyond this, a wake-up on the wrong core no longer matters.
+_SPIN_SECONDS = 10e-3  # Beyond this, a wake-up on the wrong core no longer matters.
 _CROWDED_SPIN_SECONDS = 1e-3
 
 
@@ -50,6 +50,7 @@ class Lockstep:
         if now < self._spinner.resumes_at:
             self._spin_until = 0.0
             self._spinner.last_rested = word // NUMBER
+            word |= self._home_flag
         elif now - self._returned_at < _SOON:
             self._spin_until = now + self._patience
             word |= BACK_SOON | self._home_flag
