@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,14 +13,13 @@ from typing import Any
 import numpy as np
 
 from shmvec import _os
-from shmvec._engine.batch import Batch
+from shmvec._engine.batch import ENDED, Batch
 from shmvec._engine.engine import Engine
 from shmvec._memory.layout import Array, mismatch
 from shmvec._memory.messages import Phase, Roll
 from shmvec._memory.records import RecordReader
 from shmvec._memory.ring import (
     ACTION_ITEM_BYTES,
-    DONE,
     HAS_INFO,
     HAS_RESET_INFO,
     LOGGED_RECORDS,
@@ -27,12 +27,15 @@ from shmvec._memory.ring import (
     TRUNCATED,
     Record,
     RingSpec,
+    selector,
 )
 from shmvec._memory.serial import Serializer
 from shmvec._memory.track import Entry, Track
 from shmvec._runners.base import Job
 from shmvec.errors import ShmVecError
 
+_SURE_TO_FIT = 16 << 20  # Asking the system takes a millisecond.
+_HAS_RECORD = {kind: selector(mark) for kind, mark in LOGGED_RECORDS.items()}
 _POSITIONS = {kind: position for position, kind in enumerate(LOGGED_RECORDS)}
 
 
@@ -56,6 +59,8 @@ class Lazy(Sequence[Any]):
     """Each item is made when it is first asked for."""
 
     def __init__(self, make: Callable[[int], Any], count: int) -> None:
+        self.make = make
+        """Keeps nothing, which spares the garbage collector."""
         self._make = functools.cache(make)
         self._indices = range(count)
 
@@ -75,8 +80,8 @@ def check_request(policy: Any, steps: Any, step_bytes: int) -> None:
         raise TypeError(f"policy must be a function from observations to actions, not {policy!r}")
     if not isinstance(steps, numbers.Integral) or steps < 1:
         raise ValueError(f"steps must be a positive int, not {steps!r}")
-    needed, room = (int(steps) + 1) * step_bytes, _os.available_memory()
-    if needed > room:
+    needed = (int(steps) + 1) * step_bytes
+    if needed > _SURE_TO_FIT and needed > (room := _os.available_memory()):
         raise MemoryError(
             f"a rollout of {steps:,} steps needs {needed:,} bytes, and {room:,} are available. "
             "Take several shorter ones."
@@ -133,7 +138,7 @@ class Frames:
         tracks: dict[tuple[range, int], Track],
     ) -> None:
         self._spec = spec
-        self._decode = records.decoder
+        self._decode = records.decode
         self._entries: dict[int, list[tuple[range, Entry]]] = collections.defaultdict(list)
         self.obs = [np.empty((steps + 1, *array.shape), array.dtype) for array in first]
         for obs, array in zip(self.obs, first, strict=True):
@@ -179,39 +184,45 @@ class Frames:
             steps.append([x for _, entry in entries for x in Serializer.load(entry.objects, "obs")])
         return list(zip(*(zip(*rows, strict=True) for rows in steps), strict=True))
 
+    def last_reset_infos(self) -> dict[int, Any]:
+        """By row, for those that were reset within a step."""
+        ended = self.marks & (TERMINATED | TRUNCATED) != 0
+        last_steps = len(ended) - 1 - ended[::-1].argmax(axis=0)
+        records = functools.cache(functools.partial(self.records, kind=Record.RESET_INFO))
+        rows = ended.any(axis=0).nonzero()[0].tolist()
+        return {row: records(int(last_steps[row])).get(row, {}) for row in rows}
+
     def batch(self, step: int) -> Batch:
         return _Frame(self, step)
 
     def records(self, step: int, kind: Record) -> dict[int, Any]:
-        spec, found = self._spec, {}
-        position = _POSITIONS[kind]
+        found: dict[int, Any] = {}
         for rows, entry in self._entries.get(step, ()):
-            if data := entry.records[position]:
-                chosen = self._rows_marked(step, rows, LOGGED_RECORDS[kind])
-                for row, offset in zip(
-                    chosen, range(0, len(data), len(data) // len(chosen)), strict=True
-                ):
-                    spill = entry.spills and entry.spills.get(spec.record_offset(kind, row))
-                    found[row] = self._decode(data, offset, spill)
+            if data := entry.records[_POSITIONS[kind]]:
+                chosen = self._rows_marked(step, rows, _HAS_RECORD[kind])
+                spills = entry.spills and [
+                    entry.spills.get(self._spec.record_offset(kind, row)) for row in chosen
+                ]
+                found.update(zip(chosen, self._decode(data, len(chosen), spills), strict=True))
         return found
 
     def finals(self, step: int) -> dict[int, Any]:
         layout, found = self._spec.observation, {}
         for rows, entry in self._entries.get(step, ()):
-            if entry.finals:
-                ended = self._rows_marked(step, rows, DONE)
+            if entry.finals and not layout.has_objects:
+                ended = self._rows_marked(step, rows, ENDED)
                 pairs = zip(entry.finals, self.obs, strict=True)
                 arrays = [
                     np.ndarray((len(ended), *x.shape[2:]), x.dtype, data) for data, x in pairs
                 ]
-                for i, row in enumerate(() if layout.has_objects else ended):
+                for i, row in enumerate(ended):
                     leaves = [array[i, ...].copy() for array in arrays]
                     found[row] = leaves[0] if layout.is_array else layout.join(leaves)
         return found | self.records(step, Record.FINAL)
 
-    def _rows_marked(self, step: int, rows: range, bits: int) -> list[int]:
-        found: list[int] = ((self.marks[step] & bits)[rows.start : rows.stop]).nonzero()[0].tolist()
-        return [rows.start + row for row in found]
+    def _rows_marked(self, step: int, rows: range, chosen: bytes) -> list[int]:
+        marks = self.marks[step].tobytes()[rows.start : rows.stop]
+        return list(itertools.compress(rows, marks.translate(chosen)))
 
 
 class _Frame(Batch):
@@ -221,8 +232,9 @@ class _Frame(Batch):
         self.marks = frames.marks[step].tobytes()
         self.rows = range(len(self.marks))
         self._infos = frames.records(step, Record.INFO)
-        self._reset_infos = frames.records(step, Record.RESET_INFO)
-        self._finals = frames.finals(step)
+        if 1 in self.marks.translate(ENDED):
+            self._reset_infos = frames.records(step, Record.RESET_INFO)
+            self._finals = frames.finals(step)
 
     def info(self, i: int) -> Any:
         return self._infos[i] if self.marks[i] & HAS_INFO else {}

@@ -64,7 +64,7 @@ class Channel:
     def write(self, length_word: int, message: Any) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         if self._longest > _LARGE_MESSAGE > len(data):
-            self.file.resize(self._mailbox)
+            self.file.shrink(self._mailbox)
         self._longest = len(data)
         self.file.write(data, self._mailbox)
         self.words[length_word] = len(data)

@@ -130,8 +130,8 @@ class RecordReader:
             PICKLED: functools.partial(_unpickle, self._spills, spec),
             SPILLED: functools.partial(_unpickle, self._spills, spec),
         }
-        self.decoder = functools.partial(_decode, self._unpackers)
-        """Reads a copy of a record, at any later time."""
+        self.decode = functools.partial(_decode, self._unpackers)
+        """Reads copies of records, at any later time."""
         size = spec.rows * self._stride
         self._offsets = [range(kind * size, (kind + 1) * size, self._stride) for kind in Record]
 
@@ -178,12 +178,17 @@ class RecordReader:
             self._memory[offset : offset + len(data)] = data
 
 
-def _decode(unpackers: dict[int, Any], data: bytes, offset: int, spill: Any) -> Any:
-    found, length = _PICKLE_HEADER.unpack_from(data, offset)
-    if found > SPILLED:
-        return unpackers[found](data, offset)
-    begin = offset + _PICKLE_HEADER.size
-    return Serializer.load(data[begin : begin + length] if found == PICKLED else spill, "a result")
+def _decode(unpackers: dict[int, Any], data: bytes, count: int, spills: Any) -> list[Any]:
+    values, header = [], _PICKLE_HEADER.unpack_from
+    for offset in range(0, len(data), len(data) // count):
+        found, length = header(data, offset)
+        if found > SPILLED:
+            values.append(unpackers[found](data, offset))
+        else:
+            begin = offset + _PICKLE_HEADER.size
+            pickled = data[begin : begin + length] if found == PICKLED else spills[len(values)]
+            values.append(Serializer.load(pickled, "a result"))
+    return values
 
 
 def _unpickle(spills: Spills, spec: RingSpec, memory: memoryview, offset: int) -> Any:

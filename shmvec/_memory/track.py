@@ -25,6 +25,8 @@ from shmvec._os import SharedFile
 _FINISHED, _DECIDED, _LOG_BYTES, _HEADER_BYTES = range(4)
 _WORDS = 32
 _COLUMNS = 1 << 16
+_FIRST_LOG_BYTES = 1 << 18
+_KEPT_BYTES = 4 << 20  # Up to this, the pages stay for the next rollout, which saves their faults.
 
 
 class Decision(NamedTuple):
@@ -58,16 +60,21 @@ class TrackWriter:
         regions = [((steps, *x.shape), x.dtype) for x in (*results, *first.arrays)]
         where, self._log_start = _layout(regions)
         header = pickle.dumps((regions, len(results), first.names))
-        file.reserve(self._log_start)
-        file.write(header, _WORDS)
-        memory = file.map(self._log_start)
-        columns = carve(memory[_COLUMNS:], where)
         self._file = file
+        memory = self._map(_FIRST_LOG_BYTES)
+        file.write(header, _WORDS)
+        columns = carve(memory[_COLUMNS:], where)
         self._names = first.names
         self._results = list(zip(columns, results))  # noqa: B905
         self._decisions = columns[len(results) :]
         self._words = memory[:_WORDS].data.cast("q")
         self._words[_HEADER_BYTES] = len(header)
+
+    def _map(self, log_bytes: int) -> Array:
+        self._file.reserve(self._log_start + log_bytes)
+        memory = self._file.map(self._log_start + log_bytes)
+        self._log = memory[self._log_start :].data
+        return memory
 
     def decide(self, step: int, decision: Decision) -> None:
         if decision.names != self._names:
@@ -84,8 +91,12 @@ class TrackWriter:
             column[step] = array
         if entry is not None:
             data = pickle.dumps(tuple(entry))
-            self._file.write(data, self._log_start + self._words[_LOG_BYTES])
-            self._words[_LOG_BYTES] += len(data)
+            start = self._words[_LOG_BYTES]
+            end = start + len(data)
+            if end > len(self._log):
+                self._map(2 * end)
+            self._log[start:end] = data
+            self._words[_LOG_BYTES] = end
         self._words[_FINISHED] = step + 1
 
 
@@ -106,16 +117,22 @@ class Track:
             return None
         regions, count, names = pickle.loads(file.read(words[_HEADER_BYTES], _WORDS))
         where, log_start = _layout(regions)
-        columns = carve(file.map(log_start)[_COLUMNS:], where)
-        results = [column[: words[_FINISHED]].copy() for column in columns[:count]]
-        decided = [column[: words[_DECIDED]].copy() for column in columns[count:]]
+        columns = carve(np.frombuffer(file.read(log_start - _COLUMNS, _COLUMNS), np.uint8), where)
+        results = [column[: words[_FINISHED]] for column in columns[:count]]
+        decided = [column[: words[_DECIDED]] for column in columns[count:]]
         log = file.read(words[_LOG_BYTES], log_start)
         return cls(words[_FINISHED], results, Decision(decided, names), log)
+
+    @staticmethod
+    def clear(file: SharedFile) -> None:
+        file.write(bytes(_WORDS), 0)
+        if file.size > _KEPT_BYTES:
+            file.shrink(_WORDS)
 
     @property
     def pending(self) -> Decision | None:
         arrays, names = self.decisions
-        return Decision([x[-1] for x in arrays], names) if len(arrays[0]) > self.steps else None
+        return Decision([x[-1].copy() for x in arrays], names) if len(arrays[0]) > self.steps else None
 
     def entries(self) -> dict[int, Entry]:
         file, entries = io.BytesIO(self.log), {}

@@ -59,6 +59,13 @@ class SharedFile:
     def resize(self, size: int) -> None:
         os.ftruncate(self.fd, size)
 
+    shrink = resize
+    """To give memory back, where the system can."""
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
     def reserve(self, size: int) -> None:
         """Size it for mapping. A full disk must show now, not later as SIGBUS."""
         self.resize(size)

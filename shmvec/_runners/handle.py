@@ -13,6 +13,7 @@ from shmvec._memory.channel import (
 )
 from shmvec._memory.counters import Activity
 from shmvec._memory.messages import Request
+from shmvec._memory.track import Track
 from shmvec._replay.tape import make_tapes
 from shmvec._runners.base import Job
 
@@ -47,7 +48,7 @@ class Handle:
     def write(self, job: Job, request: Request | None) -> None:
         flags = 0
         if job.roll is not None:
-            self.track.resize(0)
+            Track.clear(self.track)
         if job.envs is not None:
             for i, env in enumerate(job.envs):
                 self.channel.chosen[i] = env

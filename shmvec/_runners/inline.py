@@ -69,7 +69,7 @@ class InlineRunner(Runner):
         block = self.block
         block.report.faults.clear()  # Of a job that was interrupted.
         if job.roll is not None:
-            self._track.resize(0)
+            Track.clear(self._track)
         if job.builds:
             block.build(job.builds)
         if site.ring is not None and (job.fresh or job.phase is Phase.START):

@@ -128,7 +128,7 @@ class ProcessRunner(Runner):
             outcome = outcome._replace(track=Track.read(handle.track))
         self._outcome = job.number, outcome
         if job.roll is not None:
-            handle.track.resize(0)
+            Track.clear(handle.track)
         if reply & HAS_MESSAGE:
             self._site.read_journal(handle)
         return outcome

@@ -19,7 +19,7 @@ from shmvec._engine import caller
 from shmvec.sb3._actors import actor_for, frozen, mlp_layers
 from shmvec.sb3._vec_env import ShmVecEnv
 
-_BATCH_ROWS = 16_384
+_BATCH_ROWS = 2048  # More would leave the cache.
 _told: weakref.WeakSet[Any] = weakref.WeakSet()  # Not on the model, which is saved whole.
 
 
@@ -129,6 +129,7 @@ class _Collection:
     def _roll(self) -> None:
         self._normalize = normalize = frozen(self._normalizer)
         actor = actor_for(self._model.policy, normalize, torch.randint(2**31, (2,)).numpy())
+        raw: Any
         self._raw = raw = self._inner.rollout(actor, self._steps)
         self._obs = normalize(raw.obs) if normalize else raw.obs
         self._actions = raw.extras.get("raw", raw.actions)
@@ -162,7 +163,8 @@ class _Collection:
 
     def _infos(self, step: int) -> list[dict[str, Any]]:
         """As they would have come out of the wrappers."""
-        infos, dones, rewards = self._raw.infos[step], self._dones[step], self._raw.rewards[step]
+        infos = self._raw.infos.make(step)
+        dones, rewards = self._dones[step], self._raw.rewards[step]
         for wrapper in self._wrappers:
             if wrapper is self._normalizer:
                 rewards = self._rewards[step]

@@ -151,9 +151,8 @@ class ShmVecEnv(Evaluations, _Base):
         return _infos_and_endings(batch)[0]
 
     def _after_rollout(self, frames: Frames) -> None:
-        ended = frames.marks & DONE != 0
-        for env in ended.any(axis=0).nonzero()[0].tolist():
-            self.reset_infos[env] = frames.batch(ended[:, env].nonzero()[0][-1]).reset_info(env)
+        for env, info in frames.last_reset_infos().items():
+            self.reset_infos[env] = info
 
     def close(self, timeout: float | None = None) -> None:
         """`timeout` overrides `close_timeout`."""
