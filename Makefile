@@ -47,6 +47,7 @@ bench-suite: .venv/installed
 	-$(BIN)/pip install -q --no-deps pufferlib==1.0.1 gym==0.26.2 gym-notices
 	$(LOOPBACK) $(BIN)/python -m benchmarks.suite --docs
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.learning
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak

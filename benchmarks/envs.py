@@ -69,6 +69,20 @@ class Springs(gymnasium.Env):
         return np.concatenate([self.x, self.v], dtype=np.float32)
 
 
+class SlowReset(Springs):
+    """A simulator that waits 1 ms a step and 100 ms a reset, with episodes of 20 to 60 steps."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        time.sleep(0.1)
+        result = super().reset(seed=seed)
+        self.t = 200 - int(self.np_random.integers(20, 61))
+        return result
+
+    def step(self, action: np.ndarray) -> Any:
+        time.sleep(0.001)
+        return super().step(action)
+
+
 def atari(env_id: str) -> gymnasium.Env:
     """With the usual preprocessing: four frames a step, 84 x 84 in grey, and a stack of four."""
     env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{env_id}", frameskip=1))

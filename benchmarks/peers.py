@@ -13,6 +13,8 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._os import usable_cores
 from shmvec.bench._contenders import gymnasium_stepper
@@ -35,6 +37,34 @@ def envpool(env_id: str, count: int) -> dict[str, Callable[[], Any]]:
 
     settings = {1, usable_cores()} if importlib.util.find_spec("envpool") else ()
     return {f"EnvPool #{threads}": functools.partial(make, threads) for threads in settings}
+
+
+def envpool_for_sb3(env_id: str, count: int) -> Any:
+    """With no Monitor and no infos, which favours it."""
+    import envpool
+
+    pool = envpool.make_gymnasium(env_id, num_envs=count, num_threads=usable_cores())
+
+    class Pooled(VecEnv):
+        close = set_attr = env_method = env_is_wrapped = lambda *_, **__: None
+
+        def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+            return [None] * count
+
+        def reset(self) -> Any:
+            return pool.reset()[0]
+
+        def step_async(self, actions: Any) -> None:
+            pool.send(actions)
+
+        def step_wait(self) -> Any:
+            obs, rewards, terminated, truncated, _ = pool.recv()
+            return obs, rewards, terminated | truncated, [{} for _ in obs]
+
+    actions = pool.action_space
+    if isinstance(actions, spaces.Box):
+        actions = spaces.Box(*np.float32([actions.low, actions.high]))
+    return Pooled(count, pool.observation_space, actions)
 
 
 def ale(env_id: str, count: int) -> dict[str, Callable[[], Any]]:
@@ -128,6 +158,24 @@ class Learning(LongRollouts):
 
     def advance(self) -> None:
         self.model.learn(1, reset_num_timesteps=False)
+
+
+@dataclasses.dataclass
+class Recital:
+    """A policy that costs nothing: it gives the batches in turn."""
+
+    batches: list[Any]
+    turn: int = 0
+
+    def __call__(self, obs: Any) -> Any:
+        self.turn += 1
+        return self.batches[self.turn % len(self.batches)][: len(obs)]
+
+
+def rollout_stepper(env: Any, steps: int = 64) -> Stepper:
+    env.reset(seed=0)
+    policy = Recital(list(_samples(env.single_action_space, env.num_envs)))
+    return Stepper(env, lambda x: env.rollout(x, steps), [policy], steps * env.num_envs)
 
 
 @dataclasses.dataclass

@@ -8,12 +8,13 @@ from __future__ import annotations
 import functools
 import statistics
 import time
+import tracemalloc
 from typing import Any
 
 import psutil
 
 import shmvec
-from benchmarks import envs
+from benchmarks import envs, peers
 from benchmarks.suite import CARTPOLE, CHEETAH, fill_docs
 from shmvec.bench._contenders import built, factory_for, sb3_stepper
 from shmvec.bench._method import race
@@ -47,6 +48,25 @@ def growth() -> str:
     return "\n".join(lines)
 
 
+def rollout_growth() -> str:
+    def cost(count: int, steps: int) -> tuple[float, float]:
+        with shmvec.ShmVectorEnv([CARTPOLE] * count, autoreset_mode="SameStep") as env:
+            each = peers.rollout_stepper(env, steps)
+            seconds = statistics.median(count * steps / each.rate(0.3) for _ in range(5))
+            tracemalloc.start()
+            each.rate(0)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        return seconds, peak
+
+    lines = ["| Rollout | Time grows | The trainer's memory grows |", "| --- | ---: | ---: |"]
+    seconds, peak = cost(64, 128)
+    for name, size in (("128 to 1,280 steps", (64, 1280)), ("64 to 640 CartPoles", (640, 128))):
+        more_seconds, more = cost(*size)
+        lines.append(f"| {name} | {more_seconds / seconds:.0f} times | {more / peak:.0f} times |")
+    return "\n".join(lines)
+
+
 def trainer_cost() -> str:
     """With a pause between steps, as a policy makes, so that spinning isn't counted as cost."""
     sizes = (4, 8, 16, 32, 64)
@@ -69,6 +89,7 @@ def trainer_cost() -> str:
 
 
 if __name__ == "__main__":
-    for name, table in (("growth", growth()), ("trainer cost", trainer_cost())):
-        print(table)
+    tables = {"growth": growth, "rollout growth": rollout_growth, "trainer cost": trainer_cost}
+    for name, measure in tables.items():
+        print(table := measure())
         fill_docs(name, table)

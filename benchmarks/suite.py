@@ -79,13 +79,25 @@ def rollouts(algorithm: Any, factory: Any, count: int, one_thread: bool) -> Make
 
 
 def in_workers(factory: Any, count: int, measure: Any) -> Makers:
-    def make(algorithm: Any, kind: Any) -> Any:
-        return measure(algorithm, make_vec_env(factory, count, vec_env_cls=kind))
+    def make(algorithm: Any, kind: Any, **options: Any) -> Any:
+        env = make_vec_env(factory, count, vec_env_cls=kind, vec_env_kwargs=options)
+        return measure(algorithm, env)
 
-    return {
-        "PPO on DummyVecEnv": lambda: make(PPO, DummyVecEnv),
-        "shmvec.sb3.PPO": lambda: make(shmvec.sb3.PPO, shmvec.ShmVecEnv),
-    }
+    makers = {"shmvec.sb3.PPO": lambda: make(shmvec.sb3.PPO, shmvec.ShmVecEnv)}
+    if factory is envs.SlowReset:
+        return makers | {
+            "PPO on SubprocVecEnv": lambda: make(PPO, SubprocVecEnv, start_method="fork"),
+            "PPO with spare_envs=1": lambda: make(PPO, shmvec.ShmVecEnv, spare_envs=1),
+        }
+    if env_id := {CARTPOLE: "CartPole-v1", CHEETAH: "HalfCheetah-v5"}.get(factory):
+        makers["PPO on EnvPool"] = lambda: measure(PPO, peers.envpool_for_sb3(env_id, count))
+    return makers | {"PPO on DummyVecEnv": lambda: make(PPO, DummyVecEnv)}
+
+
+def whole_rollouts(factory: Any, count: int) -> Makers:
+    make = functools.partial(shmvec.ShmVectorEnv, [factory] * count, autoreset_mode="SameStep")
+    makers = only(builders(factory, count), "ShmVectorEnv", LIMIT)
+    return makers | {"rollout()": lambda: peers.rollout_stepper(make())}
 
 
 def pool() -> Makers:
@@ -198,6 +210,7 @@ def cases() -> list[Case]:
             )
             for factory, count, name in (
                 (CARTPOLE, 8, "CartPoles"),
+                (CARTPOLE, 64, "CartPoles"),
                 (envs.Springs, 32, "of a user's own envs"),
                 (CHEETAH, 16, "HalfCheetahs"),
             )
@@ -206,6 +219,21 @@ def cases() -> list[Case]:
                 ("all of learn()", peers.Learning),
             )
         ),
+        *(
+            Case(
+                "spares",
+                f"8 envs with slow resets, {part}",
+                "PPO with spare_envs=1",
+                functools.partial(in_workers, envs.SlowReset, 8, measure),
+                0.6,
+            )
+            for part, measure in (
+                ("collecting", peers.LongRollouts),
+                ("all of learn()", peers.Learning),
+            )
+        ),
+        Case("whole", "64 CartPoles", "rollout()", lambda: whole_rollouts(CARTPOLE, 64)),
+        Case("whole", "16 HalfCheetahs", "rollout()", lambda: whole_rollouts(CHEETAH, 16)),
         Case("pool", "8 uneven waiting envs, batches of 2", "ShmEnvPool", pool, 0.6),
         Case("compiled", "64 compiled CartPoles", "shmvec.compiled", lambda: compiled(64)),
         Case("compiled", "4096 compiled CartPoles", "shmvec.compiled", lambda: compiled(4096)),

@@ -10,6 +10,7 @@ if sys.platform == "win32":
         "Run it under WSL: https://learn.microsoft.com/windows/wsl/install"
     )
 
+from shmvec._blocks.identity import env_index
 from shmvec.errors import (
     ClosedError,
     EnvError,
@@ -33,6 +34,7 @@ __all__ = [
     "ShmVectorEnv",
     "SpaceMismatchError",
     "WorkerDiedError",
+    "env_index",
     "make_vec",
 ]
 

@@ -93,6 +93,10 @@ class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
         infos["_agent_mask"] = np.ones(self.num_envs, bool)
         return infos
 
+    @property
+    def processes(self) -> list[Any]:
+        return self._engine.processes
+
     def close_extras(self, timeout: float | None = None, **_: Any) -> None:
         self._engine.close(timeout)
 

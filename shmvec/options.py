@@ -32,6 +32,7 @@ class _Keywords(TypedDict, total=False):
     failure_dir: str | os.PathLike[str] | None
     serializer: Literal["cloudpickle", "dill"]
     nodes: Any
+    spare_envs: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,7 @@ class _Options:
     serializer: str = "cloudpickle"
     copy: bool = True
     nodes: Any = None
+    spare_envs: int = 0
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> _Options:
@@ -63,6 +65,10 @@ class _Options:
                 raise ValueError(f"{name} must be {wanted}, not {value!r}")
         if options.workers == 0 and options.nodes is not None:
             raise ValueError("workers=0 runs the envs in this process, so it can't go with nodes")
+        if options.spare_envs:
+            if options.workers not in ("auto", "per_env"):
+                raise ValueError("spare_envs gives each copy a process, so leave workers out")
+            options = dataclasses.replace(options, workers="per_env")
         if options.serializer == "dill" and importlib.util.find_spec("dill") is None:
             raise _missing_extra('serializer="dill"', "dill", "dill")
         if options.failure_dir is not None:
@@ -109,6 +115,7 @@ _RULES: dict[str, tuple[Any, str]] = {
     "warn_after": _SECONDS,
     "on_failure": (lambda value: value in ("raise", "restart"), '"raise" or "restart"'),
     "max_restarts": (lambda value: _is_count(value, 0), "an int of 0 or more"),
+    "spare_envs": (lambda value: _is_count(value, 0), "an int of 0 or more"),
     "max_worker_memory": (_is_amount, "a positive number of bytes, or None"),
     "failure_dir": (lambda value: isinstance(value, str | os.PathLike | None), "a path or None"),
     "serializer": (lambda value: value in ("cloudpickle", "dill"), '"cloudpickle" or "dill"'),

@@ -22,7 +22,7 @@ from shmvec._replay import tape
 from shmvec._replay.file import Replay, unpickle
 from shmvec._runners.context import adopt_registry
 from shmvec._sb3_hook import SB3Hook
-from shmvec._sb3_hook.monitors import set_aside
+from shmvec._sb3_hook.monitors import protect
 from shmvec.errors import ShmVecError
 
 __all__: list[str] = []
@@ -41,7 +41,7 @@ class _Player:
         sys.path += [entry for entry in replay.path if entry not in sys.path]
         adopt_registry(replay.registry, unpickle)
         hook = SB3Hook() if replay.hook is None else unpickle(replay.hook)
-        with set_aside(replay.memo or []):  # The run's own logs stay as they are.
+        with protect(replay.memo or []):  # The run's own logs stay as they are.
             self._env = make_env(unpickle(replay.factory), hook, None, batched=replay.batched)
         for call in replay.kept_calls:
             self._prepare(tape.CALL, [call])()

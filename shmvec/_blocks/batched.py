@@ -90,12 +90,18 @@ class BatchedBlock(Block):
             for row in marks.nonzero()[0].tolist():
                 marks[row] |= out.final_observation(rows.start + row, obs[row])
         self._marks[rows] |= marks
-        if result.over and self._same_step:
-            obs, infos = self._autoreset(env)
-            for row, info in infos.items():
-                out.reset_info(rows.start + row, info)
-        elif result.over and self._next_step:
+        if result.over and self._resets_at_once:
+            self._store_autoreset(env, self._autoreset(env), slot)
+            return
+        if result.over and (self._next_step or self._same_step):
             self._enter(env, State.RESET_DUE)
+        self._store_observations(env, obs, slot)
+
+    def _store_autoreset(self, env: Env, result: Any, slot: int) -> None:
+        rows, (obs, infos) = self._rows_of(env), result
+        self._marks[rows] &= ~np.uint8(ABSENT)
+        for row, info in infos.items():
+            self.out.reset_info(rows.start + row, info)
         self._store_observations(env, obs, slot)
 
     def _store_observations(self, env: Env, obs: Any, slot: int) -> None:

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from gymnasium.vector import AutoresetMode
-
 from shmvec import _os
 from shmvec._blocks.env import Env, State
 from shmvec._blocks.faults import Outgrown
@@ -21,7 +19,16 @@ from shmvec._blocks.playing import Roller, play_episode
 from shmvec._blocks.roster import Home, Roster
 from shmvec._memory.actions import ActionReader
 from shmvec._memory.counters import HISTORY
-from shmvec._memory.messages import BlockSpec, Call, Episode, Phase, Request, Reset
+from shmvec._memory.messages import (
+    BlockSpec,
+    Call,
+    Episode,
+    Phase,
+    Prepare,
+    Request,
+    Reset,
+    TakeOver,
+)
 from shmvec._memory.ring import Ring
 
 ENDLESS_STEPS = 100_000
@@ -31,7 +38,8 @@ _RESET = int(Phase.RESET)  # Looking up an enum's member costs as much as storin
 class Block(Roster):
     def __init__(self, spec: BlockSpec, indices: range, home: Home) -> None:
         super().__init__(spec, indices, home)
-        self._same_step = spec.autoreset is AutoresetMode.SAME_STEP
+        self._same_step = spec.same_step
+        self._resets_at_once = spec.same_step
         self._steps_to_checkup: float = 1
 
     def attach(self, ring: Ring) -> None:
@@ -65,6 +73,10 @@ class Block(Roster):
     def _store_reset(self, env: Env, result: Any, slot: int) -> None: ...
 
     @abc.abstractmethod
+    def _store_autoreset(self, env: Env, result: Any, slot: int) -> None:
+        """Beside the ending of an episode, which stays."""
+
+    @abc.abstractmethod
     def _repeat_observation(self, env: Env, slot: int) -> None: ...
 
     @abc.abstractmethod
@@ -82,9 +94,20 @@ class Block(Roster):
     # Jobs.
 
     def serve(self, phase: int, indices: Sequence[int] | None, request: Request, slot: int) -> None:
-        orders = request.orders
         if phase == Phase.START or self.report.faults:
             return
+        if not self._spec.has_spares:
+            self._serve(phase, indices, request, slot)
+            return
+        self._resets_at_once = self._same_step and phase == Phase.ROLLOUT
+        self._serve(phase, indices, request, slot)
+        if phase in (Phase.STEP, Phase.ROLLOUT) and self._in_order[0].state is State.RESET_DUE:
+            self.report.wants_relief.add(True)
+
+    def _serve(
+        self, phase: int, indices: Sequence[int] | None, request: Request, slot: int
+    ) -> None:
+        orders = request.orders
         if phase == Phase.STEP and indices is None and not orders:
             self.step_all(slot)
             return
@@ -102,7 +125,8 @@ class Block(Roster):
             elif phase == Phase.CALL:
                 self._call(env, orders[env.index])
             else:
-                self._reset_or_repeat(env, orders.get(env.index), slot)
+                with self._calling(env.index, Phase.RESET):
+                    self._obey_reset(env, orders.get(env.index), slot)
 
     def _step_some(self, envs: list[Env], orders: dict[int, Any], slot: int) -> None:
         fit, actions = [], []
@@ -150,14 +174,23 @@ class Block(Roster):
             end = began[env.k]
         self._count_down(1)
 
-    def _reset_or_repeat(self, env: Env, reset: Reset | None, slot: int) -> None:
-        with self._calling(env.index, Phase.RESET):
-            if reset is None:
-                self._repeat_observation(env, slot)
-                return
-            env.options = reset.kept_options
-            result = self.reset_env(env, dict(reset.arguments.open("the reset options")))
+    def _obey_reset(self, env: Env, order: Reset | Prepare | TakeOver | None, slot: int) -> None:
+        if order is None:
+            self._repeat_observation(env, slot)
+        elif isinstance(order, Reset):
+            env.options = order.kept_options
+            result = self.reset_env(env, dict(order.arguments.open("the reset options")))
             self._store_reset(env, result, slot)
+        elif isinstance(order, Prepare):
+            env.options = order.kept_options
+            seed = {} if order.seed is None else {"seed": order.seed}
+            env.held = self._reset(env, {**_kept_arguments(env), **seed})
+            self.counters.reset_time[env.k] += monotonic() - self.counters.began[_RESET][env.k]
+            self._enter(env, State.RESET_DUE)
+        else:
+            self._store_autoreset(env, self._autoreset(env), slot)
+            self.counters.episode_began[env.k] -= 1  # The step was another copy's.
+            self._enter(env, State.PLAYING)
 
     def reset_env(self, env: Env, arguments: dict[str, Any]) -> Any:
         counters, k = self.counters, env.k
@@ -221,9 +254,10 @@ class Block(Roster):
         counters.began[_RESET][k] = start = monotonic()
         if env.resets_plainly:
             result = env.player.reset()
+        elif env.held is not None:
+            result, env.held = env.held, None
         else:
-            kept = env.options
-            result = self._reset(env, {"options": kept.open("the options")} if kept else {})
+            result = self._reset(env, _kept_arguments(env))
         counters.episodes[k] += 1
         counters.episode_began[k] = counters.other_steps[k] + counters.rounds[0] + 1
         counters.autoreset_time[k] += monotonic() - start
@@ -236,8 +270,8 @@ class Block(Roster):
                 raise Outgrown
         elif build.seed is not None and (build.force_seed or arguments.get("seed") is None):
             arguments["seed"] = build.seed
-        env.build = None
-        env.resets_plainly = env.options is None and limit is None
+        env.build = env.held = None
+        env.resets_plainly = env.options is None and limit is None and not self._spec.has_spares
         if self.home.generators is not None:
             self.home.generators.seed(arguments.get("seed"))
         obs, info = env.player.reset(**arguments)
@@ -263,3 +297,7 @@ class Block(Roster):
                 "episode. An evaluation that waits for its end may never finish; wrap it in "
                 "gymnasium.wrappers.TimeLimit."
             )
+
+
+def _kept_arguments(env: Env) -> dict[str, Any]:
+    return {"options": env.options.open("the options")} if env.options else {}

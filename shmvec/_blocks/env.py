@@ -19,7 +19,7 @@ class State(enum.Enum):
 
     PLAYING = enum.auto()
     RESET_DUE = enum.auto()
-    """Its episode has ended, and the mode is NextStep."""
+    """Its episode has ended, and the mode is NextStep or a spare is to go on."""
     ENDING_DUE = enum.auto()
     """It replaces an env that was lost, and has to end that one's episode."""
 
@@ -46,6 +46,8 @@ class Env:
     has_episode: bool = False
     latest: Any = None
     """Its last observation, if a reset may leave it out."""
+    held: Any = None
+    """As a spare, the result of the reset that it has made ahead."""
     recorder: Any = None
 
 

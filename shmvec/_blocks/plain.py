@@ -59,6 +59,9 @@ class PlainBlock(Block):
             return obs
         # The ending is stored first: the reset may reuse the array, or never return.
         out.marks[k] |= mark | out.final_observation(k, obs)
+        if not self._resets_at_once:
+            self._enter(env, State.RESET_DUE)
+            return obs
         obs, info = self._autoreset(env)
         if info:
             out.reset_info(k, info)
@@ -71,6 +74,11 @@ class PlainBlock(Block):
         out.rewards[k] = 0.0
         out.info(k, info)
         out.writers[slot](k, env.latest)
+
+    def _store_autoreset(self, env: Env, result: Any, slot: int) -> None:
+        env.latest, info = result
+        self.out.reset_info(env.k, info)
+        self.out.writers[slot](env.k, env.latest)
 
     def _repeat_observation(self, env: Env, slot: int) -> None:
         self.out.marks[env.k] = UNTOUCHED

@@ -43,6 +43,8 @@ class Home:
     generators: GlobalGenerators | None = None
     """None in the trainer, whose generators and interrupts are the user's."""
     is_closing: Callable[[], object] = bool
+    shift: int = 0
+    """What `env_index` adds, for a spare."""
 
 
 class Roster(abc.ABC):
@@ -64,6 +66,14 @@ class Roster(abc.ABC):
 
     @abc.abstractmethod
     def _enter(self, env: Env, state: State) -> None: ...
+
+    def running_env(self) -> int | None:
+        activity = self.counters.activity(len(self.indices))
+        return activity and self.indices[activity.k]
+
+    def env_index(self) -> int | None:
+        index = self.indices[0] if len(self.indices) == 1 else self.running_env()
+        return None if index is None else index + self.home.shift
 
     def build(self, builds: dict[int, Build], *, only_if_packable: bool = False) -> None:
         factories = {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec._engine.batch import Results
-from shmvec._memory.messages import Build, Call, Description, Phase
+from shmvec._memory.messages import Build, Call, Description, Phase, derived_seed
 from shmvec._memory.ring import DONE, UNTOUCHED, Record
 from shmvec._memory.serial import Parcel, Serializer
 from shmvec._memory.track import Track
@@ -29,10 +29,7 @@ class Entry(NamedTuple):
     """When, and after how many steps."""
 
     def next_build(self) -> tuple[Entry, Build]:
-        seed = None
-        if self.builds:  # New, yet the same on every run of a seeded script.
-            entropy = None if self.seed is None else [abs(self.seed), self.builds]
-            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
+        seed = derived_seed(self.seed, self.builds) if self.builds else None
         build = Build(self.factory, self.kept_calls, self.memo, self.kept_options, seed)
         return self._replace(builds=self.builds + 1), build
 

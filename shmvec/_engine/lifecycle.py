@@ -36,7 +36,7 @@ from shmvec._runners import context
 from shmvec._runners.base import Failure, Job, Site, Terms
 from shmvec._runners.inline import InlineSite
 from shmvec._runners.notes import Logged, Note
-from shmvec._runners.process import ProcessSite
+from shmvec._runners.spares import local_site
 from shmvec.errors import ShmVecError
 from shmvec.options import _Options
 
@@ -108,9 +108,13 @@ class Lifecycle:
             partial_resets,
             memory_limit,
             taped,
+            has_spares=bool(parsed.spare_envs),
         )
+        if block.has_spares and autoreset is AutoresetMode.DISABLED:
+            raise ValueError("spare_envs take over at automatic resets, which are disabled")
         _os.plug_standard_descriptors()
-        self._terms = Terms(parsed, context.capture(self._serializer), block, start_method)
+        trainer = context.capture(self._serializer)
+        self._terms = Terms(parsed, trainer, block, start_method, self.num_envs)
         keeps_rows = parsed.restarts or memory_limit is not None
         self._ledger = Ledger(self._seal_factories(factories), keeps_rows=keeps_rows)
         self._open()
@@ -144,7 +148,7 @@ class Lifecycle:
 
     def _open(self) -> None:
         options, nodes = self.options, self.options.nodes
-        make_site = InlineSite if self._is_inline else nodes._site if nodes else ProcessSite
+        make_site = InlineSite if self._is_inline else nodes._site if nodes else local_site
         site: Site = make_site(self._terms, _deliver)
         finalizer = weakref.finalize(self, _close_dropped, site, options.close_timeout)
         try:
@@ -161,8 +165,7 @@ class Lifecycle:
         ledger, block = self._ledger, self._terms.block
         ledger.attach(None)
         seal = functools.partial(self._serializer.seal, what="the last observation")
-        same_step = block.autoreset is AutoresetMode.SAME_STEP
-        recovery = Recovery(ledger, self.options, same_step, seal)
+        recovery = Recovery(ledger, self.options, block.same_step, seal)
         scheduler = Scheduler(site, recovery, self.notices, self._max_concurrency)
         descriptions = startup.build_envs(scheduler, ledger, self.options.workers)
         startup.check_memory_limit(scheduler, block.max_memory)

@@ -241,7 +241,7 @@ class Scheduler:
 
     def _prepare_short_path(self) -> None:
         site = self.site
-        if isinstance(site, ProcessSite) and site.ring is not None and self._limit is None:
+        if isinstance(site, ProcessSite) and site.has_short_path and site.ring and not self._limit:
             handles = [runner.handle for runner in site.runners]
             if self._lockstep is None or self._lockstep.handles != handles:
                 self._lockstep = Lockstep(site.runners)

@@ -11,6 +11,7 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._memory.ring import RingSpec, RowSpec
@@ -77,6 +78,17 @@ class BlockSpec:
     """Whether a reset may leave envs out, which then have to repeat their last observation."""
     max_memory: int | None
     taped: bool
+    has_spares: bool = False
+
+    @property
+    def same_step(self) -> bool:
+        return self.autoreset is AutoresetMode.SAME_STEP
+
+
+def derived_seed(seed: int | None, *keys: int) -> int:
+    """Another one, which is the same on every run if there is a `seed`."""
+    entropy = None if seed is None else [abs(seed), *keys]
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +118,18 @@ class Reset:
     arguments: Parcel
     seed: int | None
     kept_options: Parcel | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepare:
+    """To a spare: reset, and hold the result."""
+
+    seed: int | None
+    kept_options: Parcel | None
+
+
+class TakeOver:
+    """To a spare: store what it holds, as the reset within the step that has just ended."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,8 +169,8 @@ class Request:
     ring: RingSpec | None = None
     home: int | None = None
     """The worker's own core, if there is one worker for each."""
-    welcome: tuple[TrainerState, str | None, BlockSpec, range] | None = None
-    """For a new worker, with its start method and its block."""
+    welcome: tuple[TrainerState, str | None, BlockSpec, range, int] | None = None
+    """For a new worker, with its start method, its block, and what `env_index` adds for a spare."""
 
 
 @dataclasses.dataclass
@@ -182,9 +206,16 @@ class Report:
     """By topic. The user hears of each topic once."""
     has_notes: set[bool] = dataclasses.field(default_factory=set)
     """Not empty if the journal has new entries."""
+    wants_relief: set[bool] = dataclasses.field(default_factory=set)
+    """Not empty if the env's episode has ended, and a spare is to go on."""
 
-    def copy(self) -> Report:
-        return Report(*(part.copy() for part in vars(self).values()))
+    @classmethod
+    def union(cls, reports: list[Report]) -> Report:
+        whole = cls()
+        for report in reports:
+            for own, part in zip(vars(whole).values(), vars(report).values(), strict=True):
+                (own.extend if isinstance(own, list) else own.update)(part)
+        return whole
 
     def clear(self) -> None:
         """The containers stay, as writers hold them."""

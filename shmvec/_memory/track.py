@@ -132,7 +132,9 @@ class Track:
     @property
     def pending(self) -> Decision | None:
         arrays, names = self.decisions
-        return Decision([x[-1].copy() for x in arrays], names) if len(arrays[0]) > self.steps else None
+        return (
+            Decision([x[-1].copy() for x in arrays], names) if len(arrays[0]) > self.steps else None
+        )
 
     def entries(self) -> dict[int, Entry]:
         file, entries = io.BytesIO(self.log), {}

@@ -167,6 +167,7 @@ class Terms:
     trainer: TrainerState
     block: BlockSpec
     start_method: str | None
+    num_envs: int
     uses_sb3: bool = False
     factories: Sequence[Callable[[], Any]] = ()
     """For forks of the trainer to inherit."""

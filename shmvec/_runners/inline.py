@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from shmvec import _os
-from shmvec._blocks import Block, Home, block_class
+from shmvec._blocks import Block, Home, block_class, identity
 from shmvec._memory.channel import WITH_EXTRAS
 from shmvec._memory.counters import Counters
-from shmvec._memory.messages import Phase, Request
+from shmvec._memory.messages import Phase, Report, Request
 from shmvec._memory.ring import Ring, RingSpec
 from shmvec._memory.track import Track
 from shmvec._replay.tape import make_tapes, read_tape
@@ -55,8 +55,12 @@ class InlineRunner(Runner):
             # Envs can't be wound back, so this stands unless the job gets to its end.
             self._outcome = job.number, Outcome(None, [failure], lost=gone or bool(job.builds))
             if not gone:
-                self._outcome = job.number, self._run(job)
+                with identity.answered_by(self._env_index):
+                    self._outcome = job.number, self._run(job)
         return self._outcome[1]
+
+    def _env_index(self) -> int | None:
+        return self.block.env_index() if self.block else None
 
     def _run(self, job: Job) -> Outcome:
         site = self._site
@@ -88,11 +92,14 @@ class InlineRunner(Runner):
             )
             failure.tape = read_tape(self._tape, fault.env)
             failures.append(failure)
-        return Outcome(report.copy(), failures, track=Track.read(self._track) if job.roll else None)
+        return Outcome(
+            Report.union([report]), failures, track=Track.read(self._track) if job.roll else None
+        )
 
     def close(self) -> None:
         if self.block is not None:
-            self.block.close()
+            with identity.answered_by(self._env_index):
+                self.block.close()
 
 
 class InlineSite(Site):

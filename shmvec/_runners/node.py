@@ -21,8 +21,9 @@ from shmvec._memory.ring import RingSpec
 from shmvec._runners.base import LOOK_INTERVAL, Job, Outcome, Runner, Terms
 from shmvec._runners.context import THREAD_VARIABLES
 from shmvec._runners.notes import Note
-from shmvec._runners.process import ProcessRunner, ProcessSite
+from shmvec._runners.process import ProcessSite
 from shmvec._runners.rows import Results, import_actions
+from shmvec._runners.spares import local_site
 
 _HEARTBEAT = 0.5  # An exchange returns this often, so that silence means a lost node.
 _POOL_TURN = 0.002  # While a worker is idle, its next job may be waiting behind this exchange.
@@ -45,7 +46,7 @@ class Node:
 
     def __init__(self) -> None:
         self._notes: list[Note] = []  # The trainer delivers them, where the user's set-up applies.
-        self._runners: dict[int, ProcessRunner] = {}
+        self._runners: dict[int, Runner] = {}
         self._jobs: dict[int, Job] = {}
         self._look_due = 0.0
 
@@ -78,7 +79,7 @@ class Node:
             path=list(dict.fromkeys([*sys.path, *theirs.path])),
         )
         _os.plug_standard_descriptors()
-        self._site = ProcessSite(terms, self._notes.append)
+        self._site = local_site(terms, self._notes.append)
         return _os.usable_cores()
 
     def attach(self, spec: RingSpec) -> None:

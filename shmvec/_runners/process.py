@@ -45,8 +45,10 @@ from shmvec._runners.watch import Absences, Watch
 class ProcessRunner(Runner):
     """It outlasts its processes: a restart gives the same runner a new one."""
 
-    def __init__(self, envs: range, site: ProcessSite) -> None:
+    def __init__(self, envs: range, site: ProcessSite, shift: int = 0) -> None:
+        """`shift` is what `env_index` adds, for a spare."""
         super().__init__(envs)
+        self._shift = shift
         self.handle: Handle | None = None
         """Of the latest process that has started, even if it has ended since."""
         self.home: int | None = None
@@ -60,7 +62,7 @@ class ProcessRunner(Runner):
         if handle is None or handle.words[REQUEST] < job.number:
             if job.fresh:
                 handle = self._replace_process()
-            elif handle is None or self._outcome[1].spoils_the_block:
+            elif handle is None or not self.is_usable:
                 gone = Failure(Cause.GONE, self.envs[0], job.phase, self.envs)
                 self._outcome = job.number, Outcome(failures=[gone], lost=True)
                 self.posted = job.number
@@ -82,6 +84,7 @@ class ProcessRunner(Runner):
                 site.terms.start_method,
                 site.terms.block,
                 self.envs,
+                self._shift,
             )
         return request
 
@@ -109,6 +112,10 @@ class ProcessRunner(Runner):
     @property
     def handles(self) -> list[Handle]:
         return [x for x in dict.fromkeys([self.handle, self._starting]) if x is not None]
+
+    @property
+    def is_usable(self) -> bool:
+        return self.handle is not None and not self._outcome[1].spoils_the_block
 
     def has_outcome(self, job: Job) -> bool:
         replied = self.handle is not None and self.handle.words[REPLY] >= job.number
@@ -182,6 +189,8 @@ class ProcessRunner(Runner):
 
 
 class ProcessSite(Site):
+    has_short_path = True
+
     def __init__(self, terms: Terms, tell: Callable[[Note], None]) -> None:
         super().__init__(terms, tell)
         trainer = terms.trainer
@@ -200,7 +209,7 @@ class ProcessSite(Site):
     def shares(self, num_envs: int) -> list[tuple[range, int]]:
         return [(range(num_envs), _os.usable_cores())]
 
-    def add_runner(self, envs: range) -> ProcessRunner:
+    def add_runner(self, envs: range) -> Runner:
         runner = ProcessRunner(envs, self)
         self.runners.append(runner)
         return runner

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from shmvec import _os
-from shmvec._blocks import Block, Home, block_class
+from shmvec._blocks import Block, Home, block_class, identity
 from shmvec._blocks.faults import Abandoned
 from shmvec._blocks.generators import GlobalGenerators
 from shmvec._memory.channel import (
@@ -158,7 +158,7 @@ class _Worker:
 
     def _settle_in(self, request: Request) -> Block:
         assert request.welcome is not None
-        trainer, start_method, spec, envs = request.welcome
+        trainer, start_method, spec, envs, shift = request.welcome
         Forwarder(self._channel.journal, self._report, self._running_env).install(
             trainer.log_levels
         )
@@ -174,14 +174,14 @@ class _Worker:
             self._factories,
             GlobalGenerators(),
             is_closing,
+            shift,
         )
         self._block = block_class(spec)(spec, envs, home)
+        identity.in_worker[:] = [self._block.env_index]
         return self._block
 
     def _running_env(self) -> int | None:
-        envs = self._block.indices if self._block else None
-        activity = envs and self._channel.counters.activity(len(envs))
-        return envs[activity.k] if envs and activity else None
+        return self._block.running_env() if self._block else None
 
     def _show_stacks(self) -> None:
         """For the warning of a slow call. Short of a timeout an env gets no signal, which would

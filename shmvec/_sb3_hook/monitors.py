@@ -1,8 +1,10 @@
-"""SB3's Monitor empties its file when it is made. An env that is rebuilt goes on in the old one."""
+"""SB3's Monitor empties its file when it is made. A rebuilt env or a spare adds to the old one."""
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import csv
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -16,48 +18,48 @@ class Monitors(Hook):
     """Every face has this, as any env may be wrapped in a Monitor. The memo is their paths."""
 
     def make(self, factory: Callable[[], Any], memo: Any) -> Any:
-        with set_aside(memo or []) as old_logs:
+        with protect(memo or []) as diverted:
             env = factory()
-            for path, monitor in _monitors(env).items():
-                if path in old_logs:
-                    _continue_log(monitor, old_logs[path])
-                    os.remove(old_logs.pop(path))
+        for monitor in _monitors(env):
+            file = monitor.results_writer.file_handler
+            _append_to(diverted.get(file, file.name), monitor)
         return env
 
     def memo(self, env: Any) -> Any:
-        return list(_monitors(env))
+        return [monitor.results_writer.file_handler.name for monitor in _monitors(env)]
 
 
-def _monitors(env: Any) -> dict[str, Any]:
-    """SB3's Monitors that write a file, by its path."""
-    writers: Any = ((layer, getattr(layer, "results_writer", None)) for layer in layers(env))
-    return {w.file_handler.name: layer for layer, w in writers if hasattr(w, "file_handler")}
+def _monitors(env: Any) -> list[Any]:
+    """Those that write a file."""
+    return [x for x in layers(env) if hasattr(getattr(x, "results_writer", None), "file_handler")]
 
 
 @contextlib.contextmanager
-def set_aside(paths: list[str]) -> Iterator[dict[str, str]]:
-    """Keep Monitor files from a factory that would empty them, and put back those not claimed."""
-    aside = {}
-    for path in paths:
-        kept = f"{path}.kept"
-        if not os.path.exists(kept) and os.path.exists(path):  # A crashed build leaves it there.
-            os.replace(path, kept)
-        if os.path.exists(kept):
-            aside[path] = kept
+def protect(paths: list[str]) -> Iterator[dict[Any, str]]:
+    """What opens one of these files to write gets the null device. Yield the path by the file."""
+    plain = builtins.open
+    diverted: dict[Any, str] = {}
+
+    def diverting(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+        if mode.startswith("r") or file not in paths or not os.path.exists(file):
+            return plain(file, mode, *arguments, **keywords)
+        null = plain(os.devnull, mode, *arguments, **keywords)
+        diverted[null] = file
+        return null
+
+    if paths:
+        builtins.open = diverting  # type: ignore[assignment,unused-ignore]
     try:
-        yield aside
+        yield diverted
     finally:
-        for path, kept in aside.items():
-            os.replace(kept, path)
+        builtins.open = plain
 
 
-def _continue_log(monitor: Any, old_path: str) -> None:
-    with open(old_path, newline="") as old:
-        text = old.read()
-    file = monitor.results_writer.file_handler
-    file.seek(0)
-    file.truncate()
-    file.write(text)
-    file.flush()
-    with contextlib.suppress(ValueError, KeyError, TypeError):  # A file with no header.
-        monitor.t_start = json.loads(text.partition("\n")[0][1:])["t_start"]
+def _append_to(path: str, monitor: Any) -> None:
+    """Each row is one write at the end, so several processes can share the file."""
+    writer = monitor.results_writer
+    writer.file_handler.close()
+    writer.file_handler = open(path, "a", newline="\n")  # noqa: SIM115
+    writer.logger = csv.DictWriter(writer.file_handler, writer.logger.fieldnames)
+    with open(path) as file, contextlib.suppress(ValueError, KeyError, TypeError):  # No header.
+        monitor.t_start = json.loads(file.readline()[1:])["t_start"]

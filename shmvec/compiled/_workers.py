@@ -22,6 +22,8 @@ class WorkerLanes:
     """
 
     def __init__(self, env: Env, count: int, mode: AutoresetMode, options: dict[str, Any]) -> None:
+        if options.get("spare_envs"):
+            raise ValueError("lanes reset themselves at once, so they have no use for spare_envs")
         wanted = _Options.parse(options).workers
         if wanted == "per_env":
             raise ValueError('lanes share their workers: give workers an int or "cores"')

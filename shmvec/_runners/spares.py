@@ -1,0 +1,242 @@
+"""`spare_envs`: an env is several copies in a process each, which take turns at its row.
+
+    playing copy   step ... step, ends the episode │ Prepare: it resets, and holds the result
+    spare          Prepare                         │ TakeOver: it stores what it held; step ...
+
+To the scheduler they are one runner. A row still has one writer: only the playing copy gets jobs
+that write to the ring, and the next one gets its first after that one has replied. Each copy gets
+its jobs in an order that no timing affects, so a seeded run repeats.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shmvec._memory.channel import NUMBER, RING_BELL
+from shmvec._memory.messages import Build, Phase, Prepare, Report, TakeOver, derived_seed
+from shmvec._runners.base import SUCCESS, Busy, Job, Outcome, Runner, Terms
+from shmvec._runners.notes import Note, own_warning
+from shmvec._runners.process import ProcessRunner, ProcessSite
+
+_SUMMED = ("steps", "episodes", "step_time", "reset_time")
+
+
+class _Copy(NamedTuple):
+    runner: ProcessRunner
+    queue: tuple[Job, ...] = ()
+    failed: Outcome | None = None
+    """In the background. It counts as the failure of the reset that the copy is next to make."""
+
+
+@dataclasses.dataclass
+class _Plan:
+    """It is changed only as a copy, which one write puts in force. So interrupts do no harm."""
+
+    copies: list[_Copy]
+    """The first is playing."""
+    number: int = 0
+    awaited: frozenset[int] = frozenset()
+    """The numbers of the copies' jobs that the scheduler's job consists of."""
+    outcome: Outcome = SUCCESS
+    relief_due: bool = False
+    stale: bool = False
+    """A call has changed the spares since they were reset."""
+    kept_options: Any = None
+    first_build: Build | None = None
+    """For the spares, which are built once it is known what files the first copy writes."""
+
+    def copy(self) -> _Plan:
+        return dataclasses.replace(self, copies=list(self.copies))
+
+
+class Relay(Runner):
+    def __init__(self, runners: list[ProcessRunner], site: SparedSite) -> None:
+        super().__init__(runners[0].envs)
+        self.plan = _Plan([_Copy(runner) for runner in runners])
+        self._env = self.envs[0]
+        self._site = site
+        self._numbers = itertools.count(NUMBER, NUMBER)
+
+    def post(self, job: Job) -> None:
+        if self.plan.number < job.number:
+            plan = self.plan.copy()
+            plan.number, plan.outcome = job.number, SUCCESS
+            self._begin(plan, job)
+            self.plan = plan
+        self._post_heads()
+        self.posted = job.number
+
+    def poll(self, job: Job) -> Outcome | None:
+        while self._advance(job):
+            pass
+        return None if self.plan.awaited else self.plan.outcome
+
+    def _begin(self, plan: _Plan, job: Job) -> None:
+        if plan.stale and job.phase is Phase.STEP:
+            plan.stale = False
+            for position in range(1, len(plan.copies)):
+                self._add(plan, position, self._preparation(plan), awaited=False)
+        if job.builds or job.phase not in (Phase.STEP, Phase.CALL):
+            plan.relief_due &= job.phase is Phase.RESET and self._env not in job.orders
+        elif plan.relief_due and job.phase is Phase.STEP:
+            self._relieve(plan)
+        self._add(plan, 0, job)
+        if job.phase is Phase.RESET and self._env in job.orders:
+            plan.kept_options, plan.stale = job.orders[self._env].kept_options, False
+        elif job.phase is not Phase.START or not plan.copies[0].runner.handles:
+            return
+        for position in range(1, len(plan.copies)):
+            self._add(plan, position, self._for_spare(plan, job, position))
+        plan.first_build = None
+
+    def _for_spare(self, plan: _Plan, job: Job, position: int) -> Job:
+        """Its part in a start or a reset."""
+        own = Job(Phase.START)
+        if job.phase is Phase.RESET:
+            seed = job.orders[self._env].seed
+            own = self._preparation(plan, seed if seed is None else derived_seed(seed, 0, position))
+        if (build := job.builds.get(self._env, plan.first_build)) is None:
+            return own
+        seed = build.seed if build.seed is None else derived_seed(build.seed, 0, position)
+        build = dataclasses.replace(build, seed=seed, failure=None, ending=None)
+        return own._replace(builds={self._env: build})
+
+    def _preparation(self, plan: _Plan, seed: int | None = None) -> Job:
+        return Job(Phase.RESET, orders={self._env: Prepare(seed, plan.kept_options)})
+
+    def _relieve(self, plan: _Plan) -> None:
+        plan.relief_due = False
+        self._add(plan, 0, self._preparation(plan), awaited=False)
+        plan.copies.append(plan.copies.pop(0))
+
+    def _add(self, plan: _Plan, position: int, job: Job, *, awaited: bool = True) -> None:
+        copy, number = plan.copies[position], next(self._numbers)
+        bell = RING_BELL if self._site.ring else 0
+        job = job._replace(number=number, flags=job.flags | bell)
+        plan.copies[position] = copy._replace(queue=(*copy.queue, job))
+        if awaited:
+            plan.awaited |= {number}
+
+    def _post_heads(self) -> None:
+        for copy in self.plan.copies:
+            if copy.queue and copy.runner.posted < (head := copy.queue[0]).number:
+                if self._meets_failure(copy):
+                    continue
+                needs_process = bool(head.builds) and not copy.runner.is_usable
+                copy.runner.post(head._replace(fresh=needs_process))
+
+    def _meets_failure(self, copy: _Copy) -> bool:
+        return copy.failed is not None and copy is self.plan.copies[0]
+
+    def _advance(self, job: Job) -> bool:
+        """Take in one outcome of one copy, if there is any."""
+        self._post_heads()
+        for position, copy in enumerate(self.plan.copies):
+            if not copy.queue:
+                continue
+            outcome = copy.failed if self._meets_failure(copy) else copy.runner.poll(copy.queue[0])
+            if outcome is not None:
+                plan = self.plan.copy()
+                self._settle(plan, job, position, outcome)
+                self.plan = plan
+                if position and copy.failed and copy.queue[0].phase is Phase.RESET is job.phase:
+                    self._site.tell(own_warning(f"a spare of env {self._env} had failed"))
+                return True
+        return False
+
+    def _settle(self, plan: _Plan, job: Job, position: int, outcome: Outcome) -> None:
+        runner, (head, *rest), failed = plan.copies[position]
+        if head.number not in plan.awaited:
+            failed = failed or (outcome if outcome.failures else None)
+            plan.copies[position] = _Copy(runner, tuple(rest), failed)
+            return
+        plan.copies[position] = _Copy(runner, tuple(rest))
+        plan.awaited -= {head.number}
+        if position:
+            plan.outcome = _both(plan.outcome, outcome._replace(report=None))
+        elif outcome is failed or isinstance(head.orders.get(self._env), TakeOver):
+            plan.outcome = _both(plan.outcome, _as_autoreset(outcome))
+        else:
+            plan.outcome = _both(plan.outcome, outcome)
+            if not outcome.failures:
+                self._follow_up(plan, job, outcome.report or Report())
+
+    def _follow_up(self, plan: _Plan, job: Job, report: Report) -> None:
+        order = job.orders.get(self._env)
+        if report.descriptions and not plan.copies[1].runner.handles:
+            memo = report.descriptions[self._env].memo
+            plan.first_build = dataclasses.replace(job.builds[self._env], memo=memo)
+        if job.phase is Phase.CALL and order is not None and order.keep_as is not None:
+            plan.stale = True
+            for position in range(1, len(plan.copies)):
+                self._add(plan, position, Job(Phase.CALL, orders=job.orders), awaited=False)
+        if report.wants_relief and self._site.same_step:
+            self._relieve(plan)
+            orders = {self._env: TakeOver()}
+            self._add(plan, 0, Job(Phase.RESET, None, orders, job.slot, job.flags))
+        elif report.wants_relief:
+            plan.relief_due = True
+
+    def stats(self) -> dict[str, Any]:
+        """Of the playing copy, with the others' counts and memory added."""
+        playing, *spares = filter(None, (copy.runner.stats() for copy in self.plan.copies))
+        for spare in spares:
+            for key in ("memory", "restarts"):
+                playing[key] += spare[key]
+            for key in _SUMMED:
+                playing["envs"][0][key] += spare["envs"][0][key]
+        return playing
+
+
+def _both(first: Outcome, second: Outcome) -> Outcome:
+    reports = [x.report for x in (first, second) if x.report is not None]
+    return Outcome(
+        Report.union(reports) if reports else None,
+        [*first.failures, *second.failures],
+        first.lost or second.lost,
+        first.track or second.track,
+    )
+
+
+def _as_autoreset(outcome: Outcome) -> Outcome:
+    failures = [dataclasses.replace(x, phase=Phase.RESET, in_call=True) for x in outcome.failures]
+    return outcome._replace(failures=failures)
+
+
+class SparedSite(ProcessSite):
+    has_short_path = False
+
+    def __init__(self, terms: Terms, tell: Callable[[Note], None]) -> None:
+        super().__init__(terms, tell)
+        self.same_step = terms.block.same_step
+        self._relays: list[Relay] = []
+
+    def add_runner(self, envs: range) -> Runner:
+        copies = range(1 + self.terms.options.spare_envs)
+        runners = [ProcessRunner(envs, self, copy * self.terms.num_envs) for copy in copies]
+        self.runners += runners
+        self._relays.append(relay := Relay(runners, self))
+        return relay
+
+    def check_room(self, workers: int) -> None:
+        super().check_room(workers * (1 + self.terms.options.spare_envs))
+
+    def _of_copies(self, busy: Busy) -> Busy:
+        copies = (copy for relay in self._relays if relay in busy for copy in relay.plan.copies)
+        return {copy.runner: copy.queue for copy in copies if copy.queue}
+
+    def look(self, busy: Busy, waiting_since: float) -> None:
+        super().look(self._of_copies(busy), waiting_since)
+
+    def sleep(self, busy: Busy, timeout: float) -> None:
+        super().sleep(self._of_copies(busy), timeout)
+
+    def stats(self) -> list[dict[str, Any]]:
+        return [relay.stats() for relay in self._relays]
+
+
+def local_site(terms: Terms, tell: Callable[[Note], None]) -> ProcessSite:
+    return (SparedSite if terms.options.spare_envs else ProcessSite)(terms, tell)
