@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 import time
 from typing import Any
 
@@ -42,6 +43,21 @@ class Waiting(gymnasium.Env):
         if wait := self.slow if self.np_random.random() < 0.05 else self.usual:
             time.sleep(wait)
         return np.zeros(4, np.float32), 0.0, False, False, {}
+
+
+class Dialogue(gymnasium.Env):
+    """Text in and out, with a wait for each reply as for a tool or a model."""
+
+    observation_space = action_space = spaces.Text(80, charset=string.printable)
+    MEAN_WAIT = 0.2
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return "hello", {}
+
+    def step(self, action: str) -> Any:
+        time.sleep(self.np_random.uniform(0.5, 1.5) * self.MEAN_WAIT)
+        return action[::-1], 0.0, False, False, {}
 
 
 class Springs(gymnasium.Env):

@@ -1,12 +1,14 @@
 """How time and memory grow with ten times the envs, and the trainer's cost with more workers.
 
-python -m benchmarks.scaling
+python -m benchmarks.scaling [TABLE ...]
 """
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import statistics
+import sys
 import time
 import tracemalloc
 from typing import Any
@@ -16,6 +18,7 @@ import psutil
 import shmvec
 from benchmarks import envs, peers
 from benchmarks.suite import CARTPOLE, CHEETAH, fill_docs
+from docs.examples.coroutines import play_all
 from shmvec.bench._contenders import built, factory_for, sb3_stepper
 from shmvec.bench._method import race
 
@@ -67,6 +70,31 @@ def rollout_growth() -> str:
     return "\n".join(lines)
 
 
+def coroutines(count: int = 256, seconds: float = 8) -> str:
+    """The limit is what the envs' waits alone allow."""
+    steps = 0
+
+    async def agent(step: Any, obs: str) -> None:
+        nonlocal steps
+        while True:
+            obs = await step(obs)
+            steps += 1
+
+    async def measure(pool: Any) -> float:
+        playing = asyncio.create_task(play_all(pool, agent))
+        await asyncio.sleep(2)
+        before, start = steps, time.perf_counter()
+        await asyncio.sleep(seconds)
+        playing.cancel()
+        return (steps - before) / (time.perf_counter() - start)
+
+    with shmvec.ShmEnvPool([envs.Dialogue] * count) as pool:
+        rate = asyncio.run(measure(pool))
+    share = rate / (count / envs.Dialogue.MEAN_WAIT)
+    head = "| Work | Steps/s | Of the limit |\n| --- | ---: | ---: |"
+    return f"{head}\n| {count} text envs, a coroutine each | {round(rate, -2):,.0f} | {share:.2f} |"
+
+
 def trainer_cost() -> str:
     """With a pause between steps, as a policy makes, so that spinning isn't counted as cost."""
     sizes = (4, 8, 16, 32, 64)
@@ -90,6 +118,7 @@ def trainer_cost() -> str:
 
 if __name__ == "__main__":
     tables = {"growth": growth, "rollout growth": rollout_growth, "trainer cost": trainer_cost}
-    for name, measure in tables.items():
-        print(table := measure())
-        fill_docs(name, table)
+    for name, measure in {**tables, "asyncio": coroutines}.items():
+        if name in (sys.argv[1:] or [name]):
+            print(table := measure())
+            fill_docs(name, table)

@@ -12,9 +12,11 @@ if sys.platform == "win32":
 
 from shmvec._blocks.identity import env_index
 from shmvec.errors import (
+    CheckpointError,
     ClosedError,
     EnvError,
     EnvTimeoutError,
+    NonFiniteError,
     SerializationError,
     ShmVecError,
     SpaceMismatchError,
@@ -25,9 +27,11 @@ from shmvec.vector import ShmVectorEnv, make_vec
 
 # What needs an extra is imported on first use, and is left out of `import *`.
 __all__ = [
+    "CheckpointError",
     "ClosedError",
     "EnvError",
     "EnvTimeoutError",
+    "NonFiniteError",
     "SerializationError",
     "ShmEnvPool",
     "ShmVecError",

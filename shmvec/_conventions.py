@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmvec._engine import Batch, Engine, Episodes, Frames, Rollout, calls, evaluate, rollout
-from shmvec.errors import ShmVecError
+from shmvec._control import Control
+from shmvec._engine import Batch, Episodes, Frames, Rollout, calls, evaluate, rollout
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -65,10 +65,8 @@ class Closing:
         self.close()
 
 
-class Attributes:
+class Attributes(Control):
     """Calls on every env, as Gymnasium's vector envs make them."""
-
-    _engine: Engine
 
     def _send_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if name in ("reset", "step", "close", "_setattr", "_check_spaces"):
@@ -83,7 +81,7 @@ class Attributes:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env. An attribute that isn't callable is returned."""
-        with self._engine.turn:
+        with self._idle():
             self._send_call(name, args, kwargs)
             return self._collect_call()
 
@@ -100,30 +98,22 @@ class Attributes:
                 f"Got `{len(values)}` values for {count} environments."
             )
         orders = {env: (calls.set_on_owner, name, value) for env, value in enumerate(values)}
-        with self._engine.turn:
+        with self._idle():
             self._engine.send_call(orders, keep_as=name)
             self._collect_call()
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
-    def stats(self) -> dict[str, list[dict[str, Any]]]:
-        """Counters for each env and each worker."""
-        return self._engine.stats()
 
-
-class Rollouts:
-    _engine: Engine
-
+class Rollouts(Control):
     def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
         """Take `steps` steps, with each worker running `policy` on its own rows.
 
         `policy(obs)` returns actions, or a tuple of them and a dict of further arrays. It must be
         picklable. The result is what so many calls of `step` would give, and `step` can go on.
         """
-        with self._engine.turn:
-            if self._engine.awaited is not None:
-                raise ShmVecError(f"wait for the pending {self._engine.awaited.label} first")
+        with self._idle():
             result, frames = rollout(self._engine, policy, steps, self._infos)
             self._after_rollout(frames)
             return result

@@ -43,6 +43,12 @@ class EnvError(ShmVecError):
     _original: BaseException | None = None
 
 
+class NonFiniteError(EnvError):
+    """With `check_finite`, an observation or a reward held a NaN or an infinity."""
+
+    key: str | None = None
+
+
 class WorkerDiedError(ShmVecError):
     """A worker process ended, or a node was lost."""
 
@@ -76,6 +82,10 @@ class SpaceMismatchError(ShmVecError, ValueError):
     key: str | None = None
     expected: str | None = None
     found: str | None = None
+
+
+class CheckpointError(ShmVecError, ValueError):
+    """An env can't be saved exactly, or a state is foreign, damaged or from other envs."""
 
 
 def _missing_extra(user: str, package: str, extra: str) -> ImportError:

@@ -53,7 +53,6 @@ class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
             Monitors(),
             start_method=start_method,
             batched=True,
-            partial_resets=True,
         )
         first: Any = self._engine.facts[0]
         self.metadata = {**first.metadata, "autoreset_mode": mode}
@@ -93,10 +92,6 @@ class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
         infos["_agent_mask"] = np.ones(self.num_envs, bool)
         return infos
 
-    @property
-    def processes(self) -> list[Any]:
-        return self._engine.processes
-
     def close_extras(self, timeout: float | None = None, **_: Any) -> None:
         self._engine.close(timeout)
 
@@ -121,6 +116,10 @@ class _Agents(Batched):
         self.absent = np.ones(self.width, bool)
         layout = Layout.of(self.observation_space)
         self._nothing = layout.join([x.dtype and np.zeros(x.shape, x.dtype) for x in layout.leaves])
+
+    @property
+    def subject(self) -> Any:
+        return self.parallel_env
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
         observations, infos = self.parallel_env.reset(seed=seed, options=options)

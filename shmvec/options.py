@@ -9,7 +9,7 @@ import math
 import numbers
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
 
 from shmvec.errors import _missing_extra
@@ -33,6 +33,8 @@ class _Keywords(TypedDict, total=False):
     serializer: Literal["cloudpickle", "dill"]
     nodes: Any
     spare_envs: int
+    environ: Callable[[int], Mapping[str, Any]] | None
+    check_finite: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,8 @@ class _Options:
     copy: bool = True
     nodes: Any = None
     spare_envs: int = 0
+    environ: Any = None
+    check_finite: bool = False
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> _Options:
@@ -65,6 +69,10 @@ class _Options:
                 raise ValueError(f"{name} must be {wanted}, not {value!r}")
         if options.workers == 0 and options.nodes is not None:
             raise ValueError("workers=0 runs the envs in this process, so it can't go with nodes")
+        if options.workers == 0 and options.environ is not None:
+            raise ValueError("workers=0 runs the envs in this process, so it can't go with environ")
+        if options.check_finite and options.failure_dir is None:
+            options = dataclasses.replace(options, failure_dir=tempfile.gettempdir())
         if options.spare_envs:
             if options.workers not in ("auto", "per_env"):
                 raise ValueError("spare_envs gives each copy a process, so leave workers out")
@@ -120,6 +128,8 @@ _RULES: dict[str, tuple[Any, str]] = {
     "failure_dir": (lambda value: isinstance(value, str | os.PathLike | None), "a path or None"),
     "serializer": (lambda value: value in ("cloudpickle", "dill"), '"cloudpickle" or "dill"'),
     "copy": (lambda value: value in (True, False), "True or False"),
+    "check_finite": (lambda value: value in (True, False), "True or False"),
+    "environ": (lambda value: value is None or callable(value), "a function of an index, or None"),
     "nodes": (
         lambda value: value is None or hasattr(value, "_site"),
         "a shmvec.cluster.RayNodes or None",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -12,7 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
-from shmvec._engine import Batch, Engine, MisuseError, Pool
+from shmvec._engine import AwaitablePool, Batch, Engine, MisuseError
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
 
@@ -33,6 +34,10 @@ class ShmEnvPool(Attributes, Closing):
     An env is *in flight* from `async_reset` or `send` until `recv` returns it. The keyword options
     are described in docs/options.md.
     """
+
+    is_async = False
+    """For Tianshou's `Collector`: `step` returns the envs that it was given, in their order."""
+    _kind = "pool"
 
     def __init__(
         self,
@@ -65,7 +70,7 @@ class ShmEnvPool(Attributes, Closing):
         self.single_action_space: gymnasium.Space[Any] = first.action_space
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
-        self._pool: Pool = Pool(self._engine)
+        self._pool: AwaitablePool = AwaitablePool(self._engine, int(self.batch_size))
 
     def async_reset(
         self,
@@ -96,19 +101,51 @@ class ShmEnvPool(Attributes, Closing):
         given = zip(spread_seed(seed, len(envs)), each, strict=True)
         arguments = [{"seed": own, "options": option} for own, option in given]
         mends = env_id is None and len(envs) == self.num_envs
-        self._pool.send_reset(envs, arguments, keep_options=keep_options, mends=mends)
+        self._pool.send_reset(envs, arguments, keep_options, mends)
 
     def send(self, actions: Any, env_id: Iterable[int] | None = None) -> None:
         """Start a step in these envs, or in all. `actions` has one row for each."""
         envs = list(range(self.num_envs)) if env_id is None else self._listed(env_id)
         self._pool.send_step(envs, actions)
 
-    def recv(self, timeout: float | None = None) -> _Result:
+    def recv(self, timeout: float | None = None, min_size: int | None = None) -> _Result:
         """Return (obs, rewards, terminated, truncated, info) of the envs that have waited longest.
 
-        `info["env_id"]` says which they are. A `TimeoutError` from `timeout` loses nothing.
+        `info["env_id"]` says which they are. A `TimeoutError` from `timeout` loses nothing. With
+        `min_size`, it returns as soon as so many are ready, and up to `batch_size`.
         """
-        return self._pool.receive(self.batch_size, self._result, timeout)
+        return self._pool.receive(self._least(min_size), self._result, timeout)
+
+    async def recv_async(self, min_size: int | None = None) -> _Result:
+        """Like `recv`, but it never blocks the event loop, and cancelling it loses nothing."""
+        return await self._pool.receive_async(self._least(min_size), self._result)
+
+    def _least(self, min_size: Any) -> int | None:
+        if min_size is None:
+            return None
+        if not (isinstance(min_size, numbers.Integral) and 1 <= int(min_size) <= self.batch_size):
+            raise MisuseError(f"min_size must be from 1 to {self.batch_size}, not {min_size!r}")
+        return int(min_size)
+
+    @contextlib.contextmanager
+    def _idle(self) -> Iterator[None]:
+        with self._engine.turn:
+            self._pool.catch_up()
+            yield
+
+    def load_state_dict(self, state: dict[str, Any]) -> Any:
+        """Go on from a `state_dict()`, and return every env's latest observation.
+
+        What was in flight then comes with the next `recv`. A state that doesn't fit is a
+        `CheckpointError`, and changes nothing.
+        """
+        with self._engine.turn:
+            obs = super().load_state_dict(state)
+            self._pool.note_loaded()
+            return obs
+
+    def __len__(self) -> int:
+        return self.num_envs
 
     def _result(self, batch: Batch) -> _Result:
         info = batch_infos(batch, same_step=self._same_step)
@@ -120,32 +157,29 @@ class ShmEnvPool(Attributes, Closing):
     ) -> tuple[Any, dict[str, Any]]:
         """`async_reset`, then `recv`."""
         send = functools.partial(self.async_reset, seed, options, **keywords)
-        obs, *_, info = self._pool.receive(self.batch_size, self._result, after=send)
+        obs, *_, info = self._pool.receive(None, self._result, after=send)
         return obs, info
 
     def step(self, actions: Any, env_id: Iterable[int] | None = None) -> _Result:
         """`send`, then `recv`."""
         send = functools.partial(self.send, actions, env_id)
-        return self._pool.receive(self.batch_size, self._result, after=send)
+        return self._pool.receive(None, self._result, after=send)
 
     def close(self, timeout: float | None = None) -> None:
         """`timeout` overrides `close_timeout`."""
         self._engine.close(timeout)
+        self._pool.close()
 
     @property
     def closed(self) -> bool:
         return self._engine.closed_at is not None
 
-    @property
-    def processes(self) -> list[Any]:
-        return self._engine.processes
-
     def _listed(self, env_id: Iterable[int]) -> list[int]:
         ids = np.asarray(env_id if hasattr(env_id, "__len__") else list(env_id))
-        if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
-            raise MisuseError(f"env_id must be a list of one or more ints, not {env_id!r}")
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise MisuseError(f"env_id must be a list of ints, not {env_id!r}")
         envs: list[int] = ids.tolist()
-        if min(envs) < 0 or max(envs) >= self.num_envs:
+        if envs and (min(envs) < 0 or max(envs) >= self.num_envs):
             unknown = min(envs) if min(envs) < 0 else max(envs)
             raise MisuseError(f"there is no env {unknown}: this pool has {self.num_envs}")
         return envs

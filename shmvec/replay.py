@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from shmvec._blocks.build import make_env
+from shmvec._blocks.finite import FiniteCheck
 from shmvec._replay import tape
 from shmvec._replay.file import Replay, unpickle
 from shmvec._runners.context import adopt_registry
@@ -43,6 +44,10 @@ class _Player:
         hook = SB3Hook() if replay.hook is None else unpickle(replay.hook)
         with protect(replay.memo or []):  # The run's own logs stay as they are.
             self._env = make_env(unpickle(replay.factory), hook, None, batched=replay.batched)
+        self._player = self._env
+        if replay.failure.startswith("NonFiniteError"):
+            space = self._env.observation_space
+            self._player = FiniteCheck(self._env, space, batched=replay.batched)
         for call in replay.kept_calls:
             self._prepare(tape.CALL, [call])()
         entries = list(tape.entries(replay.tape))
@@ -68,7 +73,7 @@ class _Player:
             return lambda: function(env, *arguments)
         if kind == tape.RESET:
             self._restore_generators(*fields[1:])
-            return lambda: env.reset(**unpickle(fields[0]))[0]
+            return lambda: self._player.reset(**unpickle(fields[0]))[0]
         self.steps += 1
         if kind == tape.STEP:
             action = unpickle(fields[0])
@@ -76,7 +81,7 @@ class _Player:
             dtype, shape, data = fields
             array = np.frombuffer(data, dtype)
             action = array[0] if shape is None else array.reshape(shape).copy()
-        return lambda: env.step(action)[:2]
+        return lambda: self._player.step(action)[:2]
 
     def _restore_generators(self, own: Any, shared: Any, python: Any) -> None:
         if own is not None:

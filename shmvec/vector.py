@@ -80,7 +80,6 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
                 Monitors(),
                 start_method=context,
                 max_concurrency=max_concurrency,
-                partial_resets=True,
             )
         except SpaceMismatchError as error:
             raise _UnequalSpacesError(str(error), **vars(error)) from None
@@ -199,10 +198,6 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[Any, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
-
-    @property
-    def processes(self) -> list[Any]:
-        return self._engine.processes
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override,unused-ignore]
         """`timeout` overrides `close_timeout`. `terminate` ends the workers with no `close()`."""

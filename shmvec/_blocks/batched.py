@@ -45,6 +45,11 @@ class Batched(abc.ABC):
     absent: Array | None = None
     """The rows whose next action doesn't count."""
 
+    @property
+    def subject(self) -> Any:
+        """What `apply` hands to a function."""
+        return self
+
     @abc.abstractmethod
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
         """Observations and infos, as in `Rows`."""
@@ -94,7 +99,7 @@ class BatchedBlock(Block):
             self._store_autoreset(env, self._autoreset(env), slot)
             return
         if result.over and (self._next_step or self._same_step):
-            self._enter(env, State.RESET_DUE)
+            self.enter(env, State.RESET_DUE)
         self._store_observations(env, obs, slot)
 
     def _store_autoreset(self, env: Env, result: Any, slot: int) -> None:
@@ -129,10 +134,13 @@ class BatchedBlock(Block):
     def _repeat_observation(self, env: Env, slot: int) -> None:
         rows = self._rows_of(env)
         self._marks[rows] = self._marks[rows] & ABSENT | UNTOUCHED
+        self._store_latest(env, slot)
+
+    def _store_latest(self, env: Env, slot: int) -> None:
         if env.build is not None and env.build.ending is not None:
             env.latest = self._ending_as_step(env.build.ending.open("the last observation")).obs
         if env.latest is not None:
-            self._write_observations(rows, env.latest, slot)
+            self._write_observations(self._rows_of(env), env.latest, slot)
 
     def _reset_as_step(self, env: Env, result: Any) -> Rows:
         obs, infos = result

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 from shmvec import _os
+from shmvec._blocks import resuming
 from shmvec._blocks.env import Env, State
 from shmvec._blocks.faults import Outgrown
 from shmvec._blocks.output import Output
@@ -25,9 +26,11 @@ from shmvec._memory.messages import (
     Episode,
     Phase,
     Prepare,
+    Repeat,
     Request,
     Reset,
-    TakeOver,
+    Restore,
+    Save,
 )
 from shmvec._memory.ring import Ring
 
@@ -80,6 +83,9 @@ class Block(Roster):
     def _repeat_observation(self, env: Env, slot: int) -> None: ...
 
     @abc.abstractmethod
+    def _store_latest(self, env: Env, slot: int) -> None: ...
+
+    @abc.abstractmethod
     def _reset_as_step(self, env: Env, result: Any) -> Any: ...
 
     @abc.abstractmethod
@@ -123,7 +129,7 @@ class Block(Roster):
             if phase == Phase.EVALUATE:
                 self._evaluate(env, orders[env.index])
             elif phase == Phase.CALL:
-                self._call(env, orders[env.index])
+                self._obey_call(env, orders[env.index], slot)
             else:
                 with self._calling(env.index, Phase.RESET):
                     self._obey_reset(env, orders.get(env.index), slot)
@@ -174,23 +180,25 @@ class Block(Roster):
             end = began[env.k]
         self._count_down(1)
 
-    def _obey_reset(self, env: Env, order: Reset | Prepare | TakeOver | None, slot: int) -> None:
+    def _obey_reset(self, env: Env, order: Any, slot: int) -> None:
         if order is None:
             self._repeat_observation(env, slot)
         elif isinstance(order, Reset):
             env.options = order.kept_options
             result = self.reset_env(env, dict(order.arguments.open("the reset options")))
             self._store_reset(env, result, slot)
+        elif isinstance(order, Restore):
+            resuming.restore(self, env, order, slot)
         elif isinstance(order, Prepare):
             env.options = order.kept_options
             seed = {} if order.seed is None else {"seed": order.seed}
             env.held = self._reset(env, {**_kept_arguments(env), **seed})
             self.counters.reset_time[env.k] += monotonic() - self.counters.began[_RESET][env.k]
-            self._enter(env, State.RESET_DUE)
+            self.enter(env, State.RESET_DUE)
         else:
             self._store_autoreset(env, self._autoreset(env), slot)
             self.counters.episode_began[env.k] -= 1  # The step was another copy's.
-            self._enter(env, State.PLAYING)
+            self.enter(env, State.PLAYING)
 
     def reset_env(self, env: Env, arguments: dict[str, Any]) -> Any:
         counters, k = self.counters, env.k
@@ -199,6 +207,16 @@ class Block(Roster):
         counters.episode_began[k] = counters.steps(k)
         counters.reset_time[k] += monotonic() - counters.began[Phase.RESET][k]
         return result
+
+    def _obey_call(self, env: Env, order: Call | Repeat | Save, slot: int) -> None:
+        if isinstance(order, Call):
+            self._call(env, order)
+            return
+        with self._calling(env.index, Phase.CALL):
+            if isinstance(order, Repeat):
+                self._store_latest(env, slot)
+            saved = resuming.save(self, env) if isinstance(order, Save) else None
+            self.report.answers[env.index] = self.serializer.dump_result(saved, "its state")
 
     def _call(self, env: Env, call: Call) -> None:
         if env.build is not None and env.build.ending is not None and not env.has_episode:
@@ -230,7 +248,7 @@ class Block(Roster):
 
     # An env's states.
 
-    def _enter(self, env: Env, state: State) -> None:
+    def enter(self, env: Env, state: State) -> None:
         env.state = state
         if state is State.PLAYING:
             env.step = env.player.step
@@ -242,7 +260,7 @@ class Block(Roster):
         self.counters.other_steps[env.k] -= 1  # It is about to be counted as a step.
         if env.state is State.RESET_DUE:
             result = self._autoreset(env)
-            self._enter(env, State.PLAYING)
+            self.enter(env, State.PLAYING)
             return self._reset_as_step(env, result)
         assert env.build is not None and env.build.ending is not None
         ending = env.build.ending.open("the last observation")
@@ -277,7 +295,7 @@ class Block(Roster):
         obs, info = env.player.reset(**arguments)
         if build is not None and build.failure is not None:
             info = self._with_failure(info, build.failure)
-        self._enter(env, State.PLAYING)
+        self.enter(env, State.PLAYING)
         return obs, info
 
     def _count_down(self, steps: int) -> None:

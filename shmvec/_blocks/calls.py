@@ -1,4 +1,4 @@
-"""The functions that faces have a worker apply to an env. Replay files hold their names."""
+"""The functions that faces have a worker apply to an env. Stored files hold their names."""
 
 from __future__ import annotations
 
@@ -47,6 +47,10 @@ def method(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def call_or_get(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     found = env.get_wrapper_attr(name)
     return found(*args, **kwargs) if callable(found) else found
+
+
+def apply(env: Any, function: Any, *items: Any) -> Any:
+    return function(env if isinstance(env, gymnasium.Env) else env.subject, *items)
 
 
 def is_wrapped(env: Env, module: str, name: str) -> bool:

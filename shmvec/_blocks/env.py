@@ -45,7 +45,7 @@ class Env:
     """An automatic reset is just the player's."""
     has_episode: bool = False
     latest: Any = None
-    """Its last observation, if a reset may leave it out."""
+    """Its last observation."""
     held: Any = None
     """As a spare, the result of the reset that it has made ahead."""
     recorder: Any = None

@@ -9,7 +9,13 @@ import traceback
 from typing import Any
 
 from shmvec._memory.serial import Serializer
-from shmvec.errors import EnvError, SerializationError, ShmVecError, SpaceMismatchError
+from shmvec.errors import (
+    EnvError,
+    NonFiniteError,
+    SerializationError,
+    ShmVecError,
+    SpaceMismatchError,
+)
 
 OWN_FOLDERS = tuple(
     os.path.join(os.path.dirname(os.path.dirname(__file__)), name)
@@ -28,7 +34,7 @@ class Outgrown(BaseException):
 
 def portable_error(error: BaseException, serializer: Serializer) -> ShmVecError:
     """An error with the worker's half of the facts. The trainer adds the env and the phase."""
-    if type(error) in (SpaceMismatchError, SerializationError):
+    if type(error) in (SpaceMismatchError, SerializationError, NonFiniteError):
         return type(error)(str(error), **vars(error))  # type: ignore[return-value]
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(OWN_FOLDERS):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import random
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ class GlobalGenerators:
 
     def __init__(self) -> None:
         self._ours: dict[str, Callable[[int], None]] = {"numpy": np.random.seed, "own": random.seed}
+        self._setters = np.random.set_state, random.setstate
         np.random.seed()  # A fork would repeat its siblings' streams. `random` reseeds itself.
         self._watch("numpy", np.random, ("seed", "set_state", "set_bit_generator"))
         self._watch("own", random, ("seed", "setstate"))
@@ -35,6 +37,20 @@ class GlobalGenerators:
 
         for name in setters:
             setattr(module, name, watched(getattr(module, name)))
+
+    def get_state(self) -> tuple[Any, ...]:
+        torch = sys.modules.get("torch")
+        return (
+            np.random.get_state(legacy=False),
+            random.getstate(),
+            torch and torch.get_rng_state().numpy(),
+        )
+
+    def set_state(self, state: tuple[Any, ...]) -> None:
+        for setter, own in zip(self._setters, state, strict=False):
+            setter(own)  # type: ignore[operator,unused-ignore]
+        if state[2] is not None and (torch := sys.modules.get("torch")):
+            torch.set_rng_state(torch.tensor(state[2]))
 
     def seed(self, seed: Any) -> None:
         if isinstance(seed, numbers.Integral):

@@ -18,12 +18,11 @@ class PlainBlock(Block):
     def attach(self, ring: Ring) -> None:
         super().attach(ring)
         out = self.out
-        keep = self._spec.partial_resets
-        self._hot = [(out.rewards, out.marks, out.infos.packers, rows, keep) for rows in out.rows]
+        self._hot = [(out.rewards, out.marks, out.infos.packers, rows) for rows in out.rows]
 
     def _step(self, envs: Sequence[Env], actions: Any, slot: int, began: Any) -> None:
         # The hot loop. What is usual stands here in line, and all else is a call.
-        rewards, marks, pack_info, rows, keep = self._hot[slot]
+        rewards, marks, pack_info, rows = self._hot[slot]
         for env, action in zip(envs, actions):  # noqa: B905
             k = env.k
             began[k] = monotonic()
@@ -43,9 +42,7 @@ class PlainBlock(Block):
                     rows[k][:] = obs
                 except (TypeError, ValueError, BufferError):
                     self.out.odd_observation(slot, k, obs)
-                if keep:
-                    env.latest = obs
-                del obs  # So that the next env's image gets this one's memory, which is cached.
+                env.latest = obs
             except BaseException as error:
                 self._fault(env.index, error)
 
@@ -55,12 +52,12 @@ class PlainBlock(Block):
         if not self._same_step:
             out.marks[k] |= mark
             if self._next_step:
-                self._enter(env, State.RESET_DUE)
+                self.enter(env, State.RESET_DUE)
             return obs
         # The ending is stored first: the reset may reuse the array, or never return.
         out.marks[k] |= mark | out.final_observation(k, obs)
         if not self._resets_at_once:
-            self._enter(env, State.RESET_DUE)
+            self.enter(env, State.RESET_DUE)
             return obs
         obs, info = self._autoreset(env)
         if info:
@@ -82,6 +79,9 @@ class PlainBlock(Block):
 
     def _repeat_observation(self, env: Env, slot: int) -> None:
         self.out.marks[env.k] = UNTOUCHED
+        self._store_latest(env, slot)
+
+    def _store_latest(self, env: Env, slot: int) -> None:
         if env.build is not None and env.build.ending is not None:
             env.latest = env.build.ending.open("the last observation")[0][0]
         if env.latest is not None:

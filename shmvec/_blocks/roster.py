@@ -18,6 +18,7 @@ from shmvec import _os
 from shmvec._blocks.build import Budget, describe, make_env
 from shmvec._blocks.env import Env, State, WaitWatch
 from shmvec._blocks.faults import Abandoned, Outgrown, portable_error
+from shmvec._blocks.finite import FiniteCheck
 from shmvec._blocks.generators import GlobalGenerators
 from shmvec._blocks.packing import Packing
 from shmvec._memory.counters import Counters
@@ -58,6 +59,7 @@ class Roster(abc.ABC):
         self.starts_nothing = False
         """Its envs were seen to start no thread and no process in a step."""
         self._spec = spec
+        self.is_batched = spec.batched
         self.home = home
         self.counters = home.counters
         self.serializer = Serializer(spec.serializer)
@@ -65,7 +67,7 @@ class Roster(abc.ABC):
         self._envs: dict[int, Env] = {}
 
     @abc.abstractmethod
-    def _enter(self, env: Env, state: State) -> None: ...
+    def enter(self, env: Env, state: State) -> None: ...
 
     def running_env(self) -> int | None:
         activity = self.counters.activity(len(self.indices))
@@ -121,16 +123,18 @@ class Roster(abc.ABC):
         if self.home.tape is not None:
             tape = Tape(self.home.tape, k)
             env.player = env.recorder = Recorder(own, tape, self.serializer, build.kept_calls)
+        if self._spec.check_finite:
+            env.player = FiniteCheck(env.player, own.observation_space, batched=self._spec.batched)
         if build.apart_because is not None:
             notice = Packing.notice(index, build.apart_because)
             tell = functools.partial(self.report.notices.update, packing=notice)
             env.player = WaitWatch(env.player, tell)
         if build.ending is None:
-            self._enter(env, State.PLAYING)
+            self.enter(env, State.PLAYING)
         elif build.episode_over and self._next_step:
-            self._enter(env, State.RESET_DUE)
+            self.enter(env, State.RESET_DUE)
         else:
-            self._enter(env, State.ENDING_DUE)
+            self.enter(env, State.ENDING_DUE)
         return env
 
     def close(self) -> None:
@@ -170,6 +174,6 @@ class Roster(abc.ABC):
             if phase is Phase.STEP and counted:  # It is about to be counted as done.
                 self.counters.other_steps[index - self.indices.start] -= 1
         portable = None if isinstance(error, Outgrown) else portable_error(error, self.serializer)
-        if in_trainer and isinstance(portable, EnvError):
+        if in_trainer and type(portable) is EnvError:
             portable._original = error
         self.report.faults.append(Fault(index, phase, portable))

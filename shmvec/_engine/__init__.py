@@ -5,10 +5,12 @@ Faces use what is named here.
 
 from shmvec._blocks import Batched, Rows, calls
 from shmvec._blocks.playing import decide
+from shmvec._engine import checkpoints
+from shmvec._engine.awaiting import AwaitablePool
 from shmvec._engine.batch import ENDED, WITH_INFO, WITH_NEWS, Batch
 from shmvec._engine.engine import Engine
 from shmvec._engine.evaluation import Episodes, evaluate
-from shmvec._engine.pooling import MisuseError, Pool
+from shmvec._engine.pooling import MisuseError
 from shmvec._engine.rollouts import Frames, Lazy, Rollout, check_request, rollout
 from shmvec._engine.user import caller
 from shmvec._memory.layout import Layout
@@ -23,6 +25,7 @@ __all__ = [
     "TRUNCATED",
     "WITH_INFO",
     "WITH_NEWS",
+    "AwaitablePool",
     "Batch",
     "Batched",
     "Engine",
@@ -33,12 +36,12 @@ __all__ = [
     "Lazy",
     "MisuseError",
     "Phase",
-    "Pool",
     "Rollout",
     "Rows",
     "caller",
     "calls",
     "check_request",
+    "checkpoints",
     "decide",
     "evaluate",
     "rollout",

@@ -69,6 +69,11 @@ class Results:
         vectors[~is_vector] = 0
         return vectors
 
+    def reward(self, row: int) -> Any:
+        if self.ring.marks[row] & HAS_REWARD_VECTOR:
+            return self.ring.reward_vectors[row].copy()
+        return float(self.ring.rewards[row])
+
     def final_observation(self, row: int, mark: int) -> Any:
         if mark & HAS_FINAL_RECORD:
             return self.records.read(Record.FINAL, row)
@@ -89,12 +94,8 @@ class Results:
         if mark & HAS_INFO and (replied or records.is_self_contained(Record.INFO, row)):
             with contextlib.suppress(Exception):  # Which would have been an error of its own.
                 info = records.read(Record.INFO, row)
-        is_vector = mark & HAS_REWARD_VECTOR
-        reward = (
-            self.ring.reward_vectors[row].copy() if is_vector else float(self.ring.rewards[row])
-        )
         obs = self.final_observation(row, mark)
-        return obs, reward, bool(mark & TERMINATED), bool(mark & TRUNCATED), info
+        return obs, self.reward(row), bool(mark & TERMINATED), bool(mark & TRUNCATED), info
 
 
 class Batch:

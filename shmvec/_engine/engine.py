@@ -19,7 +19,7 @@ from shmvec._engine.batch import Batch
 from shmvec._engine.lifecycle import Lifecycle
 from shmvec._engine.user import raise_for_user
 from shmvec._memory.channel import SLOT_BITS, WITH_EXTRAS
-from shmvec._memory.messages import Call, Phase, Reset
+from shmvec._memory.messages import Call, Phase, Repeat, Reset
 from shmvec._memory.records import EMPTY
 from shmvec._memory.ring import Record
 from shmvec._memory.serial import Parcel, Serializer
@@ -136,21 +136,44 @@ class Engine(Lifecycle):
     # Calls. Results that haven't been collected stay in the ring meanwhile.
 
     def send_call(self, orders: dict[int, tuple[Any, ...]], keep_as: str | None = None) -> None:
-        """An order is a function of `calls` and its arguments."""
-        self.wait()
+        """An order is a function that takes the env first, and its other arguments."""
         calls: dict[int, Call] = {}
         for env, order in orders.items():
             if id(order) not in calls:
-                calls[id(order)] = Call(
-                    self.seal(order, "the call's argument", env, "call"), keep_as
-                )
-        by_env = {env: calls[id(order)] for env, order in orders.items()}
-        scheduler = self.parts.scheduler
-        slot = scheduler.latest.slot if scheduler.latest else 0  # The observations stay there.
-        scheduler.submit(Job(Phase.CALL, list(by_env), by_env, slot))
+                parcel = self.seal(order, "the call's argument", env, "call")
+                calls[id(order)] = Call(parcel, keep_as)
+        self.send_orders({env: calls[id(order)] for env, order in orders.items()})
 
-    def collect_call(self, envs: Iterable[int]) -> list[Any]:
-        self.wait()
+    def send_orders(self, orders: dict[int, Any], slot: int | None = None) -> None:
+        scheduler = self.parts.scheduler
+        scheduler.resume()
+        self._wait_for(orders if scheduler.answers is None else range(self.num_envs))
+        if slot is None:  # The observations stay where they are.
+            slot = scheduler.latest.slot if scheduler.latest else 0
+        scheduler.submit(Job(Phase.CALL, list(orders), orders, slot))
+
+    def latest_observations(self) -> int:
+        """In lock-step: a slot that has them, and that the caller can't have edited."""
+        parts, envs = self.parts, range(self.num_envs)
+        if parts.slots.count == 1:
+            return 0
+        self.send_orders(dict.fromkeys(envs, Repeat()), slot := parts.slots.choose())
+        self.collect_call(envs)
+        return slot
+
+    def _wait_for(self, envs: Iterable[int]) -> None:
+        """In a pool, the other envs go on."""
+        if not self.parts.scheduler.in_flight:
+            self.wait()
+            return
+        try:
+            self.parts.scheduler.wait_for(envs)
+        except Exception as error:
+            self.raise_if_closed(error)
+            raise
+
+    def collect_call(self, envs: Sequence[int]) -> list[Any]:
+        self._wait_for(envs)
         scheduler = self.parts.scheduler
         answers, values = scheduler.answers or {}, []
         for env in envs:
@@ -162,11 +185,16 @@ class Engine(Lifecycle):
         return values
 
     def call(self, envs: Sequence[int], *order: Any, keep_as: str | None = None) -> list[Any]:
+        return self.call_each([(env, order) for env in envs], keep_as)
+
+    def call_each(
+        self, orders: list[tuple[int, tuple[Any, ...]]], keep_as: str | None = None
+    ) -> list[Any]:
         with self.turn:
-            if len(set(envs)) < len(envs):  # An env that is named twice is called twice.
-                return [self.call([env], *order, keep_as=keep_as)[0] for env in envs]
-            self.send_call(dict.fromkeys(envs, order), keep_as)
-            return self.collect_call(envs)
+            if len(by_env := dict(orders)) < len(orders):  # An env named twice is called twice.
+                return [self.call_each([order], keep_as)[0] for order in orders]
+            self.send_call(by_env, keep_as)
+            return self.collect_call(list(by_env))
 
     def extras(self) -> list[Any] | None:
         """The hook's extra of every env, if they came with the latest job. They will with the next

@@ -56,10 +56,7 @@ def evaluate(
             engine.raise_if_closed(error)
             raise
         finally:
-            scheduler.resume()
-            scheduler.is_clear = False
-            cause = "evaluate() has played episodes of its own"
-            scheduler.failure = scheduler.failure or ShmVecError(cause)
+            scheduler.fail(ShmVecError("evaluate() has played episodes of its own"))
     returns, lengths, infos, capped = zip(*played, strict=True)
     return Episodes(np.array(returns), np.array(lengths), list(infos), np.array(capped))
 
@@ -76,7 +73,7 @@ def _play(engine: Engine, episodes: list[Episode], progress: bool) -> list[Any]:
             scheduler.submit(Job(Phase.EVALUATE, [env], {env: episodes[number]}, pooled=True))
         scheduler.serve(start)
         if not (free_again := list(scheduler.ready)):
-            scheduler.site.sleep(scheduler.busy(), LOOK_INTERVAL)
+            scheduler.sleep(scheduler.busy(), LOOK_INTERVAL)
             continue
         scheduler.take(free_again)
         for env in free_again:

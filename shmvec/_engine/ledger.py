@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec._engine.batch import Results
-from shmvec._memory.messages import Build, Call, Description, Phase, derived_seed
+from shmvec._memory.messages import Build, Call, Description, Phase, Restore, derived_seed
 from shmvec._memory.ring import DONE, UNTOUCHED, Record
 from shmvec._memory.serial import Parcel, Serializer
 from shmvec._memory.track import Track
@@ -69,7 +69,10 @@ class Ledger:
         ordered = [env for env in envs if env in job.orders]
         for env in ordered:
             entry, order = self.entries[env], job.orders[env]
-            if job.phase is Phase.RESET:
+            if isinstance(order, Restore):
+                names = "kept_calls", "kept_options", "seed", "builds"
+                self.entries[env] = entry._replace(**{x: getattr(order, x) for x in names})
+            elif job.phase is Phase.RESET:
                 seed = entry.seed if order.seed is None else order.seed
                 self.entries[env] = entry._replace(kept_options=order.kept_options, seed=seed)
             elif order.keep_as is not None:

@@ -82,7 +82,6 @@ class Lifecycle:
         *,
         start_method: str | None = None,
         max_concurrency: int | None = None,
-        partial_resets: bool = False,
         batched: bool = False,
     ) -> None:
         self.options = parsed = _Options.parse(options)
@@ -95,7 +94,7 @@ class Lifecycle:
         self.closed_at: str | None = None
         self._owner = os.getpid()
         self._max_concurrency = max_concurrency
-        self._serializer = Serializer(parsed.serializer)
+        self.serializer = Serializer(parsed.serializer)
         self._is_inline = parsed.workers == 0
         memory_limit = None if self._is_inline else parsed.max_worker_memory
         taped = parsed.failure_dir is not None
@@ -105,18 +104,20 @@ class Lifecycle:
             parsed.serializer,
             hook,
             batched,
-            partial_resets,
             memory_limit,
             taped,
             has_spares=bool(parsed.spare_envs),
+            check_finite=parsed.check_finite,
         )
+        self.autoreset, self.same_step = autoreset, block.same_step
         if block.has_spares and autoreset is AutoresetMode.DISABLED:
             raise ValueError("spare_envs take over at automatic resets, which are disabled")
         _os.plug_standard_descriptors()
-        trainer = context.capture(self._serializer)
-        self._terms = Terms(parsed, trainer, block, start_method, self.num_envs)
+        variables = startup.variables_of(parsed, self.num_envs)
+        trainer = context.capture(self.serializer)
+        self._terms = Terms(parsed, trainer, block, start_method, self.num_envs, variables)
         keeps_rows = parsed.restarts or memory_limit is not None
-        self._ledger = Ledger(self._seal_factories(factories), keeps_rows=keeps_rows)
+        self.ledger = Ledger(self._seal_factories(factories), keeps_rows=keeps_rows)
         self._open()
         _engines.add(self)
         asked = [x for x in (*_NEED_WORKERS, "max_worker_memory") if options.get(x) is not None]
@@ -139,12 +140,12 @@ class Lifecycle:
         return [parcels[id(factory)] for factory in factories]
 
     def seal(self, value: Any, what: str, env: int | None, phase: str) -> Parcel:
-        return Parcel(value) if self._is_inline else self._serializer.seal(value, what, env, phase)
+        return Parcel(value) if self._is_inline else self.serializer.seal(value, what, env, phase)
 
     def seal_policy(self, policy: Any, *, copy: bool = False) -> Parcel:
         if self._is_inline:
             return Deep(policy) if copy else Parcel(policy)
-        return Weighted.seal(policy, self._serializer)
+        return Weighted.seal(policy, self.serializer)
 
     def _open(self) -> None:
         options, nodes = self.options, self.options.nodes
@@ -162,9 +163,9 @@ class Lifecycle:
         self.parts = parts
 
     def _start(self, site: Site) -> Parts:
-        ledger, block = self._ledger, self._terms.block
+        ledger, block = self.ledger, self._terms.block
         ledger.attach(None)
-        seal = functools.partial(self._serializer.seal, what="the last observation")
+        seal = functools.partial(self.serializer.seal, what="the last observation")
         recovery = Recovery(ledger, self.options, block.same_step, seal)
         scheduler = Scheduler(site, recovery, self.notices, self._max_concurrency)
         descriptions = startup.build_envs(scheduler, ledger, self.options.workers)
@@ -200,7 +201,7 @@ class Lifecycle:
             self.closed_at = where
             self.awaited = None
             self._site.close(self.options.close_timeout if timeout is None else timeout)
-            self._ledger.attach(None)
+            self.ledger.attach(None)
             self._finalizer.detach()
 
     def reopen(self) -> None:
@@ -234,7 +235,7 @@ class Lifecycle:
             shared = {key: worker[key] for key in ("pid", "node", "memory")}
             envs = worker["envs"]
             for env in envs:
-                env.update(restarts=self._ledger.entries[env["env"]].restarts, **shared)
+                env.update(restarts=self.ledger.entries[env["env"]].restarts, **shared)
             sums = {
                 key: sum(env[key] for env in envs) for key in ("steps", "step_time", "reset_time")
             }

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import copy
+import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -20,6 +23,7 @@ from shmvec.errors import ShmVecError
 
 _Result = TypeVar("_Result")
 _FIRST_SEND_SECONDS = 1.0
+_TURN_SECONDS = 0.005
 
 
 class MisuseError(ShmVecError, ValueError):
@@ -27,30 +31,72 @@ class MisuseError(ShmVecError, ValueError):
 
 
 class Pool:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, size: int) -> None:
         self._engine = engine
+        self._size = size
         self._senders: set[threading.Thread] = set()
         self._never_reset = set(range(engine.num_envs))
+        self._outbox: collections.deque[Callable[[], None]] = collections.deque()
+        self._unheard: Exception | None = None
+
+    @property
+    def is_being_served(self) -> bool:
+        """By a thread of its own, whose turn may be long. Sending must not wait for that."""
+        return False
+
+    def catch_up(self) -> None:
+        """In a turn: raise what that thread has met, and send what was put off."""
+        error, self._unheard = self._unheard, None
+        if error is not None:
+            self._engine.raise_if_closed(error)
+            raise error
+        while self._outbox:
+            self._outbox.popleft()()
+
+    def _in_turn(self, send: Callable[..., None], *arguments: Any) -> None:
+        turn = self._engine.turn
+        if self.is_being_served:
+            if not turn.acquire(timeout=_TURN_SECONDS * (not self._outbox)):
+                self._outbox.append(functools.partial(send, *copy.deepcopy(arguments)))
+                return
+            try:
+                self.catch_up()
+                send(*arguments)
+            finally:
+                turn.release()
+            return
+        with turn:
+            self.catch_up()
+            send(*arguments)
+
+    def note_loaded(self) -> None:
+        self._never_reset.clear()
 
     def send_step(self, envs: list[int], actions: Any) -> None:
+        self._in_turn(self._send_step, envs, actions)
+
+    def _send_step(self, envs: list[int], actions: Any) -> None:
         engine = self._engine
-        with engine.turn:
-            self._check_idle(envs)
-            if not self._never_reset.isdisjoint(envs):
-                raise MisuseError("call async_reset() and recv() before send()")
+        self._check_idle(envs)
+        if not self._never_reset.isdisjoint(envs):
+            raise MisuseError("call async_reset() and recv() before send()")
+        if envs or (
+            isinstance(actions, Sized) and not isinstance(actions, dict | tuple) and len(actions)
+        ):
             pickled = engine.parts.actions.write(actions, envs, by_env=False)
             orders = engine.seal_actions(pickled) if pickled else {}
             self._submit(Job(Phase.STEP, envs, orders, pooled=True))
 
-    def send_reset(
-        self, envs: list[int], arguments: list[Any], *, keep_options: bool, mends: bool
-    ) -> None:
-        with self._engine.turn:
-            if not mends:
-                self._check_idle(envs)
-            by_env = dict(zip(envs, arguments, strict=True))
-            resets = self._engine.seal_resets(by_env, keep_options=keep_options)
-            self._submit(Job(Phase.RESET, envs, resets, pooled=True, mends=mends))
+    def send_reset(self, envs: list[int], arguments: list[Any], keep: bool, mends: bool) -> None:
+        """With `keep`, automatic resets get the same options."""
+        self._in_turn(self._send_reset, envs, arguments, keep, mends)
+
+    def _send_reset(self, envs: list[int], arguments: list[Any], keep: bool, mends: bool) -> None:
+        if not mends:
+            self._check_idle(envs)
+        by_env = dict(zip(envs, arguments, strict=True))
+        resets = self._engine.seal_resets(by_env, keep_options=keep)
+        self._submit(Job(Phase.RESET, envs, resets, pooled=True, mends=mends))
 
     def _check_idle(self, envs: list[int]) -> None:
         self._engine.check_usable()
@@ -70,7 +116,7 @@ class Pool:
 
     def receive(
         self,
-        size: int,
+        least: int | None,
         present: Callable[[Batch], _Result],
         timeout: float | None = None,
         after: Callable[[], None] | None = None,
@@ -85,17 +131,17 @@ class Pool:
             with self._engine.turn if after else contextlib.nullcontext():
                 if after:
                     after()
-                return self._await(size, present, timeout, taken, others_may_send=after is None)
+                return self._await(least, present, timeout, taken, others_may_send=after is None)
         except BaseException as error:
             self._engine.raise_if_closed(error)
             if taken:
                 with self._engine.turn:
-                    self._engine.parts.scheduler.give_back(taken)
+                    self._engine.parts.scheduler.hold(taken, taken)
             raise
 
     def _await(
         self,
-        size: int,
+        least: int | None,
         present: Callable[[Batch], _Result],
         timeout: float | None,
         taken: list[int],
@@ -103,33 +149,55 @@ class Pool:
         others_may_send: bool,
     ) -> _Result:
         engine, start = self._engine, monotonic()
-        in_order = size == engine.num_envs  # Then a batch is all that is in flight.
         while True:
             with engine.turn:
+                self.catch_up()
                 scheduler = engine.parts.scheduler
+                serving = monotonic()
                 scheduler.serve(start)
-                wanted = max(len(scheduler.in_flight), 1) if in_order else size
-                if len(scheduler.ready) >= wanted:
-                    order = scheduler.in_flight if in_order else scheduler.ready
-                    envs = list(itertools.islice(order, wanted))
-                    result = present(self._batch(envs))
-                    self._never_reset.difference_update(envs)
-                    taken += envs
-                    scheduler.take(envs)
-                    return result
-                waited = monotonic() - start
+                scheduler.usage.waited += (now := monotonic()) - serving
+                if len(scheduler.ready) >= (wanted := self._wanted(least)):
+                    return self._take(least, present, taken)
                 if len(scheduler.in_flight) < wanted and not (
-                    others_may_send and self._expects(waited)
+                    others_may_send and self._expects(now - start)
                 ):
-                    raise MisuseError(
-                        f"recv() needs {wanted} envs in flight and has {len(scheduler.in_flight)}, "
-                        "so it would wait for ever. Call send() or async_reset() first."
-                    )
+                    self._check_enough_in_flight(least)
                 busy = scheduler.busy()
-            left = math.inf if timeout is None else timeout - waited
+            left = math.inf if timeout is None else timeout - (now - start)
             if left <= 0:
                 raise TimeoutError(f"fewer than {wanted} envs were ready after {timeout} s")
-            scheduler.site.sleep(busy, min(left, LOOK_INTERVAL))
+            scheduler.sleep(busy, min(left, LOOK_INTERVAL))
+
+    def _takes_all(self, least: int | None) -> bool:
+        """Whether a batch is all that is in flight, in the order sent."""
+        return least is None and self._size == self._engine.num_envs
+
+    def _wanted(self, least: int | None) -> int:
+        if self._takes_all(least):
+            return max(len(self._engine.parts.scheduler.in_flight), 1)
+        return least or self._size
+
+    def _check_enough_in_flight(self, least: int | None) -> None:
+        wanted, found = self._wanted(least), len(self._engine.parts.scheduler.in_flight)
+        if found < wanted:
+            advice = f", or pass min_size={found}" if found else ""
+            raise MisuseError(
+                f"recv() needs {wanted} envs in flight and has {found}, so it would wait for ever. "
+                f"Call send() or async_reset() first{advice}."
+            )
+
+    def _take(
+        self, least: int | None, present: Callable[[Batch], _Result], taken: list[int]
+    ) -> _Result:
+        scheduler = self._engine.parts.scheduler
+        scheduler.check()
+        order = scheduler.in_flight if self._takes_all(least) else scheduler.ready
+        envs = list(itertools.islice(order, self._size))
+        result = present(self._batch(envs))
+        self._never_reset.difference_update(envs)
+        taken += envs
+        scheduler.take(envs)
+        return result
 
     def _expects(self, waited: float) -> bool:
         """Whether another thread may yet send: one that has before, or for a moment any."""

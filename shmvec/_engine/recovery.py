@@ -121,9 +121,8 @@ class Recovery:
             failure = summary(errors[env]) if env in errors else None if env in outgrew else reason
             entry = decision.entries.get(env, self.ledger.entries[env])
             decision.entries[env], build = entry._replace(restarts=entry.restarts + 1).next_build()
-            ending = (
-                self.ledger.true_ending(env, replied=not outcome.lost) if env in ended else None
-            )
+            replied = not outcome.lost or outcome.report is not None  # A spare may be the lost one.
+            ending = self.ledger.true_ending(env, replied=replied) if env in ended else None
             force_seed = env in culprits and job.phase is Phase.RESET
             build = dataclasses.replace(build, failure=failure, force_seed=force_seed)
             builds[env] = self._with_ending(env, build, ending)

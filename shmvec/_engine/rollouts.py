@@ -100,9 +100,9 @@ def rollout(
         if spec.action.has_objects:
             raise ShmVecError("a rollout needs an action space that is made of arrays")
         engine.wait()
-        if scheduler.latest is None or not scheduler.has_rows:
+        if not scheduler.has_rows:
             raise ShmVecError("call reset() before rollout()")
-        first_slot = scheduler.latest.slot
+        first_slot = engine.latest_observations()
         first = [array.copy() for array in results.ring.slots[first_slot]]
         objects = results.objects(results.all_rows)
         roll = Roll(engine.seal_policy(policy), int(steps), first_slot)

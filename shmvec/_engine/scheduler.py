@@ -30,6 +30,7 @@ from shmvec._memory.track import Track
 from shmvec._runners.base import LOOK_INTERVAL, Cause, Job, Outcome, Runner, Site
 from shmvec._runners.lockstep import Lockstep
 from shmvec._runners.process import ProcessSite
+from shmvec._runners.usage import Usage
 from shmvec.errors import ShmVecError
 
 LOG = logging.getLogger("shmvec")
@@ -75,6 +76,7 @@ class Scheduler:
         self.has_rows = False
         """Every env has been reset."""
         self.descriptions: dict[int, Description] = {}
+        self.usage = Usage()
 
     # Changes.
 
@@ -103,8 +105,10 @@ class Scheduler:
             self.in_flight, self.ready = {}, {}
         if job.phase is Phase.RESET:
             self.has_rows |= job.mends
+            self.usage.begin()
         elif job.phase is Phase.ROLLOUT:
             self.tracks = {}
+            self.usage.has_rolled = True
         elif job.phase is Phase.EVALUATE:
             self.answers = self.answers or {}
         if job.pooled:
@@ -138,17 +142,23 @@ class Scheduler:
             self.ready.pop(env, None)
             self.in_flight.pop(env, None)
 
-    def _restore(self, envs: list[int]) -> None:
-        self.ready = {**dict.fromkeys(envs), **self.ready}
-        self.in_flight = {**dict.fromkeys(envs), **self.in_flight}
+    def _restore(self, in_flight: list[int], ready: list[int]) -> None:
+        self.ready = {**dict.fromkeys(ready), **self.ready}
+        self.in_flight = {**dict.fromkeys(in_flight), **self.in_flight}
 
     def take(self, envs: list[int]) -> None:
         self._commit(self._remove, envs)
 
-    def give_back(self, envs: list[int]) -> None:
-        """Undo a `take` that may or may not have happened."""
+    def hold(self, in_flight: list[int], ready: list[int]) -> None:
+        """Have these wait to be taken, first of all, whether or not they are waiting already."""
         self.resume()
-        self._commit(self._restore, envs)
+        self._commit(self._restore, in_flight, ready)
+
+    def fail(self, error: ShmVecError | None) -> None:
+        """Only a reset may follow."""
+        self.resume()
+        self.is_clear = False
+        self.failure = self.failure or error
 
     # Sending.
 
@@ -230,21 +240,35 @@ class Scheduler:
             self.is_clear = True
             return True
         start = monotonic()
-        while self.serve(start):
-            left = LOOK_INTERVAL if deadline is None else deadline - monotonic()
-            if left <= 0:
-                return False
-            self.site.sleep(self._queues, min(left, LOOK_INTERVAL))
+        try:
+            while self.serve(start):
+                left = LOOK_INTERVAL if deadline is None else deadline - monotonic()
+                if left <= 0:
+                    return False
+                self.site.sleep(self._queues, min(left, LOOK_INTERVAL))
+        finally:
+            self.usage.waited += monotonic() - start
         self._prepare_short_path()
         self.is_clear = True
         return True
+
+    def wait_for(self, envs: Iterable[int]) -> None:
+        """Until the workers of these envs have no job left."""
+        start, runners = monotonic(), {self._owners[env] for env in envs}
+        while self.serve(start) and (busy := runners & self._queues.keys()):
+            self.sleep({runner: self._queues[runner] for runner in busy}, LOOK_INTERVAL)
+
+    def sleep(self, busy: dict[Runner, Queue], timeout: float) -> None:
+        start = monotonic()
+        self.site.sleep(busy, timeout)
+        self.usage.waited += monotonic() - start
 
     def _prepare_short_path(self) -> None:
         site = self.site
         if isinstance(site, ProcessSite) and site.has_short_path and site.ring and not self._limit:
             handles = [runner.handle for runner in site.runners]
             if self._lockstep is None or self._lockstep.handles != handles:
-                self._lockstep = Lockstep(site.runners)
+                self._lockstep = Lockstep(site.runners, self.usage)
             self._lockstep.note_return()
 
     def serve(self, waiting_since: float) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from shmvec._memory.messages import Description, Phase
 from shmvec._memory.ring import RECORD_BYTES, Record, RingSpec
 from shmvec._runners.base import Job, split_evenly
 from shmvec.errors import ShmVecError
+from shmvec.options import _Options
 
 
 def listed(env_fns: Iterable[Callable[[], Any]], *, batched: bool) -> list[Callable[[], Any]]:
@@ -36,6 +38,23 @@ def listed(env_fns: Iterable[Callable[[], Any]], *, batched: bool) -> list[Calla
     return factories
 
 
+def variables_of(options: _Options, num_envs: int) -> dict[int, dict[str, str]]:
+    if options.environ is None:
+        return {}
+    return {i: _checked(i, options.environ(i)) for i in range(num_envs * (1 + options.spare_envs))}
+
+
+def _checked(env: int, variables: Any) -> dict[str, str]:
+    if not isinstance(variables, Mapping):
+        raise TypeError(f"environ({env}) must return a dict, not {variables!r}")
+    for name, value in variables.items():
+        if not isinstance(name, str) or not isinstance(value, str | int | os.PathLike):
+            raise TypeError(f"environ({env}) must give strings or ints, not {name!r}: {value!r}")
+        if not name or "=" in name or "\0" in f"{name}{value}":
+            raise ValueError(f"environ({env}) gave {name!r}: {value!r}, which no system accepts")
+    return {name: str(value) for name, value in variables.items()}
+
+
 def build_envs(scheduler: Scheduler, ledger: Ledger, workers: int | str) -> list[Description]:
     builds = {}
     for env, entry in ledger.entries.items():
@@ -45,6 +64,9 @@ def build_envs(scheduler: Scheduler, ledger: Ledger, workers: int | str) -> list
     for share, cores in shares:
         count = {"auto": cores, "cores": cores, "per_env": len(share), 0: 1}.get(workers, workers)
         blocks += split_evenly(share, int(count))
+    if variables := scheduler.site.terms.variables:
+        runs = (list(run) for x in blocks for _, run in itertools.groupby(x, variables.get))
+        blocks = [range(run[0], run[-1] + 1) for run in runs]
     scheduler.site.check_room(len(blocks))
     on_evidence = workers == "auto" and len(blocks) < len(builds)
     scheduler.start(blocks, Job(Phase.START, builds=builds, only_if_packable=on_evidence))

@@ -32,6 +32,9 @@ class Notices:
     def __init__(self) -> None:
         self._told: set[str] = set()
 
+    def has_given(self, topic: str) -> bool:
+        return topic in self._told
+
     def give(self, topic: str, message: str) -> None:
         if topic not in self._told:
             self._told.add(topic)

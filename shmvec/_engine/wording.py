@@ -41,7 +41,7 @@ def error_for(failure: Failure, options: _Options) -> ShmVecError:
 def _raised(failure: Failure, advice: str) -> ShmVecError:
     error, call, where = failure.error, _CALLS[failure.phase], _where(failure)
     assert error is not None
-    if isinstance(error, EnvError):
+    if type(error) is EnvError:
         hint = f"The traceback is the worker's.{_remedy(error)}{advice}"
         message = (
             f"env {failure.env} raised in {call} {where}: {error.cause}\n{error.stack}\n{hint}"

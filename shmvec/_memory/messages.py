@@ -74,11 +74,10 @@ class BlockSpec:
     serializer: str
     hook: Hook
     batched: bool
-    partial_resets: bool
-    """Whether a reset may leave envs out, which then have to repeat their last observation."""
     max_memory: int | None
     taped: bool
     has_spares: bool = False
+    check_finite: bool = False
 
     @property
     def same_step(self) -> bool:
@@ -140,6 +139,32 @@ class Call:
     """A new env gets it again, unless a later call was kept under the same name."""
 
 
+class Repeat:
+    """A call to store the latest observation again, as the caller may have edited its view."""
+
+    keep_as = None
+
+
+class Save:
+    """A call for the env's part of a checkpoint."""
+
+    keep_as = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Restore:
+    """In place of a reset."""
+
+    saved: dict[str, Any]
+    rows: Parcel
+    kept_calls: tuple[Call, ...]
+    kept_options: Parcel | None
+    seed: int | None
+    builds: int
+    new_seed: int
+    """For an env that has to start again."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Roll:
     policy: Parcel
@@ -162,7 +187,7 @@ class Episode:
 @dataclasses.dataclass
 class Request:
     orders: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """By env: its rows' pickled action leaves, a `Reset`, a `Call` or an `Episode`."""
+    """By env: its rows' pickled action leaves, or one of the orders above."""
     builds: dict[int, Build] = dataclasses.field(default_factory=dict)
     only_if_packable: bool = False
     roll: Roll | None = None

@@ -31,7 +31,7 @@ def _main_class(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
-def _is_handle(value: Any) -> bool:
+def is_handle(value: Any) -> bool:
     """Whether it stands for something of the system's, which a plain pickle would cut it from."""
     if isinstance(value, Connection | socket.socket):
         return True
@@ -51,12 +51,12 @@ class _Handles:
 
 class _Plain(_Handles, pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        return self.reduce_handle(value) if _is_handle(value) else NotImplemented
+        return self.reduce_handle(value) if is_handle(value) else NotImplemented
 
 
 class _Cloudpickler(_Handles, cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if _is_handle(value):
+        if is_handle(value):
             return self.reduce_handle(value)
         if type(value) is types.CodeType:  # cloudpickle would drop the file name that stacks need.
             return marshal.loads, (marshal.dumps(value),)
@@ -73,7 +73,7 @@ def _dill_pickler() -> Any:
             super().__init__(file, protocol, recurse=True, **more)  # With functions' globals.
 
         def reducer_override(self, value: Any) -> Any:
-            if _is_handle(value):
+            if is_handle(value):
                 return self.reduce_handle(value)
             if isinstance(value, type):
                 return _Cloudpickler(io.BytesIO()).reducer_override(value)
@@ -202,7 +202,7 @@ class Serializer:
         self, value: Any, what: str, env: int | None, phase: str, error: Exception
     ) -> SerializationError:
         where = "" if env is None else f"env {env}: "
-        failure = _blame(functools.partial(_dumps, self._pickler), value, where + what, error)
+        failure = blame(functools.partial(_dumps, self._pickler), value, where + what, error)
         failure.env_index = env
         failure.phase = phase
         if phase == "start" or "through inheritance" in str(error):
@@ -218,7 +218,7 @@ class Serializer:
         try:
             return dumps(value)
         except Exception as error:
-            raise _blame(dumps, value, what, error) from error
+            raise blame(dumps, value, what, error) from error
 
     @staticmethod
     def load(data: Any, what: str, env: int | None = None, buffers: Any = ()) -> Any:
@@ -262,8 +262,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", item) for name, item in attributes if name not in hidden)
 
 
-def _blame(
-    dumps: Callable[[Any], bytes], value: Any, what: str, error: Exception
+def blame(
+    dumps: Callable[[Any], Any], value: Any, what: str, error: Exception
 ) -> SerializationError:
     """Follow the failing part down for as long as one part fails alone."""
 

@@ -30,13 +30,23 @@ class Recorder:
         own = getattr(generator, "bit_generator", None)
         name, key, *rest = np.random.get_state()
         shared = (name, np.asarray(key).tobytes(), *rest)
-        self._tape.rewind()
-        for call in self._kept.values():
-            self._tape.append((tape.CALL, call))
+        self._rewind()
         self._append(tape.RESET, arguments, own and own.state, shared, random.getstate())
         result = self._env.reset(**arguments)
         self._tape.append((tape.OUTCOME, tape.fingerprint(result[0])))
         return result
+
+    def _rewind(self) -> None:
+        self._tape.rewind()
+        for call in self._kept.values():
+            self._tape.append((tape.CALL, call))
+
+    def begin_with(self, kept: Iterable[Call], loading: Call) -> None:
+        """For an episode that goes on from a checkpoint."""
+        self._kept.clear()
+        self._tape.rewind()
+        for call in (*kept, loading):
+            self.note_call(call)
 
     def step(self, action: Any) -> Any:
         # Each entry goes down before its call, which may be the one that crashes.

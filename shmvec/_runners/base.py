@@ -168,6 +168,8 @@ class Terms:
     block: BlockSpec
     start_method: str | None
     num_envs: int
+    variables: dict[int, dict[str, str]]
+    """What `environ` gave, by `env_index`."""
     uses_sb3: bool = False
     factories: Sequence[Callable[[], Any]] = ()
     """For forks of the trainer to inherit."""

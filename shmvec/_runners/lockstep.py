@@ -12,6 +12,7 @@ from shmvec._os import yield_core
 from shmvec._runners.base import LOOK_INTERVAL
 from shmvec._runners.process import ProcessRunner
 from shmvec._runners.spin import Spinner
+from shmvec._runners.usage import Usage
 
 _SOON = 150e-6  # Any policy in torch takes longer, and then its threads get the cores.
 _LATE = 300e-6  # To see a reply this late, the trainer must have yielded to a busy process.
@@ -27,7 +28,8 @@ class Lockstep:
     core. It wakes the worker on that core last, since that one takes the core from it.
     """
 
-    def __init__(self, runners: Sequence[ProcessRunner]) -> None:
+    def __init__(self, runners: Sequence[ProcessRunner], usage: Usage) -> None:
+        self._usage = usage
         self.handles: list[Any] = [runner.handle for runner in runners]
         self._lines = [(x.words, x.semaphores.requests.post) for x in self.handles]
         self._replies = [(x.words, x.semaphores.replies.acquire, x) for x in self.handles]
@@ -77,8 +79,10 @@ class Lockstep:
             except _os.Busy:
                 pass
             if not self._sleep_for(handle, number):
+                self._usage.waited += monotonic() - self._posted_at
                 return False
         self._returned_at = now = monotonic()
+        self._usage.waited += now - self._posted_at
         if spin_until and now - self._posted_at > _CROWDED_SPIN_SECONDS:
             last_reply = max([handle.counters.idle_since[0] for handle in self.handles])
             if now > spin_until or now - last_reply > _LATE:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from shmvec import _os
 from shmvec._memory.channel import RING_BELL
-from shmvec._memory.messages import Phase
+from shmvec._memory.messages import Phase, Repeat
 from shmvec._memory.records import RecordReader
 from shmvec._memory.ring import RingSpec
 from shmvec._runners.base import LOOK_INTERVAL, Job, Outcome, Runner, Terms
@@ -134,7 +134,8 @@ class Node:
 
     def _results(self, key: int, outcome: Outcome) -> Results | None:
         job, ring = self._jobs[key], self._site.ring if self._site else None
-        if ring is None or job.phase not in (Phase.STEP, Phase.RESET, Phase.ROLLOUT):
+        repeats = any(isinstance(order, Repeat) for order in job.orders.values())
+        if ring is None or not (repeats or job.phase in (Phase.STEP, Phase.RESET, Phase.ROLLOUT)):
             return None
         if outcome.report is not None:
             self._records.learn(outcome.report.forms, {})

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import errno
+import multiprocessing
 import os
 import time
 from collections.abc import Callable
@@ -49,6 +51,8 @@ class ProcessRunner(Runner):
         """`shift` is what `env_index` adds, for a spare."""
         super().__init__(envs)
         self._shift = shift
+        trainer, own = site.terms.trainer, site.terms.variables.get(envs.start + shift, {})
+        self._trainer = dataclasses.replace(trainer, environ={**trainer.environ, **own})
         self.handle: Handle | None = None
         """Of the latest process that has started, even if it has ended since."""
         self.home: int | None = None
@@ -80,7 +84,7 @@ class ProcessRunner(Runner):
             request.ring = site.ring.spec
         if job.fresh:
             request.welcome = (
-                site.terms.trainer,
+                self._trainer,
                 site.terms.start_method,
                 site.terms.block,
                 self.envs,
@@ -95,7 +99,11 @@ class ProcessRunner(Runner):
             self._starting = new = Handle(self.envs, taped=site.terms.block.taped)
             if old is not None:
                 new.counters.take_over(old.counters)
-            new.start(site.launcher, site.ring_file, site.terms.options.start_timeout)
+            new.start(
+                site.launcher(self._trainer.environ),
+                site.ring_file,
+                site.terms.options.start_timeout,
+            )
         except OSError as error:
             if error.errno != errno.EMFILE:
                 raise
@@ -193,18 +201,22 @@ class ProcessSite(Site):
 
     def __init__(self, terms: Terms, tell: Callable[[Note], None]) -> None:
         super().__init__(terms, tell)
-        trainer = terms.trainer
-        preload = ["numpy.random", worker.__name__, "shmvec._sb3_hook"]
-        if terms.uses_sb3 and terms.start_method is None:
-            preload.append("stable_baselines3.common.env_util")
-        environ = {**trainer.environ, **thread_caps(trainer.environ)}
-        self.launcher = _os.Launcher(
-            worker.main, terms.start_method, preload, environ, trainer.path, terms.factories
-        )
+        if terms.start_method is not None:
+            multiprocessing.get_context(terms.start_method)  # Refuses an unknown one.
         self.absences = Absences()
         self.runners: list[ProcessRunner] = []
         self.ring_file = _os.SharedFile()
         self._owner = os.getpid()
+
+    def launcher(self, environ: dict[str, str]) -> _os.Launcher:
+        terms = self.terms
+        preload = ["numpy.random", worker.__name__, "shmvec._sb3_hook"]
+        if terms.uses_sb3 and terms.start_method is None:
+            preload.append("stable_baselines3.common.env_util")
+        environ = {**environ, **thread_caps(environ)}
+        return _os.Launcher(
+            worker.main, terms.start_method, preload, environ, terms.trainer.path, terms.factories
+        )
 
     def shares(self, num_envs: int) -> list[tuple[range, int]]:
         return [(range(num_envs), _os.usable_cores())]

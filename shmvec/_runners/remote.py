@@ -123,7 +123,7 @@ class RemoteSite(Site):
         return [(x, min(n, self._cores or n)) for x, n in zip(shares, cores, strict=True)]
 
     def _open(self, shares: list[range]) -> list[int]:
-        options = dataclasses.replace(self.terms.options, nodes=None)
+        options = dataclasses.replace(self.terms.options, nodes=None, environ=None)
         placed = self._cluster.place(len(shares), options.start_timeout)
         links = [_Link(*place, envs) for place, envs in zip(placed, shares, strict=True)]
         block = dataclasses.replace(self.terms.block, envs_on_machine=len(shares[0]))

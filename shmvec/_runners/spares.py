@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from shmvec._memory.channel import NUMBER, RING_BELL
 from shmvec._memory.messages import Build, Phase, Prepare, Report, TakeOver, derived_seed
-from shmvec._runners.base import SUCCESS, Busy, Job, Outcome, Runner, Terms
+from shmvec._runners.base import SUCCESS, Busy, Cause, Failure, Job, Outcome, Runner, Terms
 from shmvec._runners.notes import Note, own_warning
 from shmvec._runners.process import ProcessRunner, ProcessSite
 
@@ -44,6 +44,8 @@ class _Plan:
     relief_due: bool = False
     stale: bool = False
     """A call has changed the spares since they were reset."""
+    refreshed: bool = False
+    """They have been reset again in this episode. If need be, that is next done at its end."""
     kept_options: Any = None
     first_build: Build | None = None
     """For the spares, which are built once it is known what files the first copy writes."""
@@ -75,10 +77,8 @@ class Relay(Runner):
         return None if self.plan.awaited else self.plan.outcome
 
     def _begin(self, plan: _Plan, job: Job) -> None:
-        if plan.stale and job.phase is Phase.STEP:
-            plan.stale = False
-            for position in range(1, len(plan.copies)):
-                self._add(plan, position, self._preparation(plan), awaited=False)
+        if job.phase is Phase.STEP and not plan.refreshed:
+            self._refresh(plan)
         if job.builds or job.phase not in (Phase.STEP, Phase.CALL):
             plan.relief_due &= job.phase is Phase.RESET and self._env not in job.orders
         elif plan.relief_due and job.phase is Phase.STEP:
@@ -86,6 +86,7 @@ class Relay(Runner):
         self._add(plan, 0, job)
         if job.phase is Phase.RESET and self._env in job.orders:
             plan.kept_options, plan.stale = job.orders[self._env].kept_options, False
+            plan.refreshed = False
         elif job.phase is not Phase.START or not plan.copies[0].runner.handles:
             return
         for position in range(1, len(plan.copies)):
@@ -98,6 +99,7 @@ class Relay(Runner):
         if job.phase is Phase.RESET:
             seed = job.orders[self._env].seed
             own = self._preparation(plan, seed if seed is None else derived_seed(seed, 0, position))
+        own = own._replace(mends=job.mends)
         if (build := job.builds.get(self._env, plan.first_build)) is None:
             return own
         seed = build.seed if build.seed is None else derived_seed(build.seed, 0, position)
@@ -107,8 +109,14 @@ class Relay(Runner):
     def _preparation(self, plan: _Plan, seed: int | None = None) -> Job:
         return Job(Phase.RESET, orders={self._env: Prepare(seed, plan.kept_options)})
 
+    def _refresh(self, plan: _Plan) -> None:
+        for position in range(1, len(plan.copies)) if plan.stale else ():
+            self._add(plan, position, self._preparation(plan), awaited=False)
+        plan.refreshed, plan.stale = plan.stale, False
+
     def _relieve(self, plan: _Plan) -> None:
-        plan.relief_due = False
+        self._refresh(plan)
+        plan.relief_due = plan.refreshed = False
         self._add(plan, 0, self._preparation(plan), awaited=False)
         plan.copies.append(plan.copies.pop(0))
 
@@ -129,11 +137,18 @@ class Relay(Runner):
                 copy.runner.post(head._replace(fresh=needs_process))
 
     def _meets_failure(self, copy: _Copy) -> bool:
-        return copy.failed is not None and copy is self.plan.copies[0]
+        """Whether its next job can't be done, and has an earlier failure for its outcome."""
+        head = copy.queue[0]
+        if copy.failed is None or head.number not in self.plan.awaited:
+            return False
+        return copy is self.plan.copies[0] or not (
+            head.mends or head.builds or copy.runner.is_usable
+        )
 
     def _advance(self, job: Job) -> bool:
         """Take in one outcome of one copy, if there is any."""
         self._post_heads()
+        awaited = self.plan.awaited
         for position, copy in enumerate(self.plan.copies):
             if not copy.queue:
                 continue
@@ -142,10 +157,17 @@ class Relay(Runner):
                 plan = self.plan.copy()
                 self._settle(plan, job, position, outcome)
                 self.plan = plan
-                if position and copy.failed and copy.queue[0].phase is Phase.RESET is job.phase:
-                    self._site.tell(own_warning(f"a spare of env {self._env} had failed"))
+                if copy.failed and outcome is not copy.failed and copy.queue[0].number in awaited:
+                    self._log_unheard(copy.failed.failures[0])
                 return True
         return False
+
+    def _log_unheard(self, failure: Failure) -> None:
+        if failure.cause is not Cause.OUTGROWN:
+            why = failure.error or failure.cause.name.lower()
+            self._site.tell(
+                own_warning(f"before this reset, a spare of env {self._env} failed: {why}")
+            )
 
     def _settle(self, plan: _Plan, job: Job, position: int, outcome: Outcome) -> None:
         runner, (head, *rest), failed = plan.copies[position]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
-
 import shmvec
 from shmvec._os import usable_cores
 from shmvec._replay.tape import fingerprint
@@ -15,7 +13,6 @@ from shmvec.bench._contenders import (
     Factory,
     builders,
     built,
-    gymnasium_stepper,
     pool_stepper,
     under_policy,
 )
@@ -50,10 +47,7 @@ def tune(
     with built(makers) as contenders:
         timings = race(contenders, rounds, seconds)
     best = max(settings, key=timings.rate)
-    advice = [
-        verdict,
-        _breakdown(factory, count, settings[best], timings.rate(best), timings.rate(LIMIT), policy),
-    ]
+    advice = [verdict, _report(makers[best], rounds * seconds)]
     if safe and serial in timings.rates and timings.ratio(best, serial) < _WORTH_IT:
         advice.append(
             f"{serial} is the better choice for speed: this env is too cheap to gain from "
@@ -106,23 +100,10 @@ def _packing_is_safe(factory: Factory, count: int) -> tuple[bool, str]:
     )
 
 
-def _breakdown(
-    factory: Factory, count: int, workers: Any, rate: float, limit: float, policy: bool
-) -> str:
+def _report(make: Any, seconds: float) -> str:
     progress("seeing where the time goes")
-    with shmvec.ShmVectorEnv([factory] * count, workers=workers) as env:
-        actions, totals = gymnasium_stepper(env).actions, []
-        for action in actions:
-            env.step(action)
-            totals.append([x["step_time"] + x["reset_time"] for x in env.stats()["workers"]])
-    progress("")
-    busy, wall = np.diff(totals, axis=0), count / rate
-    in_env = min(count / limit, wall)
-    waiting = min(in_env * (busy.max(axis=1).mean() / busy.mean() - 1), wall - in_env)
-    parts = {
-        "env": in_env,
-        "waiting for the slowest": waiting,
-        "policy and transport" if policy else "transport": wall - in_env - waiting,
-    }
-    shares = ", ".join(f"{name} {part / wall:.0%}" for name, part in parts.items())
-    return f"One step of the batch takes {wall * 1e6:,.0f} µs: {shares}."
+    with built({"Shm": make}) as contenders:
+        stepper: Any = contenders["Shm"]
+        stepper.rate(seconds)
+        progress("")
+        return str(stepper.env.report())

@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
 
 from shmvec.sb3._adapter import as_vec_env
 from shmvec.sb3._collection import A2C, PPO, WorkerRollouts
+from shmvec.sb3._stats import StatsCallback
 from shmvec.sb3._vec_env import ShmVecEnv
 
-__all__ = ["A2C", "PPO", "ShmVecEnv", "WorkerRollouts", "as_vec_env"]
+__all__ = ["A2C", "PPO", "ShmVecEnv", "StatsCallback", "WorkerRollouts", "as_vec_env"]

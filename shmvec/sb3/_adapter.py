@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
-from shmvec.sb3._vec_env import _chosen, _Indices
+from shmvec._control import Indices, chosen
 
 
 def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
@@ -71,27 +71,30 @@ class _Adapter(VecEnv):
     def close(self) -> None:
         self._env.close()
 
+    def report(self) -> Any:
+        return self._env.report()  # type: ignore[attr-defined]
+
     def get_images(self) -> Sequence[Any]:
         return self._env.render() or []
 
-    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
-        return [getattr(self._env, attr_name)] * len(_chosen(indices, self.num_envs))
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        return [getattr(self._env, attr_name)] * len(chosen(indices, self.num_envs))
 
-    def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         raise NotImplementedError(
             "rows aren't envs of their own: use the vector env that was adapted"
         )
 
     def env_method(
-        self, method_name: str, *args: Any, indices: _Indices = None, **kwargs: Any
+        self, method_name: str, *args: Any, indices: Indices = None, **kwargs: Any
     ) -> Any:
         raise NotImplementedError(
             "rows aren't envs of their own: use the vector env that was adapted"
         )
 
-    def env_is_wrapped(self, wrapper_class: type[Any], indices: _Indices = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
         """Claims Monitor, whose work this does, so `evaluate_policy` counts true episodes."""
-        return [wrapper_class.__name__ == "Monitor"] * len(_chosen(indices, self.num_envs))
+        return [wrapper_class.__name__ == "Monitor"] * len(chosen(indices, self.num_envs))
 
 
 def _by_row(batched: dict[str, Any], count: int) -> list[dict[str, Any]]:

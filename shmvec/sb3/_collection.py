@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import types
 import warnings
 import weakref
@@ -108,9 +109,9 @@ class _Collection:
         callback.on_rollout_start()
         self._roll()
         self._evaluate()
+        all_infos = map(self._infos, range(self._steps))
         try:
-            for step in range(self._steps):
-                infos = self._infos(step)
+            for step, infos in enumerate(all_infos):
                 model.num_timesteps += self._env.num_envs
                 callback.update_locals(self._locals(step, infos, callback))
                 if not callback.on_step():
@@ -119,6 +120,7 @@ class _Collection:
                 self._note_time_limits(step, infos)
             self._fill()
         finally:  # The envs have got to the end, wherever the callbacks stopped.
+            collections.deque(all_infos, 0)  # For VecMonitor.
             model._last_obs = _each(lambda x: x[-1].copy(), self._obs)
             model._last_episode_starts = self._dones[-1].copy()
             self._update_statistics()

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
-import operator
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -15,6 +13,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
+from shmvec._control import Indices, chosen
 from shmvec._conventions import Evaluations
 from shmvec._engine import (
     DONE,
@@ -41,17 +40,18 @@ if TYPE_CHECKING:
 else:
     _Base = VecEnv
 
-_Indices = int | Iterable[int] | None
 _Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], list[dict[str, Any]]]
 _STEP = Phase.STEP
 
 
-class ShmVecEnv(Evaluations, _Base):
+class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
     """A drop-in for `SubprocVecEnv`. The keyword options are described in docs/options.md.
 
     :param env_fns: One function for each env. They run in the workers only.
     :param start_method: A multiprocessing start method, or None to fork from a clean template.
     """
+
+    _kind = "sb3"
 
     def __init__(
         self,
@@ -170,39 +170,35 @@ class ShmVecEnv(Evaluations, _Base):
     def has_attr(self, attr_name: str) -> bool:
         return all(self._engine.call(range(self.num_envs), calls.has, attr_name))
 
-    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[Any]:
-        envs = _chosen(indices, self.num_envs)
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        envs = chosen(indices, self.num_envs)
         if attr_name == "render_mode" and self.closed and _wrapper_is_being_built():
             return [self.render_mode] * len(envs)  # The reset that reopens this env is yet to come.
         return self._engine.call(envs, calls.get, attr_name)
 
-    def set_attr(self, attr_name: str, value: Any, indices: _Indices = None) -> None:
-        envs = _chosen(indices, self.num_envs)
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        envs = chosen(indices, self.num_envs)
         hidden = self._engine.call(envs, calls.set_outermost, attr_name, value, keep_as=attr_name)
         if owner := next(filter(None, hidden), None):
             self._engine.notices.give(
                 "set_attr",
                 f"set_attr({attr_name!r}, ...) writes to the outermost wrapper, as in SB3, so the "
                 f"{owner} under it keeps its own value. To change that one, use "
-                f'env_method("set_wrapper_attr", {attr_name!r}, value).',
+                f"apply(lambda env: env.set_wrapper_attr({attr_name!r}, value), keep=True).",
             )
 
     def env_method(
-        self, method_name: str, *method_args: Any, indices: _Indices = None, **method_kwargs: Any
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
         is_plain = indices is None and not (method_args or method_kwargs)
         if is_plain and method_name == "action_masks" and (masks := self._engine.extras()):
             return masks
-        envs = _chosen(indices, self.num_envs)
+        envs = chosen(indices, self.num_envs)
         return self._engine.call(envs, calls.method, method_name, method_args, method_kwargs)
 
-    def env_is_wrapped(self, wrapper_class: type[Any], indices: _Indices = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
         name = wrapper_class.__module__, wrapper_class.__qualname__
-        return self._engine.call(_chosen(indices, self.num_envs), calls.is_wrapped, *name)
-
-    def stats(self) -> dict[str, list[dict[str, Any]]]:
-        """Counters for each env and each worker."""
-        return self._engine.stats()
+        return self._engine.call(chosen(indices, self.num_envs), calls.is_wrapped, *name)
 
     @property
     def waiting(self) -> bool:  # type: ignore[override]
@@ -211,11 +207,6 @@ class ShmVecEnv(Evaluations, _Base):
     @property
     def closed(self) -> bool:  # type: ignore[override]
         return self._engine.closed_at is not None
-
-    @property
-    def processes(self) -> list[Any]:  # type: ignore[override]
-        """The workers, with `pid`, `is_alive`, `exitcode`, `join`, `terminate` and `kill`."""
-        return self._engine.processes
 
     def __enter__(self) -> Self:
         return self
@@ -240,17 +231,6 @@ def _infos_and_endings(batch: Batch) -> tuple[list[dict[str, Any]], list[int]]:
             info["terminal_observation"] = batch.final_observation(env)
             ended.append(env)
     return infos, ended
-
-
-def _chosen(indices: _Indices, count: int) -> Sequence[int]:
-    if indices is None:
-        return range(count)
-    given: Any = [indices] if isinstance(indices, numbers.Integral) else indices
-    envs = [operator.index(index) for index in given]
-    for env in envs:
-        if not -count <= env < count:
-            raise IndexError(f"there is no env {env}: this vector env has {count}")
-    return [env % count for env in envs]
 
 
 def _wrapper_is_being_built() -> bool:

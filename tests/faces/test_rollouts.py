@@ -216,3 +216,13 @@ def test_an_episode_that_crashes_is_played_again(tmp_path, capsys):
         episodes = env.evaluate(lambda obs: [1], range(2), progress=True)
     assert episodes.returns.tolist() == [10, 10] and episodes.infos == [{"t": 5}] * 2
     assert "2 of 2 episodes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_editing_an_observation_changes_no_rollout(copy):
+    with shmvec.ShmVecEnv([envs.Image] * 2, copy=copy) as env:
+        env.reset()
+        env.step(np.zeros(2, int))[0][:] = 99
+        rollout = env.rollout(lambda obs: (by_rule(obs), {"seen": obs[:, 0, 0, 0]}), 2)
+    assert rollout.obs[:, 0, 0, 0, 0].tolist() == [1, 2, 3]
+    assert rollout.extras["seen"][:, 0].tolist() == [1, 2]

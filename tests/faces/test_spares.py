@@ -105,6 +105,34 @@ def test_copies_that_are_killed_are_replaced(face):
     assert sum(bool(step.terminated[0] | step.truncated[0]) for step in steps) == 3
 
 
+def test_a_spare_that_outgrows_its_memory_fails_no_masked_reset():
+    with shmvec.ShmVectorEnv([envs.Leaky] * 2, spare_envs=1, max_worker_memory=150e6) as env:
+        env.reset(seed=0)
+        for step in range(120):
+            assert "failure" not in env.step([0, 0])[4]
+            if step % 7 == 0:
+                assert (
+                    "failure" not in env.reset(options={"reset_mask": np.array([True, False])})[1]
+                )
+
+
+def test_a_set_attr_at_every_step_costs_two_resets_an_episode():
+    class Counting(Named):
+        resets = 0
+
+        def reset(self, **keywords):
+            self.resets += 1
+            self.length = 10
+            return super().reset(**keywords)
+
+    with shmvec.ShmVectorEnv([Counting], spare_envs=1, autoreset_mode="SameStep") as env:
+        env.reset()
+        for gain in range(10):
+            env.set_attr("gain", gain)
+            obs = env.step([0])[0]
+        assert int(obs[0, 2]) == 9 and env.get_attr("resets") == (3,)
+
+
 def test_sac_trains_and_monitor_loses_no_row(tmp_path):
     factory = functools.partial(gymnasium.make, "Pendulum-v1", max_episode_steps=5)
     keywords = {"vec_env_cls": shmvec.ShmVecEnv, "vec_env_kwargs": {"spare_envs": 1}}

@@ -1,0 +1,48 @@
+"""`check_finite`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shmvec._memory.layout import Layout
+from shmvec.errors import NonFiniteError
+
+
+class FiniteCheck:
+    """A player that raises at the first NaN or infinity."""
+
+    def __init__(self, player: Any, space: Any, *, batched: bool) -> None:
+        self._player = player
+        self._layout = Layout.of(space)
+        self._batched = batched
+
+    def reset(self, **arguments: Any) -> Any:
+        result = self._player.reset(**arguments)
+        self._check_observation(result[0])
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self._player.step(action)
+        self._check_observation(result[0])
+        _check("reward", (), result[1], "f8")
+        return result
+
+    def _check_observation(self, obs: Any) -> None:
+        layout = self._layout
+        for row in obs if self._batched and not layout.is_array else [obs]:
+            for leaf, value in zip(layout.leaves, layout.split(row, "observation"), strict=True):
+                if leaf.dtype is not None and np.dtype(leaf.dtype).kind == "f":
+                    _check("observation", leaf.path, value, leaf.dtype)
+
+
+def _check(what: str, path: tuple[Any, ...], value: Any, dtype: str) -> None:
+    with np.errstate(over="ignore"):  # It is judged as the trainer would get it.
+        array = np.asarray(value, dtype)
+    if not (finite := np.isfinite(array)).all():
+        key = "".join(f"[{part!r}]" for part in path)
+        index = np.argwhere(~finite)[0].tolist()
+        message = f"{what}{key}{index or ''} is {array[tuple(index)]}"
+        hint = "Replay the episode to see where that comes from."
+        raise NonFiniteError(f"{message}. {hint}", key=key or None, cause=message, hint=hint)

@@ -1,0 +1,168 @@
+"""Saving all envs, and going on from there in another program.
+
+A checkpoint is a dict of "format", "version", "crc32" and "payload". The payload is a pickle of a
+dict with "facts" that must match, "envs", and the pool's "in_flight" and "ready". It says nothing
+of workers. Loading is tried out in every env before any is changed.
+"""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from typing import Any
+
+from shmvec._blocks import saving
+from shmvec._engine.batch import Batch
+from shmvec._engine.engine import Engine
+from shmvec._memory.messages import Call, Phase, Restore, Save, derived_seed
+from shmvec._memory.ring import ABSENT, DONE, TERMINATED, TRUNCATED
+from shmvec._memory.serial import Sealed, Serializer
+from shmvec._runners.base import Job
+from shmvec.errors import CheckpointError
+
+_FORMAT, _VERSION = "shmvec-checkpoint", 1
+
+
+def pack(facts: dict[str, Any], **content: Any) -> dict[str, Any]:
+    payload = Serializer("cloudpickle").dump_result({"facts": facts, **content}, "the checkpoint")
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "crc32": zlib.crc32(payload),
+        "payload": payload,
+    }
+
+
+def unpack(state: Any, facts: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(state, dict) or state.get("format") != _FORMAT:
+        raise CheckpointError(f"this is not the state_dict() of a shmvec env: {state!r:.60}")
+    if state.get("version") != _VERSION:
+        version = state.get("version")
+        raise CheckpointError(f"the checkpoint has version {version!r}; upgrade shmvec to load it")
+    payload = state.get("payload")
+    if not isinstance(payload, bytes) or zlib.crc32(payload) != state.get("crc32"):
+        raise CheckpointError("the checkpoint is damaged: its checksum doesn't match")
+    content: dict[str, Any] = Serializer.load(payload, "the checkpoint")
+    for name, own in facts.items():
+        if (saved := content["facts"].get(name)) != own:
+            raise CheckpointError(f"the checkpoint's {name} is {saved}, but this env's is {own}")
+    return content
+
+
+def _facts(engine: Engine) -> dict[str, Any]:
+    if engine.options.spare_envs:
+        raise CheckpointError("checkpoints can't hold spare_envs")
+    spec = engine.parts.results.ring.spec
+    return {
+        "kind": "envs",
+        "number of envs": engine.num_envs,
+        "number of rows": spec.rows,
+        "autoreset mode": engine.autoreset.value,
+        "observation": [(x.path, x.shape, x.dtype) for x in spec.observation.leaves],
+        "action": [(x.path, x.shape, x.dtype) for x in spec.action.leaves],
+    }
+
+
+def save(engine: Engine, *, pooled: bool, allow_new_episodes: bool) -> dict[str, Any]:
+    facts, scheduler = _facts(engine), engine.parts.scheduler
+    engine.wait()
+    if not scheduler.has_rows:
+        raise CheckpointError("call reset() before state_dict()")
+    envs = range(engine.num_envs)
+    slot = 0 if pooled else engine.latest_observations()
+    engine.send_orders(dict.fromkeys(envs, Save()))
+    states = engine.collect_call(envs)
+    for env, state in enumerate(states):
+        if state["obstacle"] is not None and not allow_new_episodes:
+            hint = (
+                "Give that layer state_dict() and load_state_dict(), or pass "
+                "allow_new_episodes=True to have its episode start again."
+            )
+            message = f"env {env} can't be saved exactly: {state['obstacle']}. {hint}"
+            raise CheckpointError(message, env_index=env, cause=state["obstacle"], hint=hint)
+    saved = [
+        {"state": states[x], "rows": _rows(engine, x, slot), **_entry(engine, x)} for x in envs
+    ]
+    return pack(facts, envs=saved, in_flight=[*scheduler.in_flight], ready=[*scheduler.ready])
+
+
+def _entry(engine: Engine, env: int) -> dict[str, Any]:
+    entry, serializer = engine.ledger.entries[env], engine.serializer
+    return {
+        "kept_calls": [(x.keep_as, x.call.pickled(serializer)) for x in entry.kept_calls],
+        "kept_options": entry.kept_options and entry.kept_options.pickled(serializer),
+        "seed": entry.seed,
+        "builds": entry.builds,
+    }
+
+
+def _rows(engine: Engine, env: int, slot: int) -> list[dict[str, Any]]:
+    """A result that the pool has yet to hand out is saved whole."""
+    scheduler, results = engine.parts.scheduler, engine.parts.results
+    ring, rows = results.ring, []
+    for k in ring.spec.rows_of([env]):
+        arrays = [array[k].copy() for array in ring.slots[slot]]
+        mark = int(ring.marks[k])
+        row = {
+            "obs": ring.spec.observation.merge(arrays, next(iter(results.objects([k])), [])),
+            "terminated": bool(mark & TERMINATED),
+            "truncated": bool(mark & TRUNCATED),
+            "absent": bool(mark & ABSENT),
+        }
+        if env in scheduler.ready:
+            batch = Batch(results, [k], None, ring.rewards, bytes([mark]))
+            row.update(reward=results.reward(k), info=batch.info(0), reset_info=batch.reset_info(0))
+            if mark & DONE and engine.same_step:
+                row["final"] = batch.final_observation(0)
+        rows.append(row)
+    return rows
+
+
+def load(engine: Engine, state: Any, *, pooled: bool) -> Any:
+    """Return the observations."""
+    content, scheduler = unpack(state, _facts(engine)), engine.parts.scheduler
+    if content["in_flight"] and not pooled:
+        raise CheckpointError("the checkpoint has results in flight, which only a pool can take")
+    orders = {env: _order(engine, env, saved) for env, saved in enumerate(content["envs"])}
+    if (failure := scheduler.failure) is not None:
+        scheduler.submit(Job(Phase.START, mends=True))
+    try:
+        _try_out(engine, orders)
+    except CheckpointError:
+        scheduler.fail(failure)
+        raise
+    try:
+        obs = engine.collect(lambda batch: batch.obs, _send(engine, pooled), orders)
+        scheduler.hold(content["in_flight"], content["ready"])
+    except KeyboardInterrupt:
+        scheduler.fail(CheckpointError("load_state_dict() was interrupted"))
+        raise
+    return obs
+
+
+def _order(engine: Engine, env: int, saved: dict[str, Any]) -> Restore:
+    options = saved["kept_options"]
+    return Restore(
+        saved=saved["state"],
+        rows=engine.seal(saved["rows"], "the saved observation", env, "reset"),
+        kept_calls=tuple(Call(Sealed(call), name) for name, call in saved["kept_calls"]),
+        kept_options=options and Sealed(options),
+        seed=saved["seed"],
+        builds=saved["builds"],
+        new_seed=derived_seed(
+            saved["seed"], saved["builds"], zlib.crc32(pickle.dumps(saved["state"]))
+        ),
+    )
+
+
+def _try_out(engine: Engine, orders: dict[int, Restore]) -> None:
+    trials = [(env, (saving.objection, order.saved)) for env, order in orders.items()]
+    for env, objection in enumerate(engine.call_each(trials)):
+        if objection is not None:
+            raise CheckpointError(f"env {env} can't be loaded: {objection}", env_index=env)
+
+
+def _send(engine: Engine, pooled: bool) -> Any:
+    parts = engine.parts
+    slot = 0 if pooled else parts.slots.choose()
+    return lambda orders: parts.scheduler.submit(Job(Phase.RESET, None, orders, slot, mends=True))

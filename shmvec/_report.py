@@ -1,0 +1,164 @@
+"""Where the time went, and what to change. It is worked out from the counters alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+from typing import Any
+
+from shmvec._engine import Engine
+
+_SLOWEST = 3
+_CHEAP_STEP = 60e-6  # Of all envs together. Below this, processes cost more than they save.
+_SLOW_RESET = 5e-3
+_SLOW_STEP = 300e-6  # Of the batch. Below this, the pool's bookkeeping eats what it gains.
+
+
+@dataclasses.dataclass(repr=False)
+class Report:
+    """Since the first reset. Print it, or show it in a notebook."""
+
+    seconds: float
+    steps: int
+    steps_per_second: float
+    shares: dict[str, float]
+    """Of the time: "trainer", "steps", "resets", and "waiting" for the slowest worker."""
+    slowest: list[tuple[int, float]]
+    """Envs, with their seconds for a step."""
+    workers: list[dict[str, Any]]
+    """As in `stats()`."""
+    memory: int
+    restarts: int
+    placement: str
+    advice: str
+
+    def _rows(self) -> list[tuple[str, str]]:
+        names = {"trainer": "in the trainer", "steps": "in steps", "resets": "in resets"}
+        shares = (
+            f"{x:.0%} {names.get(k, 'waiting for the slowest')}" for k, x in self.shares.items()
+        )
+        slowest = (f"env {env} ({seconds * 1e3:.3g} ms a step)" for env, seconds in self.slowest)
+        speed = f"{self.steps_per_second:,.0f} steps/s ({self.steps:,} in {self.seconds:.1f} s)"
+        return [
+            ("Speed", speed),
+            ("Time", ", ".join(shares)),
+            ("Slowest", ", ".join(slowest) or "no env has been timed"),
+            ("Memory", f"{self.memory / 1e6:,.0f} MB, counting shared pages in each process"),
+            ("Restarts", str(self.restarts)),
+            ("Placement", self.placement),
+            ("Advice", self.advice),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:10} {text}" for name, text in self._rows())
+
+    def _repr_html_(self) -> str:
+        rows = [(name, html.escape(text)) for name, text in self._rows()]
+        for worker in self.workers:
+            first, last = worker["envs"][0], worker["envs"][-1]
+            name = f"Env {first}" if first == last else f"Envs {first} to {last}"
+            rows.append((name, self._bar(worker)))
+        cell = 'style="text-align:left;padding:2px 8px"'
+        lines = (f"<tr><th {cell}>{name}</th><td {cell}>{text}</td></tr>" for name, text in rows)
+        return f"<table>{''.join(lines)}</table>"
+
+    def _bar(self, worker: dict[str, Any]) -> str:
+        steps, resets = (worker[x] / (self.seconds or 1) for x in ("step_time", "reset_time"))
+        stops = f"#1f6fb5 {steps:.1%},#e69f00 0 {steps + resets:.1%},#8884 0"
+        style = (
+            f"display:inline-block;width:20em;height:1em;background:linear-gradient(90deg,{stops})"
+        )
+        return f'<span style="{style}"></span> {steps:.0%} in steps, {resets:.0%} in resets'
+
+
+def report(engine: Engine, kind: str) -> Report:
+    """`kind` is "sb3", "pool", or anything else for Gymnasium's conventions."""
+    stats, usage = engine.stats(), engine.parts.scheduler.usage
+    envs, workers, seconds = stats["envs"], stats["workers"], usage.seconds
+    whole = seconds or 1.0
+    waited = min(usage.waited / whole, 1.0)
+    steps, resets = (sum(x[key] for x in workers) / len(workers) / whole for key in _TIMES)
+    # Where envs work while the trainer does, only the part that it waited for counts.
+    overlap = min(waited / (steps + resets), 1.0) if steps + resets else 0.0
+    shares = {"trainer": 1 - waited, "steps": steps * overlap, "resets": resets * overlap}
+    shares["waiting"] = max(1 - sum(shares.values()), 0.0)
+    timed = [(x["env"], x["step_time"] / x["steps"]) for x in envs if x["steps"] > 0]
+    total = sum(x["steps"] for x in envs) * engine.width
+    result = Report(
+        seconds=seconds,
+        steps=total,
+        steps_per_second=total / whole,
+        shares=shares,
+        slowest=sorted(timed, key=lambda pair: -pair[1])[:_SLOWEST],
+        workers=workers,
+        memory=sum(x["memory"] for x in workers),
+        restarts=sum(x["restarts"] for x in envs),
+        placement=f"{placement(engine)}, {_reason(engine)}",
+        advice="Take some steps first.",
+    )
+    if timed:
+        result.advice = _advice(engine, kind, result, envs, sum(x for _, x in timed))
+    return result
+
+
+_TIMES = ("step_time", "reset_time")
+
+
+def placement(engine: Engine) -> str:
+    options, envs = engine.options, counted(engine.num_envs, "env")
+    if options.workers == 0:
+        return f"{envs} in this process"
+    text = f"{envs} in {counted(len(engine.parts.scheduler.blocks), 'worker')}"
+    if options.spare_envs:
+        text += f" with {counted(options.spare_envs, 'spare')} each"
+    return f"{text} on {counted(options.nodes.count, 'node')}" if options.nodes else text
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def _apart(engine: Engine) -> str | None:
+    for env, description in sorted(engine.parts.scheduler.descriptions.items()):
+        if description.apart_because is not None:
+            return f"env {env} can't share one: {description.apart_because or 'it says so'}"
+    return None
+
+
+def _reason(engine: Engine) -> str:
+    options = engine.options
+    if options.spare_envs:
+        return "as each copy needs a process"
+    apart = " (envs with different environ never share one)" * (options.environ is not None)
+    if options.workers != "auto":
+        return f"as workers={options.workers!r} asks{apart}"
+    if reason := _apart(engine):
+        return f"because {reason}"
+    return f"up to one for each core{apart}"
+
+
+def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_step: float) -> str:
+    """`serial_step` is the time for one step of all envs, one after another."""
+    options, shares = engine.options, found.shares
+    episodes, reset_time = (sum(x[key] for x in envs) for key in ("episodes", "reset_time"))
+    in_lock_step = kind != "pool" and not engine.parts.scheduler.usage.has_rolled
+    waits = found.seconds * (1 - shares["trainer"])
+    slow_resets = episodes > 2 * len(envs) and reset_time > max(_SLOW_RESET * episodes, waits / 3)
+    if in_lock_step and slow_resets and not options.spare_envs:
+        return "Every env waits for each reset. Pass spare_envs=1, and leave workers out."
+    if engine.notices.has_given("packing"):
+        return 'There are more workers than cores. If these envs can share, pass workers="cores".'
+    if options.workers == 0 and serial_step > 4 * _CHEAP_STEP and len(envs) > 1:
+        return "The envs step one after another. Leave out workers=0."
+    step_wait = waits * len(envs) * engine.width / found.steps
+    if in_lock_step and shares["waiting"] > 0.3 and step_wait > _SLOW_STEP:
+        remedy = "shmvec.sb3.PPO" if kind == "sb3" else "ShmEnvPool, or rollout()"
+        return f"Most steps wait for the slowest worker. Use {remedy}, where none does."
+    if in_lock_step and shares["trainer"] > 0.3 and options.workers != 0:
+        remedy = "shmvec.sb3.PPO or A2C" if kind == "sb3" else "rollout()"
+        return f"Workers idle while the trainer runs. If that is the policy, use {remedy}."
+    if options.workers != 0 and serial_step < _CHEAP_STEP and shares["waiting"] > 0.3:
+        return "These envs are too cheap to gain from processes. workers=0 drops the timeouts too."
+    if shares["trainer"] > 0.5:
+        return "Most of the time is the trainer's own, which no setting of shmvec shortens."
+    return "Most of the time is the envs' own. Only more cores or a faster env will help."
