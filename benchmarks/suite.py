@@ -27,6 +27,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import shmvec
 from benchmarks import envs, peers
+from docs.examples.key_door import KEY_DOOR, NumpyKeyDoor
 from shmvec.bench import _output
 from shmvec.bench._contenders import (
     builders,
@@ -114,6 +115,27 @@ def compiled(count: int) -> Makers:
             gymnasium.make_vec("CartPole-v1", count)
         ),
     } | peers.envpool("CartPole-v1", count)
+
+
+def key_door() -> Makers:
+    twins = functools.partial(gymnasium.vector.SyncVectorEnv, [NumpyKeyDoor] * 1024)
+    return {
+        "shmvec.compiled": lambda: gymnasium_stepper(shmvec.compiled.make_vec(KEY_DOOR, 1024)),
+        "its numpy twin in SyncVectorEnv": lambda: gymnasium_stepper(twins()),
+    }
+
+
+def compiled_ppo(measure: Any, count: int = 1024) -> Makers:
+    def lanes() -> Any:
+        env = shmvec.compiled.make_vec("CartPole-v1", count, autoreset_mode="SameStep")
+        return shmvec.sb3.as_vec_env(env)
+
+    return {
+        "shmvec.sb3.PPO": lambda: measure(shmvec.sb3.PPO, lanes()),
+        "PPO on the same lanes": lambda: measure(PPO, lanes()),
+        "PPO on DummyVecEnv": lambda: measure(PPO, make_vec_env(CARTPOLE, count)),
+        "PPO on EnvPool": lambda: measure(PPO, peers.envpool_for_sb3("CartPole-v1", count)),
+    }
 
 
 def supervision() -> Makers:
@@ -237,6 +259,13 @@ def cases() -> list[Case]:
         Case("pool", "8 uneven waiting envs, batches of 2", "ShmEnvPool", pool, 0.6),
         Case("compiled", "64 compiled CartPoles", "shmvec.compiled", lambda: compiled(64)),
         Case("compiled", "4096 compiled CartPoles", "shmvec.compiled", lambda: compiled(4096)),
+        Case("compiled", "1024 key-and-door rooms", "shmvec.compiled", key_door),
+        Case(
+            "lanes",
+            "1024 CartPoles, collecting",
+            "shmvec.sb3.PPO",
+            lambda: compiled_ppo(peers.Rollouts),
+        ),
         Case("supervision", "64 CartPoles, supervised", "no timeouts", supervision, 0.03, 12),
         Case(
             "cluster",

@@ -33,10 +33,17 @@ class Control:
 
     @contextlib.contextmanager
     def _idle(self) -> Iterator[None]:
+        if self._engine.turn._is_owned():  # type: ignore[attr-defined]
+            raise ShmVecError(
+                "this env is in the middle of another call. In a signal handler, only set a flag."
+            )
         with self._engine.turn:
-            if self._engine.awaited is not None:
-                raise ShmVecError(f"wait for the pending {self._engine.awaited.label} first")
+            self._before_call()
             yield
+
+    def _before_call(self) -> None:
+        if self._engine.awaited is not None:
+            raise ShmVecError(f"wait for the pending {self._engine.awaited.label} first")
 
     def apply(
         self,
@@ -117,9 +124,10 @@ def _column(column: Any, count: int) -> list[Any]:
 def _name_of(function: Any) -> str:
     if isinstance(function, functools.partial):
         return _name_of(function.func)
-    named = function if hasattr(function, "__qualname__") else type(function)
-    name = f"{getattr(named, '__module__', '')}.{named.__qualname__}"
-    if named.__name__ != "<lambda>":
+    if not hasattr(function, "__qualname__"):
+        raise TypeError(f'{function!r:.60} has no name to be kept under: pass keep="a name"')
+    name = f"{getattr(function, '__module__', '')}.{function.__qualname__}"
+    if function.__name__ != "<lambda>":
         return name
     code = function.__code__
     return f"{name}:{code.co_firstlineno}:{code.co_names}:{code.co_consts}"

@@ -52,6 +52,13 @@ def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[lis
     return np.flatnonzero(mask).tolist(), rest
 
 
+def as_policy(policy: Any) -> Any:
+    """An SB3 model becomes a function."""
+    if hasattr(policy, "predict") and "stable_baselines3" in sys.modules:
+        return importlib.import_module("shmvec.sb3._actors").evaluator_for(policy)
+    return policy
+
+
 class Closing:
     """Gymnasium's vector envs have no `with`."""
 
@@ -134,6 +141,4 @@ class Evaluations(Rollouts):
         `policy` is as for `rollout`, or an SB3 model, which acts deterministically and with its
         `VecNormalize`. The result doesn't depend on the number of envs or workers.
         """
-        if hasattr(policy, "predict") and "stable_baselines3" in sys.modules:
-            policy = importlib.import_module("shmvec.sb3._actors").evaluator_for(policy)
-        return evaluate(self._engine, policy, seeds, max_steps, progress=progress)
+        return evaluate(self._engine, as_policy(policy), seeds, max_steps, progress=progress)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmvec._engine import DONE, ENDED, WITH_INFO, Batch
+from shmvec._engine import DONE, WITH_INFO, Batch
 
 
 def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
     size = len(batch.marks)
-    if not (same_step and 1 in batch.marks.translate(ENDED)):
+    if not (same_step and batch.has_endings):
         with_info = batch.marks.translate(WITH_INFO)
         if 1 not in with_info:
             return {}

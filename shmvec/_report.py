@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import html
+import os
 from typing import Any
 
-from shmvec._engine import Engine
+from shmvec._engine import Engine, Usage, memory_of
 
 _SLOWEST = 3
 _CHEAP_STEP = 60e-6  # Of all envs together. Below this, processes cost more than they save.
@@ -72,7 +73,7 @@ class Report:
 
 
 def report(engine: Engine, kind: str) -> Report:
-    """`kind` is "sb3", "pool", or anything else for Gymnasium's conventions."""
+    """`kind` is "sb3", "pool", "lanes" or "gymnasium"."""
     stats, usage = engine.stats(), engine.parts.scheduler.usage
     envs, workers, seconds = stats["envs"], stats["workers"], usage.seconds
     whole = seconds or 1.0
@@ -93,12 +94,35 @@ def report(engine: Engine, kind: str) -> Report:
         workers=workers,
         memory=sum(x["memory"] for x in workers),
         restarts=sum(x["restarts"] for x in envs),
-        placement=f"{placement(engine)}, {_reason(engine)}",
+        placement=f"{placement(engine)}, {_reason(engine, kind)}",
         advice="Take some steps first.",
     )
     if timed:
         result.advice = _advice(engine, kind, result, envs, sum(x for _, x in timed))
     return result
+
+
+def report_of_lanes(count: int, steps: int, usage: Usage) -> Report:
+    """For compiled lanes that run in the trainer."""
+    seconds = usage.seconds or 1.0
+    share = min(usage.waited / seconds, 1.0)
+    advice = "Most of the time is the trainer's own. More lanes spread it over more steps."
+    if share > 0.5:
+        is_heavy = usage.waited > steps * _SLOW_STEP
+        remedy = 'Pass workers="cores".' if is_heavy else "More lanes spread the cost of each call."
+        advice = f"Most of the time is in steps. {remedy}"
+    return Report(
+        seconds=usage.seconds,
+        steps=steps * count,
+        steps_per_second=steps * count / seconds,
+        shares={"trainer": 1 - share, "steps": share, "resets": 0.0, "waiting": 0.0},
+        slowest=[],
+        workers=[],
+        memory=memory_of(os.getpid()),
+        restarts=0,
+        placement=f"{counted(count, 'lane')} in this process, as no option asks for workers",
+        advice=advice if steps else "Take some steps first.",
+    )
 
 
 _TIMES = ("step_time", "reset_time")
@@ -125,8 +149,10 @@ def _apart(engine: Engine) -> str | None:
     return None
 
 
-def _reason(engine: Engine) -> str:
+def _reason(engine: Engine, kind: str) -> str:
     options = engine.options
+    if kind == "lanes":
+        return f"each a block of {counted(engine.width, 'lane')}"
     if options.spare_envs:
         return "as each copy needs a process"
     apart = " (envs with different environ never share one)" * (options.environ is not None)
@@ -144,15 +170,21 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
     in_lock_step = kind != "pool" and not engine.parts.scheduler.usage.has_rolled
     waits = found.seconds * (1 - shares["trainer"])
     slow_resets = episodes > 2 * len(envs) and reset_time > max(_SLOW_RESET * episodes, waits / 3)
+    step_wait = waits * len(envs) * engine.width / found.steps
+    if kind == "lanes" and step_wait < _SLOW_STEP:
+        return "These steps are too short to gain from workers. Pass no option."
     if in_lock_step and slow_resets and not options.spare_envs:
         return "Every env waits for each reset. Pass spare_envs=1, and leave workers out."
     if engine.notices.has_given("packing"):
         return 'There are more workers than cores. If these envs can share, pass workers="cores".'
     if options.workers == 0 and serial_step > 4 * _CHEAP_STEP and len(envs) > 1:
         return "The envs step one after another. Leave out workers=0."
-    step_wait = waits * len(envs) * engine.width / found.steps
     if in_lock_step and shares["waiting"] > 0.3 and step_wait > _SLOW_STEP:
-        remedy = "shmvec.sb3.PPO" if kind == "sb3" else "ShmEnvPool, or rollout()"
+        remedy = (
+            "shmvec.sb3.PPO"
+            if kind == "sb3"
+            else "rollout()" + ", or ShmEnvPool" * (engine.width == 1)
+        )
         return f"Most steps wait for the slowest worker. Use {remedy}, where none does."
     if in_lock_step and shares["trainer"] > 0.3 and options.workers != 0:
         remedy = "shmvec.sb3.PPO or A2C" if kind == "sb3" else "rollout()"

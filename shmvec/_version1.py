@@ -51,7 +51,7 @@ class AgentsAsOneEnv(_AsOneEnv):
 
 class LanesAsOneEnv(_AsOneEnv):
     def __init__(self, env: Any, count: int, mode: AutoresetMode) -> None:
-        self._rows = importlib.import_module("shmvec.compiled._lanes").BatchedLanes(
+        self._rows = importlib.import_module("shmvec.compiled._batched").BatchedLanes(
             env, count, mode
         )
         self._same_step = mode is AutoresetMode.SAME_STEP

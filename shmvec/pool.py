@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -127,11 +126,8 @@ class ShmEnvPool(Attributes, Closing):
             raise MisuseError(f"min_size must be from 1 to {self.batch_size}, not {min_size!r}")
         return int(min_size)
 
-    @contextlib.contextmanager
-    def _idle(self) -> Iterator[None]:
-        with self._engine.turn:
-            self._pool.catch_up()
-            yield
+    def _before_call(self) -> None:
+        self._pool.catch_up(receiving=False)
 
     def load_state_dict(self, state: dict[str, Any]) -> Any:
         """Go on from a `state_dict()`, and return every env's latest observation.
@@ -139,10 +135,9 @@ class ShmEnvPool(Attributes, Closing):
         What was in flight then comes with the next `recv`. A state that doesn't fit is a
         `CheckpointError`, and changes nothing.
         """
-        with self._engine.turn:
-            obs = super().load_state_dict(state)
-            self._pool.note_loaded()
-            return obs
+        obs = super().load_state_dict(state)
+        self._pool.note_loaded()
+        return obs
 
     def __len__(self) -> int:
         return self.num_envs

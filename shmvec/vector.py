@@ -171,9 +171,8 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         return batch_infos(batch, same_step=self._same_step)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        with self._engine.turn:
-            self._expect_idle("call")
-            return super().call(name, *args, **kwargs)
+        self._expect_idle("call")
+        return super().call(name, *args, **kwargs)
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         with self._engine.turn:
@@ -187,9 +186,8 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
             return self._collect_call()
 
     def set_attr(self, name: str, values: Any) -> None:
-        with self._engine.turn:
-            self._expect_idle("set_attr")
-            super().set_attr(name, values)
+        self._expect_idle("set_attr")
+        super().set_attr(name, values)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]

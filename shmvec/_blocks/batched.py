@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple
@@ -13,11 +14,14 @@ import numpy as np
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import Env, State
 from shmvec._memory.layout import Array
+from shmvec._memory.messages import Build, Phase
 from shmvec._memory.ring import ABSENT, RECORD_BYTES, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 
 
 class Rows(NamedTuple):
-    """The result of a batched step. Each of the first four has an item for each row."""
+    """The result of a batched step. Each of the first four has an item for each row, and `obs` may
+    instead be a batch of the space.
+    """
 
     obs: Any
     rewards: Any
@@ -27,7 +31,7 @@ class Rows(NamedTuple):
     """By row, for those that have one."""
     over: bool = False
     """Every row has ended, and the env as a whole is due for a reset."""
-    final: Array | None = None
+    final: Any = None
     """Last observations, if the rows that ended have reset themselves within the step."""
 
 
@@ -41,7 +45,7 @@ class Batched(abc.ABC):
     render_mode: str | None = None
     record_bytes = RECORD_BYTES
     has_own_episodes = True
-    """False if only its rows have."""
+    """False if only its rows have. It then ends lost ones itself: see `BatchedBlock.build`."""
     absent: Array | None = None
     """The rows whose next action doesn't count."""
 
@@ -62,6 +66,16 @@ class Batched(abc.ABC):
 
 
 class BatchedBlock(Block):
+    def build(self, builds: dict[int, Build], *, only_if_packable: bool = False) -> None:
+        super().build(builds, only_if_packable=only_if_packable)
+        for env in self._in_order:
+            if (build := env.build) and build.ending and not env.own.has_own_episodes:
+                with self._calling(env.index, Phase.START):
+                    last = [obs for obs, *_ in build.ending.open("the last observation")]
+                    lost = last, build.rows_over, build.failure
+                    env.build = dataclasses.replace(build, failure=None)  # They tell it.
+                    env.latest, _ = self._reset(env, {"options": {"lost": lost}})
+
     def attach(self, ring: Ring) -> None:
         super().attach(ring)
         rows = ring.spec.span(self.indices)
@@ -90,7 +104,7 @@ class BatchedBlock(Block):
             out.info(rows.start + row, info)
         marks = result.terminated * np.uint8(TERMINATED) | result.truncated * np.uint8(TRUNCATED)
         if result.final is not None:
-            self._final[0][rows] = result.final
+            self._write_columns(self._final, rows, result.final)
         elif self._same_step:
             for row in marks.nonzero()[0].tolist():
                 marks[row] |= out.final_observation(rows.start + row, obs[row])
@@ -117,11 +131,16 @@ class BatchedBlock(Block):
         env.latest = obs
 
     def _write_observations(self, rows: slice, obs: Any, slot: int) -> None:
-        if type(obs) is np.ndarray:
-            self._slots[slot][0][rows] = obs
-        else:
+        if isinstance(obs, list | tuple):
             for k, own in enumerate(obs, rows.start):
                 self.out.writers[slot](k, own)
+        else:
+            self._write_columns(self._slots[slot], rows, obs)
+
+    def _write_columns(self, arrays: list[Array], rows: slice, obs: Any) -> None:
+        columns = self._ring.spec.observation.split(obs, "observation")
+        for array, column in zip(arrays, columns, strict=True):
+            array[rows] = column
 
     def _store_reset(self, env: Env, result: Any, slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result

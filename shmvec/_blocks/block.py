@@ -161,6 +161,8 @@ class Block(Roster):
         for env in self._in_order:
             if env.build is not None:
                 self._repeat_observation(env, slot)
+            elif self.is_batched:  # Lanes may have been rebuilt too.
+                self._store_latest(env, slot)
 
     def _evaluate(self, env: Env, episode: Episode) -> None:
         try:

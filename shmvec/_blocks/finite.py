@@ -31,7 +31,7 @@ class FiniteCheck:
 
     def _check_observation(self, obs: Any) -> None:
         layout = self._layout
-        for row in obs if self._batched and not layout.is_array else [obs]:
+        for row in obs if self._batched and isinstance(obs, list | tuple) else [obs]:
             for leaf, value in zip(layout.leaves, layout.split(row, "observation"), strict=True):
                 if leaf.dtype is not None and np.dtype(leaf.dtype).kind == "f":
                     _check("observation", leaf.path, value, leaf.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -19,8 +20,9 @@ class GlobalGenerators:
 
     def __init__(self) -> None:
         self._ours: dict[str, Callable[[int], None]] = {"numpy": np.random.seed, "own": random.seed}
-        self._setters = np.random.set_state, random.setstate
+        self._set_numpy, self._set_own = np.random.set_state, random.setstate
         np.random.seed()  # A fork would repeat its siblings' streams. `random` reseeds itself.
+        self._last_seeded = _position()
         self._watch("numpy", np.random, ("seed", "set_state", "set_bit_generator"))
         self._watch("own", random, ("seed", "setstate"))
 
@@ -38,22 +40,31 @@ class GlobalGenerators:
         for name in setters:
             setattr(module, name, watched(getattr(module, name)))
 
-    def get_state(self) -> tuple[Any, ...]:
+    def get_state(self) -> dict[str, Any]:
         torch = sys.modules.get("torch")
-        return (
-            np.random.get_state(legacy=False),
-            random.getstate(),
-            torch and torch.get_rng_state().numpy(),
-        )
+        return {
+            "numpy": np.random.get_state(legacy=False),
+            "own": random.getstate(),
+            "torch": torch and torch.get_rng_state().numpy(),
+            "ours": list(self._ours),
+            "in_use": _position() != self._last_seeded,
+        }
 
-    def set_state(self, state: tuple[Any, ...]) -> None:
-        for setter, own in zip(self._setters, state, strict=False):
-            setter(own)  # type: ignore[operator,unused-ignore]
-        if state[2] is not None and (torch := sys.modules.get("torch")):
-            torch.set_rng_state(torch.tensor(state[2]))
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._set_numpy(state["numpy"])
+        self._set_own(state["own"])
+        self._ours = {name: seed for name, seed in self._ours.items() if name in state["ours"]}
+        self._last_seeded = None if state["in_use"] else _position()
+        if state["torch"] is not None and (torch := sys.modules.get("torch")):
+            torch.set_rng_state(torch.tensor(state["torch"]))
 
     def seed(self, seed: Any) -> None:
         if isinstance(seed, numbers.Integral):
             states = np.random.SeedSequence([abs(int(seed)), _STREAM]).generate_state(2).tolist()
             for generator, setter in self._ours.items():
                 setter(states[generator == "numpy"])
+            self._last_seeded = _position()
+
+
+def _position() -> bytes | None:
+    return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))

@@ -26,6 +26,8 @@ def save(block: Block, env: Env) -> dict[str, Any]:
         "data": None,
         "obstacle": None,
         "reset_due": env.state is State.RESET_DUE,
+        "was_reset": env.build is None or env.build.ending is not None,
+        "block": block.indices,
         "seed": env.build and env.build.seed,
         "generators": generators and generators.get_state(),
     }
@@ -37,6 +39,8 @@ def save(block: Block, env: Env) -> dict[str, Any]:
 
 def restore(block: Block, env: Env, order: Restore, slot: int) -> None:
     saved, rows = order.saved, order.rows.open("the saved observation")
+    if order.kept_calls and env.build is not None:  # They may expect an env in mid-episode.
+        env.own.reset(seed=order.new_seed)
     for call in order.kept_calls:
         function, *arguments = call.call.open("a kept call")
         function(env.own, *arguments)

@@ -131,7 +131,7 @@ class Roster(abc.ABC):
             env.player = WaitWatch(env.player, tell)
         if build.ending is None:
             self.enter(env, State.PLAYING)
-        elif build.episode_over and self._next_step:
+        elif all(build.rows_over) and self._next_step:
             self.enter(env, State.RESET_DUE)
         else:
             self.enter(env, State.ENDING_DUE)

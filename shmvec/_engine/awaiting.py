@@ -39,7 +39,7 @@ class AwaitablePool(Pool):
         while True:
             if engine.turn.acquire(blocking=False):
                 try:
-                    self.catch_up()
+                    self.catch_up(receiving=True)
                     if len(engine.parts.scheduler.ready) >= self._wanted(least):
                         return self._take(least, present, [])
                     if monotonic() - start > (engine.options.step_timeout or math.inf):
@@ -55,7 +55,9 @@ class AwaitablePool(Pool):
         try:
             while (left := deadline - monotonic()) > 0:
                 with engine.turn:
-                    self.catch_up()
+                    if self._unheard:
+                        return
+                    self.catch_up(receiving=False)
                     scheduler = engine.parts.scheduler
                     scheduler.serve(start)
                     if len(scheduler.ready) >= self._wanted(least):
@@ -63,7 +65,7 @@ class AwaitablePool(Pool):
                     busy = scheduler.busy()
                 scheduler.sleep(busy, left)
         except Exception as error:  # Whoever awaited this may have been cancelled.
-            self._unheard = error
+            self._unheard.append(error)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)

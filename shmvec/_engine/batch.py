@@ -143,9 +143,14 @@ class Batch:
     def final_observation(self, i: int) -> Any:
         return self.results.final_observation(self.rows[i], self.marks[i])
 
-    def final_array(self) -> Array:
-        """Of a lock-step batch whose observation is one array. Only rows that ended are valid."""
-        return self.results.ring.final[0]
+    @property
+    def has_endings(self) -> bool:
+        return 1 in self.marks.translate(ENDED)
+
+    def final_arrays(self) -> Any:
+        """Of a lock-step batch whose observation is all arrays. Only rows that ended are valid."""
+        ring = self.results.ring
+        return ring.spec.observation.join([array.copy() for array in ring.final])
 
     def info_table(self, dtype_of: Any) -> Array | None:
         """All infos as one structured array, if they have one form and `dtype_of` gives a type."""

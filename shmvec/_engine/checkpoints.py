@@ -66,13 +66,13 @@ def _facts(engine: Engine) -> dict[str, Any]:
 def save(engine: Engine, *, pooled: bool, allow_new_episodes: bool) -> dict[str, Any]:
     facts, scheduler = _facts(engine), engine.parts.scheduler
     engine.wait()
-    if not scheduler.has_rows:
-        raise CheckpointError("call reset() before state_dict()")
     envs = range(engine.num_envs)
     slot = 0 if pooled else engine.latest_observations()
     engine.send_orders(dict.fromkeys(envs, Save()))
     states = engine.collect_call(envs)
     for env, state in enumerate(states):
+        if not state["was_reset"]:
+            raise CheckpointError(f"reset env {env} before state_dict()", env_index=env)
         if state["obstacle"] is not None and not allow_new_episodes:
             hint = (
                 "Give that layer state_dict() and load_state_dict(), or pass "
@@ -156,6 +156,15 @@ def _order(engine: Engine, env: int, saved: dict[str, Any]) -> Restore:
 
 
 def _try_out(engine: Engine, orders: dict[int, Restore]) -> None:
+    blocks = [] if engine.options.workers == 0 else engine.parts.scheduler.blocks
+    for env, order in orders.items():
+        generators, block = order.saved["generators"], order.saved["block"]
+        if generators and generators["in_use"] and block not in blocks:
+            raise CheckpointError(
+                f"env {env}'s worker drew from np.random or random, so it must hold the same envs "
+                f"as before: {block[0]} to {block[-1]}. Pass the same `workers`.",
+                env_index=env,
+            )
     trials = [(env, (saving.objection, order.saved)) for env, order in orders.items()]
     for env, objection in enumerate(engine.call_each(trials)):
         if objection is not None:

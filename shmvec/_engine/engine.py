@@ -57,9 +57,9 @@ class Engine(Lifecycle):
             by_env.setdefault(row // self.width, []).append(leaves)
         return {env: self.seal(rows, "the action", env, "step") for env, rows in by_env.items()}
 
-    def send_reset(self, arguments: dict[int, dict[str, Any]]) -> None:
+    def send_reset(self, arguments: dict[int, dict[str, Any]], *, mends: bool = True) -> None:
         """Reset the envs in `arguments`. The others repeat their observations."""
-        parts, mends = self.parts, len(arguments) == self.num_envs
+        parts, mends = self.parts, mends and len(arguments) == self.num_envs
         resets = self.seal_resets(arguments, keep_options=False)
         if not mends:
             self.wait()
@@ -157,7 +157,7 @@ class Engine(Lifecycle):
         parts, envs = self.parts, range(self.num_envs)
         if parts.slots.count == 1:
             return 0
-        self.send_orders(dict.fromkeys(envs, Repeat()), slot := parts.slots.choose())
+        self.send_orders(dict.fromkeys(envs, Repeat()), slot := parts.slots.scratch())
         self.collect_call(envs)
         return slot
 

@@ -33,18 +33,28 @@ class Episodes:
     """Which were cut off at `max_steps`."""
 
 
-def evaluate(
-    engine: Engine, policy: Any, seeds: Iterable[int], max_steps: int, *, progress: bool
-) -> Episodes:
+def check_episodes(policy: Any, seeds: Iterable[int], max_steps: int) -> list[int]:
     check_request(policy, 1, 0)
     if not isinstance(max_steps, numbers.Integral) or max_steps < 1:
         raise ValueError(f"max_steps must be a positive int, not {max_steps!r}")
     if not isinstance(seeds, Iterable):
         raise TypeError(f"seeds must be a list of ints, one for each episode, not {seeds!r}")
-    parcel = engine.seal_policy(policy, copy=True)
-    episodes = [Episode(parcel, operator.index(seed), int(max_steps)) for seed in seeds]
-    if not episodes or min(episode.seed for episode in episodes) < 0:
+    listed = list(map(operator.index, seeds))
+    if not listed or min(listed) < 0:
         raise ValueError("seeds must be one or more ints of 0 or more")
+    return listed
+
+
+def show_progress(done: int, count: int) -> None:
+    print(f"\r{done} of {count} episodes", end="\n" * (done == count), file=sys.stderr, flush=True)
+
+
+def evaluate(
+    engine: Engine, policy: Any, seeds: Iterable[int], max_steps: int, *, progress: bool
+) -> Episodes:
+    seeds = check_episodes(policy, seeds, max_steps)
+    parcel = engine.seal_policy(policy, copy=True)
+    episodes = [Episode(parcel, seed, int(max_steps)) for seed in seeds]
     with engine.turn:
         scheduler = engine.parts.scheduler
         engine.awaited = None
@@ -81,8 +91,5 @@ def _play(engine: Engine, episodes: list[Episode], progress: bool) -> list[Any]:
             played[playing.pop(env)] = Serializer.load(answer, f"env {env}: the last info", env)
         free += free_again
         if progress:
-            end = "" if unplayed or playing else "\n"
-            print(
-                f"\r{len(played)} of {len(episodes)} episodes", end=end, file=sys.stderr, flush=True
-            )
+            show_progress(len(played), len(episodes))
     return [played[number] for number in range(len(episodes))]

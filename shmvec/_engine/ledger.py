@@ -111,9 +111,9 @@ class Ledger:
         for env in envs:
             self.owed.pop(env, None)
 
-    def truncation(self, env: int) -> tuple[list[Any], bool] | None:
-        """Step results that cut the env's episode off at its last good rows, and whether it had
-        ended there anyway. None if it has had no episode.
+    def truncation(self, env: int) -> tuple[list[Any], list[bool]] | None:
+        """Step results that cut the env's episode off at its last good rows, and whether each
+        had ended there anyway. None if it has had no episode.
         """
         if self._results is None or not self.keeps_rows:
             return None
@@ -126,7 +126,7 @@ class Ledger:
             arrays = [array[row].copy() for array in self._arrays]
             obs = spec.observation.merge(arrays, self._objects.get(row, []))
             ending.append((obs, 0.0, False, True, {}))
-        return ending, bool((self._marks[rows] & DONE).all())
+        return ending, (self._marks[rows] & DONE != 0).tolist()
 
     def true_ending(self, env: int, *, replied: bool) -> list[Any] | None:
         """The step results with which the env's episode had just ended, if it had."""

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -37,37 +37,41 @@ class Pool:
         self._senders: set[threading.Thread] = set()
         self._never_reset = set(range(engine.num_envs))
         self._outbox: collections.deque[Callable[[], None]] = collections.deque()
-        self._unheard: Exception | None = None
+        self._unheard: list[Exception] = []
 
     @property
     def is_being_served(self) -> bool:
         """By a thread of its own, whose turn may be long. Sending must not wait for that."""
         return False
 
-    def catch_up(self) -> None:
-        """In a turn: raise what that thread has met, and send what was put off."""
-        error, self._unheard = self._unheard, None
-        if error is not None:
-            self._engine.raise_if_closed(error)
-            raise error
+    def catch_up(self, *, receiving: bool) -> None:
+        """In a turn: send what was put off. An error in that, or one that the serving thread has
+        met, is raised to a receiver, or to whoever a failure has left unable to go on.
+        """
         while self._outbox:
-            self._outbox.popleft()()
+            try:
+                self._outbox.popleft()()
+            except Exception as error:
+                self._unheard.append(error)
+        if self._unheard and (receiving or self._engine.parts.scheduler.failure is not None):
+            self._engine.raise_if_closed(self._unheard[0])
+            raise self._unheard.pop(0)
 
     def _in_turn(self, send: Callable[..., None], *arguments: Any) -> None:
         turn = self._engine.turn
-        if self.is_being_served:
-            if not turn.acquire(timeout=_TURN_SECONDS * (not self._outbox)):
-                self._outbox.append(functools.partial(send, *copy.deepcopy(arguments)))
-                return
+        self._senders.add(threading.current_thread())
+        if not self.is_being_served:
+            with turn:
+                self.catch_up(receiving=False)
+                send(*arguments)
+        elif turn.acquire(timeout=_TURN_SECONDS * (not self._outbox)):
             try:
-                self.catch_up()
+                self.catch_up(receiving=False)
                 send(*arguments)
             finally:
                 turn.release()
-            return
-        with turn:
-            self.catch_up()
-            send(*arguments)
+        else:
+            self._outbox.append(functools.partial(send, *copy.deepcopy(arguments)))
 
     def note_loaded(self) -> None:
         self._never_reset.clear()
@@ -80,12 +84,10 @@ class Pool:
         self._check_idle(envs)
         if not self._never_reset.isdisjoint(envs):
             raise MisuseError("call async_reset() and recv() before send()")
-        if envs or (
-            isinstance(actions, Sized) and not isinstance(actions, dict | tuple) and len(actions)
-        ):
+        if envs:
             pickled = engine.parts.actions.write(actions, envs, by_env=False)
             orders = engine.seal_actions(pickled) if pickled else {}
-            self._submit(Job(Phase.STEP, envs, orders, pooled=True))
+            self._engine.parts.scheduler.submit(Job(Phase.STEP, envs, orders, pooled=True))
 
     def send_reset(self, envs: list[int], arguments: list[Any], keep: bool, mends: bool) -> None:
         """With `keep`, automatic resets get the same options."""
@@ -96,7 +98,9 @@ class Pool:
             self._check_idle(envs)
         by_env = dict(zip(envs, arguments, strict=True))
         resets = self._engine.seal_resets(by_env, keep_options=keep)
-        self._submit(Job(Phase.RESET, envs, resets, pooled=True, mends=mends))
+        self._engine.parts.scheduler.submit(
+            Job(Phase.RESET, envs, resets, pooled=True, mends=mends)
+        )
 
     def _check_idle(self, envs: list[int]) -> None:
         self._engine.check_usable()
@@ -109,10 +113,6 @@ class Pool:
             env = next(env for env in envs if env in in_flight or envs.count(env) > 1)
             message = f"env {env} was sent to twice: wait until recv() returns it"
             raise MisuseError(message, env_index=env)
-
-    def _submit(self, job: Job) -> None:
-        self._senders.add(threading.current_thread())
-        self._engine.parts.scheduler.submit(job)
 
     def receive(
         self,
@@ -151,7 +151,7 @@ class Pool:
         engine, start = self._engine, monotonic()
         while True:
             with engine.turn:
-                self.catch_up()
+                self.catch_up(receiving=True)
                 scheduler = engine.parts.scheduler
                 serving = monotonic()
                 scheduler.serve(start)
@@ -202,7 +202,7 @@ class Pool:
     def _expects(self, waited: float) -> bool:
         """Whether another thread may yet send: one that has before, or for a moment any."""
         me = threading.current_thread()
-        self._senders = {thread for thread in self._senders if thread.is_alive()}
+        self._senders -= {thread for thread in list(self._senders) if not thread.is_alive()}
         if self._senders - {me}:
             return waited < (self._engine.options.step_timeout or math.inf)
         return threading.active_count() > 1 and waited < _FIRST_SEND_SECONDS

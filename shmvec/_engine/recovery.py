@@ -145,15 +145,13 @@ class Recovery:
     def _with_ending(self, env: int, build: Build, true_ending: list[Any] | None) -> Build:
         if true_ending is None and env in self.ledger.owed:
             before = self.ledger.owed[env]
-            return dataclasses.replace(
-                build, ending=before.ending, episode_over=before.episode_over
-            )
+            return dataclasses.replace(build, ending=before.ending, rows_over=before.rows_over)
         if (truncation := self.ledger.truncation(env)) is None:
             return build
         ending, over = true_ending or truncation[0], truncation[1]
         if build.failure is not None:
             ending = [(*result, {**info, "failure": build.failure}) for *result, info in ending]
-        return dataclasses.replace(build, ending=self.seal(ending), episode_over=over)
+        return dataclasses.replace(build, ending=self.seal(ending), rows_over=tuple(over))
 
 
 def _rest_of_rollout(job: Job, envs: list[int], outcome: Outcome) -> Job:

@@ -232,7 +232,7 @@ class _Frame(Batch):
         self.marks = frames.marks[step].tobytes()
         self.rows = range(len(self.marks))
         self._infos = frames.records(step, Record.INFO)
-        if 1 in self.marks.translate(ENDED):
+        if self.has_endings:
             self._reset_infos = frames.records(step, Record.RESET_INFO)
             self._finals = frames.finals(step)
 

@@ -290,7 +290,7 @@ class Scheduler:
         if self.abort is not None:
             self.abort()
         if self.failure is not None:
-            raise wording.broken(self.failure)
+            raise wording.needs_reset(self.failure)
 
     def busy(self) -> dict[Runner, Queue]:
         return dict(self._queues)

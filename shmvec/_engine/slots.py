@@ -30,6 +30,10 @@ class Copied:
     def choose(self) -> int:
         return 0
 
+    def scratch(self) -> int:
+        """A slot of which the caller has no view."""
+        return self.choose()
+
     def hand_out(self, slot: int) -> list[Array]:
         return list(map(np.ndarray.copy, self._ring.slots[slot]))
 
@@ -37,16 +41,19 @@ class Copied:
 class Reused(Copied):
     """`copy=False`. Two slots take turns, as SB3 reads an observation after the next step."""
 
-    count = 2
+    count = 3
 
     def __init__(self, ring: Ring) -> None:
         super().__init__(ring)
         self._next = 1
-        self._views = [ring.fresh_views(slot) for slot in range(self.count)]
+        self._views = [ring.fresh_views(slot) for slot in (0, 1)]
         _note_loans(ring, {slot: weakref.ref(root) for slot, (root, _) in enumerate(self._views)})
 
     def choose(self) -> int:
         return self._next
+
+    def scratch(self) -> int:
+        return 2
 
     def hand_out(self, slot: int) -> list[Array]:
         self._next = slot ^ 1

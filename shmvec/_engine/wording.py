@@ -158,7 +158,7 @@ def summary(error: ShmVecError) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def broken(failure: ShmVecError) -> ShmVecError:
+def needs_reset(failure: ShmVecError) -> ShmVecError:
     cause = str(failure).partition("\n")[0]
     message = f"this env needs a reset() after this: {cause}\n{_RESET}"
     return ShmVecError(message, cause=cause, env_index=failure.env_index, hint=_RESET)

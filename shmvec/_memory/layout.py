@@ -18,6 +18,13 @@ Array = NDArray[Any]
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+def each_array(function: Any, *values: Any) -> Any:
+    """For observations that are arrays, or flat dicts of them."""
+    if isinstance(values[0], dict):
+        return {key: function(*(value[key] for value in values)) for key in values[0]}
+    return function(*values)
+
+
 def mismatch(what: str, path: Sequence[Any], expected: str, found: str) -> SpaceMismatchError:
     key = "".join(f"[{part!r}]" for part in path)
     message = f"{what}{key}: expected {expected}, found {found}"

@@ -106,8 +106,8 @@ class Build:
     failure: str | None = None
     ending: Parcel | None = None
     """For each row, the step result that ends the old env's episode."""
-    episode_over: bool = False
-    """The trainer has already seen that episode end."""
+    rows_over: tuple[bool, ...] = (False,)
+    """For each row, whether the trainer has already seen that episode end."""
     apart_because: str | None = None
     """Why it has a process to itself, if the user might want to hear that."""
 

@@ -28,6 +28,7 @@ MOVED = {
     "shmvec._transport.serial": "shmvec._memory.serial",
     "shmvec.multiagent._AsOneEnv": "shmvec._version1.AgentsAsOneEnv",
     "shmvec.compiled._lanes.LanesAsOneEnv": "shmvec._version1.LanesAsOneEnv",
+    "shmvec.compiled._lanes.BatchedLanes": "shmvec.compiled._batched.BatchedLanes",
 }
 _OBJECTS = ("factory", "kept_calls", "registry", "hook")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +12,14 @@ import numpy as np
 from gymnasium import spaces
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    "Tanh": np.tanh,
+    "Tanh": lambda x: np.tanh(x, out=x),
     "ReLU": lambda x: np.maximum(x, 0),
     "ELU": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
     "LeakyReLU": lambda x: np.maximum(x, 0.01 * x),
     "Identity": lambda x: x,
 }
-"""By the name of torch's class, with its default settings."""
-_NOISE_STEPS = 64
+"""By the name of torch's class, with its default settings. They may overwrite `x`."""
+_NOISE_ITEMS = 2048
 
 
 @dataclasses.dataclass
@@ -54,31 +55,27 @@ class Actor:
     def _start(self, entropy: list[int]) -> None:
         raise NotImplementedError
 
-    def _draw(self, obs: Any) -> Any:
+    def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def __call__(self, obs: Any) -> Any:
-        actions = self._draw(self.normalize(obs) if self.normalize else obs)
+        extras: dict[str, Any] = {}
+        actions = self._draw(self.normalize(obs) if self.normalize else obs, extras)
         space = self.action_space
         if not isinstance(space, spaces.Box):
-            return actions
-        actions = actions.reshape(len(actions), *space.shape)
-        return np.minimum(np.maximum(actions, space.low), space.high), {"raw": actions}
+            return actions, extras
+        actions = extras["raw"] = actions.reshape(len(actions), *space.shape)
+        return np.minimum(np.maximum(actions, space.low), space.high), extras
 
 
 @dataclasses.dataclass
-class NumpyActor(Actor):
+class Mlp:
     one_hot: Any
     """The sizes of a discrete observation's parts, or None."""
     layers: list[tuple[Any, Any, str]]
     """Weights, bias and activation."""
-    deviation: Any
 
-    def _start(self, entropy: list[int]) -> None:
-        self._rng = np.random.default_rng(entropy)
-        self._noise: list[Any] = []
-
-    def _draw(self, obs: Any) -> Any:
+    def __call__(self, obs: Any) -> Any:
         x = obs.reshape(len(obs), -1)
         if self.one_hot is not None:
             hot = np.zeros((len(x), self.one_hot.sum()), np.float32)
@@ -86,18 +83,53 @@ class NumpyActor(Actor):
             x = hot
         x = x.astype(np.float32, copy=False)
         for weights, bias, activation in self.layers:
-            x = ACTIVATIONS[activation](x.dot(weights) + bias)
+            x = x.dot(weights)
+            x += bias
+            x = ACTIVATIONS[activation](x)
+        return x
+
+
+@dataclasses.dataclass
+class NumpyActor(Actor):
+    """It also returns the "output" of its last layer: logits, or means."""
+
+    mlp: Mlp
+    deviation: Any
+
+    def _start(self, entropy: list[int]) -> None:
+        self._rng = np.random.default_rng(entropy)
+        self._noise: list[Any] = []
+
+    def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
+        x = extras["output"] = self.mlp(obs)
         if not self.deterministic:
-            self._noise = self._noise or list(self._more_noise((_NOISE_STEPS, *x.shape)))
+            steps = 1 + _NOISE_ITEMS // x.size
+            self._noise = self._noise or list(self._more_noise((steps, *x.shape)))
             x = x + self._noise.pop()
         space = self.action_space
         if isinstance(space, spaces.Discrete):
             return x.argmax(1)
         if isinstance(space, spaces.MultiDiscrete):
-            return np.stack(
-                [part.argmax(1) for part in np.split(x, space.nvec.cumsum()[:-1], 1)], 1
-            )
+            return np.stack([part.argmax(1) for part in self._parts(x)], 1)
         return x if isinstance(space, spaces.Box) else (x > 0).astype(np.float32)
+
+    def _parts(self, logits: Any) -> Any:
+        sizes = getattr(self.action_space, "nvec", np.zeros(1, int))
+        return np.split(logits, sizes.cumsum()[:-1], 1)
+
+    def log_probs(self, output: Any, actions: Any) -> Any:
+        actions = actions.reshape(len(actions), -1)
+        if isinstance(self.action_space, spaces.Box):
+            scores = (actions - output) / self.deviation
+            return -(scores**2 / 2 + np.log(self.deviation * math.sqrt(math.tau))).sum(1)
+        if isinstance(self.action_space, spaces.MultiBinary):
+            return -np.logaddexp(0, output * (1 - 2 * actions)).sum(1)
+        total = 0
+        for part, chosen in zip(self._parts(output), actions.T, strict=True):
+            logits = np.ascontiguousarray(part.T)  # Sums along short rows are slow.
+            logits = logits - logits.max(0)
+            total += logits[chosen, np.arange(len(chosen))] - np.log(np.exp(logits).sum(0))
+        return total
 
     def _more_noise(self, shape: tuple[int, ...]) -> Any:
         """The best of logits with Gumbel noise is a draw from their softmax."""
@@ -119,7 +151,7 @@ class TorchActor(Actor):
         if os.getpid() != self.trainer:  # With `workers=0` the trainer's own stream goes on.
             torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
-    def _draw(self, obs: Any) -> Any:
+    def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
         import torch
 
         is_dict = isinstance(obs, dict)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shmvec.compiled._kernels import first_outside
+from shmvec.compiled._random import jit
 from shmvec.errors import SpaceMismatchError
 
 
@@ -30,7 +30,7 @@ class ActionCheck:
             raise SpaceMismatchError(
                 f"actions: expected values that fit {self._dtype}, found {given}"
             )
-        if self._bounds is not None and (lane := first_outside(actions, *self._bounds)) >= 0:
+        if self._bounds is not None and (lane := _first_outside(actions, *self._bounds)) >= 0:
             message = f"env {lane}: action {actions[lane]} is not in {self._space}"
             raise SpaceMismatchError(message, env_index=lane, phase="step")
         return actions
@@ -44,3 +44,20 @@ def _bounds(space: Any) -> tuple[Any, Any] | None:
     else:
         start, size = space.start, space.n if isinstance(space, spaces.Discrete) else space.nvec
     return np.ravel(start).astype(np.int64), np.ravel(start + size).astype(np.int64)
+
+
+@jit
+def _first_outside(actions: Any, low: Any, high: Any) -> int:
+    """The first lane whose discrete action is not in [low, high), or -1."""
+    flat, width = actions.reshape(-1), len(low)
+    if width == 1:  # In a form that the compiler vectorises.
+        outside = 0
+        for i in range(len(flat)):
+            outside += (flat[i] < low[0]) | (flat[i] >= high[0])
+        if not outside:
+            return -1
+    for lane in range(len(actions)):
+        for j in range(width):
+            if not low[j] <= flat[lane * width + j] < high[j]:
+                return lane
+    return -1

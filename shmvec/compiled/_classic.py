@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from math import cos, pi, sin
 from typing import Any
@@ -10,10 +11,9 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from shmvec.compiled._definition import Env
-from shmvec.compiled._random import jit, uniform
+from shmvec.compiled._random import uniform
 
 
-@jit
 def _clip(value: float, bound: float) -> float:
     return min(max(value, -bound), bound)
 
@@ -27,12 +27,12 @@ def _within(*bounds: float) -> Box:
 _TRACK, _TILT = 2.4, 12 * 2 * pi / 360
 
 
-def _cart_pole_reset(state: Any, obs: Any, rng: Any) -> None:
+def _cart_pole_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
     for i in range(4):
-        obs[i] = state[i] = uniform(rng, -0.05, 0.05)
+        obs[i] = state[i] = uniform(rng, params.low, params.high)
 
 
-def _cart_pole_step(state: Any, action: int, obs: Any, rng: Any) -> tuple[float, bool]:
+def _cart_pole_step(state: Any, action: int, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
     gravity, per_mass, pole, half, dt = 9.8, 1 / 1.1, 0.1, 0.5, 0.02
     x, v, angle, spin = state[0], state[1], state[2], state[3]
     s, c = sin(angle), cos(angle)
@@ -43,27 +43,28 @@ def _cart_pole_step(state: Any, action: int, obs: Any, rng: Any) -> tuple[float,
     obs[1] = state[1] = v + dt * (push - pole * half * per_mass * turn * c)
     obs[2] = state[2] = angle
     obs[3] = state[3] = spin + dt * turn
-    return 1.0, (abs(x) > _TRACK) | (abs(angle) > _TILT)
+    fell = (abs(x) > _TRACK) | (abs(angle) > _TILT)
+    return 0.0 - fell if params.sutton_barto_reward else 1.0, fell
 
 
 # A rod on a motor. State: angle from upright, angular velocity.
-def _pendulum_reset(state: Any, obs: Any, rng: Any) -> None:
-    state[0], state[1] = uniform(rng, -pi, pi), uniform(rng, -1.0, 1.0)
+def _pendulum_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
+    state[0] = uniform(rng, -params.x_init, params.x_init)
+    state[1] = uniform(rng, -params.y_init, params.y_init)
     obs[0], obs[1], obs[2] = cos(state[0]), sin(state[0]), state[1]
 
 
-def _pendulum_step(state: Any, action: Any, obs: Any, rng: Any) -> tuple[float, bool]:
+def _pendulum_step(state: Any, action: Any, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
     angle, spin, torque, dt = state[0], state[1], _clip(action[0], 2.0), 0.05
     off = (angle + pi) % (2 * pi) - pi
     cost = off * off + 0.1 * spin * spin + 0.001 * torque * torque
-    state[1] = spin = _clip(spin + (15 * sin(angle) + 3 * torque) * dt, 8.0)
+    state[1] = spin = _clip(spin + (1.5 * params.g * sin(angle) + 3 * torque) * dt, 8.0)
     state[0] = angle = angle + spin * dt
     obs[0], obs[1], obs[2] = cos(angle), sin(angle), spin
     return -cost, False
 
 
 # Two links of unit mass, length and inertia, with a motor between them. State: angles, then rates.
-@jit
 def _acrobot_accelerations(
     a: float, b: float, da: float, db: float, torque: float
 ) -> tuple[float, float]:
@@ -76,15 +77,14 @@ def _acrobot_accelerations(
     return -(coupling * ddb + upper) / inertia, ddb
 
 
-@jit
 def _acrobot_observe(state: Any, obs: Any) -> None:
     obs[0], obs[1], obs[2], obs[3] = cos(state[0]), sin(state[0]), cos(state[1]), sin(state[1])
     obs[4], obs[5] = state[2], state[3]
 
 
-def _acrobot_reset(state: Any, obs: Any, rng: Any) -> None:
+def _acrobot_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
     for i in range(4):
-        state[i] = uniform(rng, -0.1, 0.1)
+        state[i] = uniform(rng, params.low, params.high)
     _acrobot_observe(state, obs)
 
 
@@ -106,30 +106,33 @@ def _acrobot_step(state: Any, action: int, obs: Any, rng: Any) -> tuple[float, b
 
 
 # A car in a valley. State: position, velocity.
-def _car_reset(state: Any, obs: Any, rng: Any) -> None:
-    obs[0] = state[0] = uniform(rng, -0.6, -0.4)
+def _car_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
+    obs[0] = state[0] = uniform(rng, params.low, params.high)
     obs[1] = state[1] = 0.0
 
 
-@jit
-def _drive(state: Any, obs: Any, push: float, goal: float) -> bool:
+def _drive(state: Any, obs: Any, push: float, goal: float, params: Any) -> bool:
     v = _clip(state[1] + push - 0.0025 * cos(3 * state[0]), 0.07)
     obs[0] = state[0] = x = min(max(state[0] + v, -1.2), 0.6)
     obs[1] = state[1] = 0.0 if x == -1.2 and v < 0 else v
-    return bool(x >= goal and v >= 0)
+    return bool(x >= goal and v >= params.goal_velocity)
 
 
-def _car_step(state: Any, action: int, obs: Any, rng: Any) -> tuple[float, bool]:
-    return -1.0, _drive(state, obs, (action - 1) * 0.001, 0.5)
+def _car_step(state: Any, action: int, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
+    return -1.0, _drive(state, obs, (action - 1) * 0.001, 0.5, params)
 
 
-def _continuous_car_step(state: Any, action: Any, obs: Any, rng: Any) -> tuple[float, bool]:
-    arrived = _drive(state, obs, _clip(action[0], 1.0) * 0.0015, 0.45)
+def _continuous_car_step(
+    state: Any, action: Any, obs: Any, rng: Any, params: Any
+) -> tuple[float, bool]:
+    arrived = _drive(state, obs, _clip(action[0], 1.0) * 0.0015, 0.45, params)
     state[0], state[1] = obs[0], obs[1]  # Gymnasium keeps this task's state in float32.
     return 100.0 * arrived - 0.1 * action[0] ** 2, arrived
 
 
-def _task(reset: Any, step: Any, size: int, observations: Box, actions: Any, limit: int) -> Env:
+def _task(
+    reset: Any, step: Any, size: int, observations: Box, actions: Any, limit: int, **params: Any
+) -> Env:
     return Env(
         reset=reset,
         step=step,
@@ -137,6 +140,7 @@ def _task(reset: Any, step: Any, size: int, observations: Box, actions: Any, lim
         observation_space=observations,
         action_space=actions,
         max_episode_steps=limit,
+        params=params,
     )
 
 
@@ -144,6 +148,7 @@ def _valley() -> Box:
     return Box(np.array([-1.2, -0.07], np.float32), np.array([0.6, 0.07], np.float32))
 
 
+_CAR = {"low": -0.6, "high": -0.4, "goal_velocity": 0.0}
 CLASSIC: dict[str, Callable[[], Env]] = {
     "CartPole-v1": lambda: _task(
         _cart_pole_reset,
@@ -152,15 +157,46 @@ CLASSIC: dict[str, Callable[[], Env]] = {
         _within(2 * _TRACK, np.inf, 2 * _TILT, np.inf),
         Discrete(2),
         500,
+        low=-0.05,
+        high=0.05,
+        sutton_barto_reward=False,
     ),
     "Pendulum-v1": lambda: _task(
-        _pendulum_reset, _pendulum_step, 2, _within(1, 1, 8), _within(2), 200
+        _pendulum_reset,
+        _pendulum_step,
+        2,
+        _within(1, 1, 8),
+        _within(2),
+        200,
+        g=10.0,
+        x_init=pi,
+        y_init=1.0,
     ),
     "Acrobot-v1": lambda: _task(
-        _acrobot_reset, _acrobot_step, 4, _within(1, 1, 1, 1, 4 * pi, 9 * pi), Discrete(3), 500
+        _acrobot_reset,
+        _acrobot_step,
+        4,
+        _within(1, 1, 1, 1, 4 * pi, 9 * pi),
+        Discrete(3),
+        500,
+        low=-0.1,
+        high=0.1,
     ),
-    "MountainCar-v0": lambda: _task(_car_reset, _car_step, 2, _valley(), Discrete(3), 200),
+    "MountainCar-v0": lambda: _task(_car_reset, _car_step, 2, _valley(), Discrete(3), 200, **_CAR),
     "MountainCarContinuous-v0": lambda: _task(
-        _car_reset, _continuous_car_step, 2, _valley(), _within(1), 999
+        _car_reset, _continuous_car_step, 2, _valley(), _within(1), 999, **_CAR
     ),
 }
+
+
+def definition_of(env: str | Env, max_episode_steps: int | None) -> Env:
+    if not isinstance(env, Env):
+        if env not in CLASSIC:
+            raise ValueError(
+                f"there is no compiled {env!r}. Choose from {', '.join(CLASSIC)}, write a "
+                "shmvec.compiled.Env, or step the Python env with shmvec.make_vec."
+            )
+        env = CLASSIC[env]()
+    if max_episode_steps is None:
+        return env
+    return dataclasses.replace(env, max_episode_steps=max_episode_steps)

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium import Space, spaces
 
 from shmvec.errors import ShmVecError
+from shmvec.options import _Options
+
+STEPPED = "_stepped"
+"""A field beside the infos: the lane took a step, rather than its reset."""
+_ARRAYS = spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Discrete
+_TAKEN = {"autoreset_mode", "max_episode_steps", "num_envs", "render_mode", "reset_mask"}
 
 
 class CompileError(ShmVecError):
@@ -18,32 +26,110 @@ class CompileError(ShmVecError):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Env:
-    """One env as two functions over a float64 `state` array of `state_size` numbers.
+    """One env, as plain functions that numba can compile.
 
-    `reset(state, obs, rng)` fills `state` and `obs`. `step(state, action, obs, rng)` updates both
-    and returns `(reward, terminated)`. Both draw random numbers only with `uniform`, `normal` and
-    `integers`, from `rng`.
+    They draw random numbers only from `rng`, with `uniform`, `normal` and `integers`. Each may take
+    a further argument named `params`, and `step` one named `info`. Named fields are attributes.
+
+    Args:
+        reset: `reset(state, obs, rng)` fills `state` and `obs`.
+        step: `step(state, action, obs, rng)` updates both, and returns `(reward, terminated)` or
+            `(reward, terminated, truncated)`.
+        observation_space: A Box, MultiDiscrete or MultiBinary; a Discrete, for which `obs[0]` is
+            set; or a Dict of these, whose keys are fields of `obs`.
+        action_space: A Box, Discrete, MultiDiscrete or MultiBinary.
+        state_size: `state` is a float64 array of this length.
+        state: In place of that, named fields: each a dtype, or a dtype and a shape.
+        params: Named numbers or arrays with their defaults, which can be changed for each lane.
+        infos: The fields of `info`, given like those of `state`.
+        max_episode_steps: The time limit.
+        action_mask: `action_mask(state, mask)` sets the forbidden actions to False.
+        render: `render(state)` returns a frame. It is never compiled.
     """
 
     reset: Callable[..., None]
-    step: Callable[..., tuple[float, bool]]
-    state_size: int
+    step: Callable[..., tuple[Any, ...]]
     observation_space: Space[Any]
     action_space: Space[Any]
+    state_size: int | None = None
+    state: Mapping[str, Any] | None = None
+    params: Mapping[str, Any] | None = None
+    infos: Mapping[str, Any] | None = None
     max_episode_steps: int | None = None
+    action_mask: Callable[..., None] | None = None
+    render: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("state_size", "max_episode_steps")[: 1 + (self.max_episode_steps is not None)]:
-            if not isinstance(value := getattr(self, name), numbers.Integral) or value < 1:
+        if (self.state is None) == (self.state_size is None):
+            raise ValueError("give either state_size, a positive int, or the fields of state")
+        for name in ("state_size", "max_episode_steps"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, numbers.Integral) or value < 1):
                 raise ValueError(f"{name} must be a positive int, not {value!r}")
-        arrays = spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary
-        if not isinstance(self.observation_space, arrays) or not self.observation_space.shape:
+        seen = self.observation_space
+        parts = list(seen.values()) if isinstance(seen, spaces.Dict) else [seen]
+        if not parts or not all(isinstance(part, _ARRAYS) for part in parts):
             raise ValueError(
-                "observation_space must be a Box, MultiDiscrete or MultiBinary of at least one "
-                f"dimension, not {self.observation_space}"
+                "observation_space must be a Box, Discrete, MultiDiscrete or MultiBinary, or a "
+                f"Dict of these, not {seen}"
             )
-        if not isinstance(self.action_space, arrays | spaces.Discrete):
+        if not isinstance(self.action_space, _ARRAYS):
             raise ValueError(
                 "action_space must be a Box, Discrete, MultiDiscrete or MultiBinary, not "
                 f"{self.action_space}"
             )
+        if self.action_mask is not None and isinstance(self.action_space, spaces.Box):
+            raise ValueError("a Box has no actions for action_mask to forbid")
+        if taken := (self.params or {}).keys() & {*_TAKEN, *_Options.__dataclass_fields__}:
+            raise ValueError(f"a parameter can't be named {taken.pop()!r}, as an option is")
+        lane_dtype(self), info_dtype(self)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """In an old replay file, a built-in env names its functions and lacks their parameters."""
+        vars(self).update(fields)
+        if "params" not in fields:
+            built_in = importlib.import_module("shmvec.compiled._classic").CLASSIC.values()
+            same = (env for make in built_in if (env := make()).step is self.step)
+            vars(self)["params"] = next(same, self).params
+
+
+def lane_dtype(env: Env) -> np.dtype[Any]:
+    """All that one lane holds."""
+    seen = env.observation_space
+    obs: Any
+    if isinstance(seen, spaces.Dict):
+        obs = _record("observation", {key: (x.dtype, x.shape) for key, x in seen.items()})
+    else:
+        obs = seen.dtype, seen.shape or (1,)
+    state = ("f8", (env.state_size,)) if env.state is None else _record("state", env.state)
+    defaults = {name: np.asarray(value) for name, value in (env.params or {}).items()}
+    params = _record("parameter", {name: (x.dtype, x.shape) for name, x in defaults.items()})
+    fields = {"state": state, "rng": ("u8", (1,)), "age": "i8", "obs": obs, "params": params}
+    return np.dtype([(name, np.dtype(kind)) for name, kind in fields.items()])  # type: ignore[call-overload,unused-ignore]
+
+
+def info_dtype(env: Env) -> np.dtype[Any]:
+    return _record("info", {**(env.infos or {}), STEPPED: bool})
+
+
+def mask_size(space: Any) -> int:
+    """As MaskablePPO counts."""
+    if isinstance(space, spaces.MultiBinary):
+        return 2 * int(np.prod(space.shape))
+    return int(space.n if isinstance(space, spaces.Discrete) else space.nvec.sum())
+
+
+def _record(what: str, fields: Mapping[str, Any]) -> np.dtype[Any]:
+    dtypes = []
+    for name, kind in (fields or {"_": bool}).items():
+        try:
+            dtype = np.dtype(kind)
+        except (TypeError, ValueError):
+            dtype = np.dtype(object)
+        if not str(name).isidentifier() or dtype.base.kind not in "biufc" or dtype.base == "f2":
+            raise ValueError(
+                f"{what} {name!r} needs a name that can be an attribute, and a numeric dtype that "
+                f"numba has, with a shape or without; it has {kind!r}"
+            )
+        dtypes.append((name, dtype))
+    return np.dtype(dtypes, align=True)

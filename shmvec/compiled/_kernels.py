@@ -1,27 +1,33 @@
-"""Compiling a user's two functions into loops over lanes, with autoreset and time limits."""
+"""Compiling a user's functions, and the loops around them."""
 
 from __future__ import annotations
 
-import dis
-import functools
+import dataclasses
 import inspect
 import re
-from collections.abc import Callable
+import types as python_types
 from typing import Any
 
 import numba
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from numba import types
+from numba.core import cgutils
 from numba.core.errors import NumbaError
 from numba.extending import intrinsic
 
-from shmvec.compiled._definition import CompileError
+from shmvec.compiled._copying import OPTIONS, Copier
+from shmvec.compiled._definition import CompileError, Env, info_dtype, lane_dtype
+from shmvec.compiled._loops import Loops, arguments_of, make_loops, taking_all
+from shmvec.compiled._python import COMPILED, python_loops
 from shmvec.compiled._random import jit
+
+_KEPT = 64
+_cache: dict[Any, Loops] = {}
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _borrow(_: Any, array: Any) -> Any:
+def _rows(_: Any, array: Any) -> Any:
     """The array without its owner, so that taking a row of it counts no references."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
@@ -32,43 +38,89 @@ def _borrow(_: Any, array: Any) -> Any:
     return array(array), emit
 
 
-def _compile(function: Any, name: str, signature: tuple[Any, ...]) -> Any:
-    function = getattr(function, "py_func", function)
-    if not inspect.isfunction(function):
-        raise CompileError(f"{name} must be a plain function, not {function!r}")
-    file, line = function.__code__.co_filename, function.__code__.co_firstlineno
-    for offset, instruction in ((x.offset, x) for x in dis.get_instructions(function)):
-        if instruction.argval == "random" and instruction.opname.startswith(
-            ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_METHOD")
-        ):
-            line = max(
-                n or 0 for start, n in dis.findlinestarts(function.__code__) if start <= offset
-            )
-            raise CompileError(
-                f'{name} uses a generator that all lanes share (File "{file}", line '
-                f"{line}), so results "
-                "would depend on the number of workers. Draw from `rng` with uniform, "
-                "normal or integers."
-            )
-    # With bounds checks, since a stray index would write into another lane's state.
-    compiled: Any = jit(function, boundscheck=True, forceinline=True)
-    try:
-        compiled.compile(signature)
-    except Exception as error:
-        if not isinstance(error, NumbaError | TypeError) and "numba" not in type(error).__module__:
-            raise
-        text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
-        found = re.findall(r'File ".*", line \d+', text) or [f'File "{file}", line {line}']
-        takes = "state, obs, rng" if name == "reset" else "state, action, obs, rng"
-        hint = "Use numbers, arrays and math; decorate helper functions with numba.njit."
-        message = f"numba can't compile {name}({takes}) at {found[0]}. {hint}\n{text}"
-        raise CompileError(message, cause=text, hint=hint) from None
-    returned = compiled.overloads[signature].signature.return_type
-    if name == "step" and not (isinstance(returned, types.BaseTuple) and len(returned) == 2):
-        raise CompileError(
-            f'step must return (reward, terminated), not {returned} (File "{file}", line {line})'
-        )
-    return compiled
+@intrinsic  # type: ignore[untyped-decorator]
+def _raw(_: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        return builder.bitcast(data, cgutils.voidptr_t)
+
+    return types.CPointer(types.uint8)(array), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _clear(_: Any, raw: Any, start: Any, size: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, given: Any) -> None:
+        cgutils.memset(builder, builder.gep(given[0], [given[1]]), given[2], 0)
+
+    return types.void(raw, types.intp, types.intp), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _move(_: Any, target: Any, start: Any, source: Any, origin: Any, size: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, given: Any) -> None:
+        to, of = builder.gep(given[0], [given[1]]), builder.gep(given[2], [given[3]])
+        cgutils.raw_memcpy(builder, to, of, given[4], 1)
+
+    return types.void(target, types.intp, source, types.intp, types.intp), emit
+
+
+def _inline(function: Any) -> Any:
+    return jit(function, forceinline=True)
+
+
+def _checked(copy: Any) -> Any:
+    """A stray index would write into another lane's state."""
+    return numba.njit(copy, **{**getattr(copy, OPTIONS), "boundscheck": True, "forceinline": True})
+
+
+_TOOLS = python_types.SimpleNamespace(
+    rows=_rows, raw=_raw, clear=_clear, move=_move, inline=_inline
+)
+
+
+def frozen(env: Env) -> Env:
+    """With the globals as they are now, wherever and whenever it is compiled."""
+    copier, copies = Copier(), {}
+    for name in COMPILED:
+        if (function := getattr(env, name)) is None and name == "action_mask":
+            continue
+        if not inspect.isfunction(getattr(function, "py_func", function)):
+            raise CompileError(f"{name} must be a plain function, not {function!r}")
+        if not function.__module__.startswith("shmvec."):
+            copies[name] = copier.function(function)
+    return dataclasses.replace(env, **copies)
+
+
+def loops_for(env: Env, mode: AutoresetMode) -> Loops:
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined,unused-ignore]
+        return python_loops(env, mode)
+    copier = Copier(_checked)
+    copies = {name: copier.function(x) for name in COMPILED if (x := getattr(env, name))}
+    kinds = _argument_types(env)
+    key = *copier.fingerprint, *kinds.values(), lane_dtype(env), info_dtype(env), mode
+    if key not in _cache:
+        for name, function in copies.items():
+            _compile(function, name, kinds)
+        functions = {name: _inline(taking_all(x, name)) for name, x in copies.items()}
+        if len(_cache) >= _KEPT:
+            _cache.clear()
+        _cache[key] = Loops(*map(jit, make_loops(env, mode, functions, _TOOLS)))
+    return _cache[key]
+
+
+def entry_point(loop: Any, arguments: tuple[Any, ...]) -> Any:
+    """For arguments of just these types. Looking them up takes longer than 100 cheap lanes do."""
+    if not hasattr(loop, "py_func"):
+        return loop
+    return loop.compile(tuple(map(numba.typeof, arguments)))
+
+
+def _argument_types(env: Env) -> dict[str, Any]:
+    lane, actions = lane_dtype(env), env.action_space
+    dtypes = {name: lane[name] for name in ("state", "obs", "rng", "params")}
+    dtypes.update(info=info_dtype(env), mask=np.dtype((bool, (1,))))
+    kinds = {name: _row_type(dtype.base, dtype.ndim) for name, dtype in dtypes.items()}
+    return {**kinds, "action": _row_type(actions.dtype, len(actions.shape or ()))}
 
 
 def _row_type(dtype: Any, ndim: int) -> Any:
@@ -76,70 +128,23 @@ def _row_type(dtype: Any, ndim: int) -> Any:
     return types.Array(scalar, ndim, "C") if ndim else scalar
 
 
-@functools.lru_cache(maxsize=64)
-def kernels(
-    user_reset: Any,
-    user_step: Any,
-    observation: tuple[Any, int],
-    action: tuple[Any, int],
-    mode: AutoresetMode,
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The two loops. `observation` and `action` are (dtype, ndim) of one lane's."""
-    state_type, rng_type = _row_type(np.float64, 1), _row_type(np.uint64, 1)
-    obs_type = _row_type(*observation)
-    reset = _compile(user_reset, "reset", (state_type, obs_type, rng_type))
-    step = _compile(user_step, "step", (state_type, _row_type(*action), obs_type, rng_type))
-    same_step, next_step = mode is AutoresetMode.SAME_STEP, mode is AutoresetMode.NEXT_STEP
-
-    def reset_lanes(state: Any, rng: Any, ages: Any, lanes: Any, obs: Any) -> None:
-        for i in lanes:
-            obs[i] = 0
-            reset(state[i], obs[i], rng[i])
-            ages[i] = 0
-
-    def step_lanes(
-        state: Any, rng: Any, ages: Any, limit: int, actions: Any,
-        obs: Any, final: Any, rewards: Any, terminated: Any, truncated: Any,
-    ) -> int:  # fmt: skip
-        """An age of -1 marks a lane that is due for its reset. Returns how many episodes ended."""
-        state, rng, actions, obs = _borrow(state), _borrow(rng), _borrow(actions), _borrow(obs)
-        ended = 0
-        for i in range(len(ages)):
-            if next_step and ages[i] < 0:
-                reset(state[i], obs[i], rng[i])
-                rewards[i], terminated[i], truncated[i], ages[i] = 0.0, False, False, 0
-                continue
-            reward, over = step(state[i], actions[i], obs[i], rng[i])
-            age = ages[i] + 1
-            rewards[i], terminated[i], truncated[i] = reward, over, age >= limit
-            if over or age >= limit:
-                ended += 1
-                if next_step:
-                    age = -1
-                elif same_step:
-                    mine, kept = obs[i].reshape(-1), final[i].reshape(-1)
-                    for j in range(len(mine)):
-                        kept[j], mine[j] = mine[j], 0
-                    reset(state[i], obs[i], rng[i])
-                    age = 0
-            ages[i] = age
-        return ended
-
-    return jit(reset_lanes), jit(step_lanes)
-
-
-@jit
-def first_outside(actions: Any, low: Any, high: Any) -> int:
-    """The first lane whose discrete action is not in [low, high), or -1."""
-    flat, width = actions.reshape(-1), len(low)
-    if width == 1:  # In a form that the compiler vectorises.
-        outside = 0
-        for i in range(len(flat)):
-            outside += (flat[i] < low[0]) | (flat[i] >= high[0])
-        if not outside:
-            return -1
-    for lane in range(len(actions)):
-        for j in range(width):
-            if not low[j] <= flat[lane * width + j] < high[j]:
-                return lane
-    return -1
+def _compile(function: Any, name: str, kinds: dict[str, Any]) -> None:
+    code, arguments = function.py_func.__code__, arguments_of(function.py_func, name)
+    signature = tuple(kinds[argument] for argument in arguments)
+    where = f'File "{code.co_filename}", line {code.co_firstlineno}'
+    try:
+        function.compile(signature)
+    except Exception as error:
+        if not isinstance(error, NumbaError | TypeError) and "numba" not in type(error).__module__:
+            raise
+        text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
+        where = next(iter(re.findall(r'File ".*", line \d+', text)), where)
+        hint = "Use numbers, arrays, math and functions of the same kind."
+        message = f"numba can't compile {name}({', '.join(arguments)}) at {where}. {hint}\n{text}"
+        raise CompileError(message, cause=text, hint=hint) from None
+    returned = function.overloads[signature].signature.return_type
+    if name == "step" and not (isinstance(returned, types.BaseTuple) and len(returned) in (2, 3)):
+        raise CompileError(
+            f"step must return (reward, terminated) or (reward, terminated, truncated), not "
+            f"{returned} ({where})"
+        )

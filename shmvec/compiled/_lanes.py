@@ -3,110 +3,196 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import Batched, Rows
-from shmvec.compiled._actions import ActionCheck
-from shmvec.compiled._definition import Env
-from shmvec.compiled._kernels import kernels
+from shmvec._engine import needs_reset
+from shmvec.compiled._definition import Env, info_dtype, lane_dtype, mask_size
+from shmvec.compiled._kernels import entry_point, loops_for
+from shmvec.compiled._loops import LOST, RESET_DUE, Loops
+from shmvec.compiled._python import python_loops
 from shmvec.compiled._random import scramble
+from shmvec.errors import EnvError
 
-Step = tuple[Any, Any, Any, Any, Any]
-"""Observations, rewards, terminated, truncated, and final observations if any episode ended."""
+
+class Step(NamedTuple):
+    obs: Any
+    rewards: Any
+    terminated: Any
+    truncated: Any
+    final: Any
+    """Like `obs`, if a lane was reset within the step. Only such lanes' rows are valid."""
+    infos: Any
+    """A record for each lane, if the env has infos."""
+    failures: list[tuple[int, str]]
+    """The lanes whose episodes were lost, and why."""
 
 
 class Lanes:
-    failures = ()
+    """A step is one call of compiled code, so an interrupt finds it taken by all lanes or none."""
 
-    def __init__(self, env: Env, count: int, mode: AutoresetMode) -> None:
-        observation, action = env.observation_space, env.action_space
-        assert observation.shape and action.shape is not None
-        self._reset, self._step = kernels(
-            env.reset,
-            env.step,
-            (observation.dtype, len(observation.shape)),
-            (action.dtype, len(action.shape)),
-            mode,
-        )
-        self.turn = threading.RLock()
-        self.state = np.zeros((count, env.state_size))
-        self._rng, self._ages = np.zeros((count, 1), np.uint64), np.zeros(count, np.int64)
+    _is_twin = False
+
+    def __init__(
+        self, env: Env, count: int, mode: AutoresetMode, loops: Loops | None = None
+    ) -> None:
+        self._env = env
+        self._mode = mode
+        self._loops = loops or loops_for(env, mode)
+        self._same_step = mode is AutoresetMode.SAME_STEP
         self._limit = int(env.max_episode_steps or 2**62)
-        self._count = count
-        self._shape, self._dtype = (count, *observation.shape), observation.dtype
-        self._final = np.zeros(self._shape, self._dtype)
+        self._error: EnvError | None = None
+        self._step: Any = None
+        self._why_lost: str | None = None
+        self.turn = threading.RLock()
+        self.first_lane = 0
+        """Its number among those of the vector env."""
+        self.present = _presenter(env.observation_space)
+        lanes = np.zeros(count, lane_dtype(env))
+        for name, default in (env.params or {}).items():
+            lanes["params"][name] = default
+        self._before = np.zeros(3 + lanes.dtype["state"].itemsize // 8, np.uint64)
+        self.allocate(lanes)
 
-    def reset(self, lanes: Any, seeds: Any, seeded: Any) -> Any:
-        """Reset `lanes`, those that are `seeded` with their seed. Other rows are zero."""
+    def allocate(self, snapshot: Any) -> None:
+        self._fields = {name: snapshot[name].copy() for name in snapshot.dtype.names}
+        self.state, self._rng, self._ages, self.obs, self.params = self._fields.values()
+        self._final = np.zeros_like(self.obs)
+        self._infos = np.zeros(len(snapshot), info_dtype(self._env))
+        self._common = (
+            *(self._before, self.state, self._rng, self.params, self._ages, self.obs),
+            *(self._limit, self._infos, self._final),
+        )
+
+    def snapshot(self) -> Any:
+        """A record for each lane."""
+        self.check()
+        lanes = np.zeros(len(self.obs), lane_dtype(self._env))
+        for name, array in self._fields.items():
+            lanes[name] = array
+        return lanes
+
+    def restore(self, snapshot: Any) -> Any:
+        for name, array in self._fields.items():
+            array[...] = snapshot[name]
+        self._error = None
+        return self.present(self.obs)
+
+    def set_params(self, name: str, column: Any) -> None:
+        self.params[name] = column
+
+    def get_params(self) -> Any:
+        return self.params.copy()
+
+    def each(self, method: str, *arguments: Any, keep_as: str | None = None) -> Any:
+        """As `WorkerLanes` has it."""
+        return getattr(self, method)(*arguments)
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise needs_reset(self._error)
+
+    def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
+        """Reset `lanes`, those that are `seeded` with their seed. `options` replace parameters."""
+        if not lanes.all():
+            self.check()
+        self._error = None
         self._rng[seeded, 0] = scramble(seeds[seeded])
-        obs = np.zeros(self._shape, self._dtype)
-        self._reset(self.state, self._rng, self._ages, np.flatnonzero(lanes), obs)
-        return obs
+        params = self.params.copy()
+        for name, column in (options or {}).items():
+            params[name] = column
+        arguments = self._before, self.state, self._rng, params, self._ages, self.obs
+        try:
+            self._loops.reset(*arguments, np.flatnonzero(lanes))
+        except Exception as error:
+            self._fail(error, "reset", params, lambda lane: lane.reset(*_ONE_UNSEEDED))
+        return self.present(self.obs)
+
+    def lose(self, obs: Any, ended: Any, why: str | None) -> None:
+        """These lanes replace ones that had got to `obs`, and whose episodes they have to end."""
+        for row, own in enumerate(obs):
+            self.obs[row] = (
+                tuple(own[x] for x in self.obs.dtype.names) if self.obs.dtype.names else own
+            )
+        is_due = np.logical_and(ended, self._mode is AutoresetMode.NEXT_STEP)
+        self._ages[:] = np.where(is_due, RESET_DUE, LOST)
+        self._why_lost = why
 
     def step(self, actions: Any) -> Step:
-        count = self._count
-        obs, rewards = np.zeros(self._shape, self._dtype), np.empty(count)
-        terminated, truncated = np.empty(count, np.bool_), np.empty(count, np.bool_)
-        ended = self._step(
-            self.state,
-            self._rng,
-            self._ages,
-            self._limit,
-            actions,
-            obs,
-            self._final,
-            rewards,
-            terminated,
-            truncated,
-        )
-        return obs, rewards, terminated, truncated, self._final if ended else None
+        if self._error is not None:
+            raise needs_reset(self._error)
+        count, failures = len(actions), []
+        if self._why_lost is not None:
+            failures = [(x, self._why_lost) for x in np.flatnonzero(self._ages == LOST).tolist()]
+            self._why_lost = None
+        rewards, terminated, truncated = np.empty(count), np.empty(count, "?"), np.empty(count, "?")
+        arguments = *self._common, actions, rewards, terminated, truncated
+        if self._step is None:
+            self._step = entry_point(self._loops.step, arguments)
+        try:
+            ended = self._step(*arguments)
+        except Exception as error:
+            own = actions[int(self._before[0]) :][:1]
+            self._fail(error, "step", self.params, lambda lane: lane.step(own))
+        final = self.present(self._final) if ended and self._same_step else None
+        infos = self._infos.copy() if self._env.infos else None
+        return Step(self.present(self.obs), rewards, terminated, truncated, final, infos, failures)
+
+    def action_masks(self) -> Any:
+        self.check()
+        masks = np.ones((len(self.obs), mask_size(self._env.action_space)), bool)
+        try:
+            self._loops.mask(self._before, self.state, self._rng, self.params, masks)
+        except Exception as error:
+            self._fail(error, "action_mask", self.params, Lanes.action_masks)
+        return masks
+
+    def _fail(
+        self, error: Exception, call: str, params: Any, again: Callable[..., Any]
+    ) -> NoReturn:
+        lane = int(self._before[0])
+        if hasattr(self._loops.step, "py_func"):
+            try:
+                again(self._twin(lane, params))
+            except type(error) as with_frames:
+                error = with_frames
+            except Exception:  # Python differs from numba here, so the line stays unknown.
+                pass
+        if self._is_twin:
+            raise error
+        stack = traceback.format_tb(error.__traceback__)[-1].rstrip()
+        cause, lane = f"{type(error).__name__}: {error}", self.first_lane + lane
+        message = f"lane {lane} raised in {call}(): {cause}\n{stack}"
+        self._error = EnvError(message, env_index=lane, phase=call, cause=cause, stack=stack)
+        if isinstance(error, IndexError):
+            error.args = (f"{error}, in lane {lane} at\n{stack}",)
+        raise error from self._error
+
+    def _twin(self, lane: int, params: Any) -> Lanes:
+        """In Python, with what the lane held before the call that failed."""
+        twin = Lanes(self._env, 1, self._mode, python_loops(self._env, self._mode))
+        twin._is_twin = True
+        twin.params[0] = params[lane]
+        twin._ages[0] = self._ages[lane]
+        twin._rng[0] = self._before[1]
+        state = twin.state.reshape(-1).view(np.uint8)
+        state[:] = self._before[2:].view(np.uint8)[: len(state)]
+        return twin
 
     def close(self, timeout: float | None = None) -> None:
         pass
 
 
-class BatchedLanes(Batched):
-    """In a worker: lanes as the rows of one env. They reset themselves."""
+_ONE_UNSEEDED = np.ones(1, bool), np.zeros(1, np.uint64), np.zeros(1, bool)
 
-    metadata = {"shmvec_packable": True}
-    record_bytes = 16  # Their only info is a failure, which goes with the reply.
-    has_own_episodes = False
 
-    def __init__(self, env: Env, count: int, mode: AutoresetMode) -> None:
-        self.width = count
-        self.observation_space = env.observation_space
-        self.action_space = env.action_space
-        self._lanes = Lanes(env, count, mode)
-        self._same_step = mode is AutoresetMode.SAME_STEP
-        self._fresh = True
-        self._checked = ActionCheck(env.action_space, count).checked
-        # Compile now, so that it counts against start_timeout and not against the first step.
-        trial = Lanes(env, 0, mode)
-        trial.reset(np.zeros(0, bool), np.zeros(0, np.uint64), np.zeros(0, bool))
-        trial.step(np.zeros((0, *(env.action_space.shape or ())), env.action_space.dtype))
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
-        lanes, seeds, seeded = options["lanes"] if options else (False, np.uint64(0), False)
-        if self._fresh:  # After a restart, lanes that bring no seed get new streams.
-            new = np.random.SeedSequence(seed).generate_state(self.width, np.uint64)
-            seeds = np.where(seeded, seeds, new)
-            lanes = seeded = np.ones(self.width, bool)
-        self._fresh = False
-        obs = self._lanes.reset(lanes, seeds, seeded)
-        if not np.all(lanes):
-            obs[~lanes] = self._obs[~lanes]
-        self._obs: Any = obs
-        return obs, {}
-
-    def step(self, actions: Any) -> Rows:
-        obs, rewards, terminated, truncated, final = self._lanes.step(self._checked(actions))
-        self._obs = obs
-        return Rows(
-            obs, rewards, terminated, truncated, {}, final=final if self._same_step else None
-        )
-
-    def close(self) -> None:
-        pass
+def _presenter(space: Any) -> Callable[[Any], Any]:
+    """From the lanes' buffer to a batch of the space, as a copy."""
+    if isinstance(space, spaces.Dict):
+        return lambda obs: {key: obs[key].copy() for key in space}
+    return np.ndarray.copy if space.shape else np.ndarray.flatten

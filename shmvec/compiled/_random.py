@@ -36,6 +36,7 @@ def uniform(rng: Any, low: float = 0.0, high: float = 1.0) -> float:
 
 @jit
 def normal(rng: Any, mean: float = 0.0, deviation: float = 1.0) -> float:
+    """A float from a normal distribution."""
     radius = math.sqrt(-2 * math.log(1 - uniform(rng, 0.0, 1.0)))
     return mean + deviation * radius * math.cos(uniform(rng, 0.0, math.tau))
 

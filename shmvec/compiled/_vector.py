@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from time import monotonic
+from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._conventions import Closing, Seed, split_reset_mask, spread_seed
-from shmvec._engine import Rollout, caller
-from shmvec._infos import merge_infos
+from shmvec._conventions import Closing, Seed, as_policy, split_reset_mask, spread_seed
+from shmvec._engine import Episodes, Rollout, Usage, caller, check_episodes, checkpoints
+from shmvec._report import Report, counted, report, report_of_lanes
+from shmvec.compiled import _params
 from shmvec.compiled._actions import ActionCheck
-from shmvec.compiled._classic import CLASSIC
-from shmvec.compiled._definition import Env
-from shmvec.compiled._lanes import Lanes
-from shmvec.compiled._rollout import rollout_here
+from shmvec.compiled._classic import definition_of
+from shmvec.compiled._definition import Env, lane_dtype
+from shmvec.compiled._infos import batched_infos
+from shmvec.compiled._kernels import frozen
+from shmvec.compiled._lanes import Lanes, Step
+from shmvec.compiled._rollout import evaluate_here, rollout_here
 from shmvec.compiled._workers import WorkerLanes
 from shmvec.errors import ClosedError, ShmVecError
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from shmvec.options import _Keywords
 
 
 def make_vec(
@@ -36,40 +36,57 @@ def make_vec(
     autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
     max_episode_steps: int | None = None,
     copy: bool = True,
-    **options: Unpack[_Keywords],
+    **options: Any,
 ) -> CompiledVectorEnv:
-    """Step `num_envs` lanes of a compiled `Env`, or of a classic one given by its Gymnasium id.
+    """Step `num_envs` copies of a compiled env, called lanes, as a Gymnasium vector env.
 
-    They run in this process, which is fastest unless a step is heavy. With `workers`, a timeout or
-    any other of shmvec's options, they run in workers.
+    Args:
+        env: An `Env`, or the Gymnasium id of a built-in one.
+        num_envs: How many lanes.
+        autoreset_mode: "NextStep", "SameStep" or "Disabled", as in Gymnasium.
+        max_episode_steps: Replaces the env's own time limit.
+        copy: With False, observations from workers are valid only until the next step.
+        **options: Values for the env's parameters, one for all lanes or one for each. With any of
+            `ShmVectorEnv`'s options, such as `workers` or a timeout, the lanes run in workers.
     """
-    if not isinstance(env, Env):
-        if env not in CLASSIC:
-            raise ValueError(
-                f"there is no compiled {env!r}. Choose from {', '.join(CLASSIC)}, write a "
-                "shmvec.compiled.Env, or step the Python env with shmvec.make_vec."
-            )
-        env = CLASSIC[env]()
+    definition = frozen(definition_of(env, max_episode_steps))
     if not isinstance(num_envs, numbers.Integral) or num_envs < 1:
         raise ValueError(f"num_envs must be a positive int, not {num_envs!r}")
-    if max_episode_steps is not None:
-        env = dataclasses.replace(env, max_episode_steps=max_episode_steps)
+    given = {name: options.pop(name) for name in options.keys() & (definition.params or {})}
+    params = _params.columns(definition, given, int(num_envs), TypeError)
     engine_options = {**options, "copy": copy} if options else None
-    return CompiledVectorEnv(env, int(num_envs), AutoresetMode(autoreset_mode), engine_options)
+    made = CompiledVectorEnv(
+        definition, int(num_envs), AutoresetMode(autoreset_mode), engine_options
+    )
+    for name, column in params.items():
+        made.set_attr(name, column)
+    made.spec = EnvSpec(
+        env if isinstance(env, str) else "Compiled-v0",
+        reward_threshold=gymnasium.spec(env).reward_threshold if isinstance(env, str) else None,
+        max_episode_steps=definition.max_episode_steps,
+        kwargs=given,
+    )
+    return made
 
 
 class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
+    """What `make_vec` returns. After an error, it needs a reset of all lanes."""
+
     def __init__(
         self, env: Env, count: int, mode: AutoresetMode, options: dict[str, Any] | None
     ) -> None:
-        self.num_envs, self.metadata = count, {"autoreset_mode": mode, "render_modes": []}
+        self.num_envs = count
+        self.autoreset_mode = mode
+        self.metadata = {"autoreset_mode": mode, "render_modes": []}
         self.single_observation_space = env.observation_space
         self.single_action_space = env.action_space
         self.observation_space = batch_space(env.observation_space, count)
         self.action_space = batch_space(env.action_space, count)
-        self._same_step = mode is AutoresetMode.SAME_STEP
+        self._definition = env
         self._checked = ActionCheck(env.action_space, count).checked
-        self._obs: Any = None
+        self._is_ready = False
+        self._usage = Usage()
+        self._steps = 0
         self._lanes = (
             Lanes(env, count, mode) if options is None else WorkerLanes(env, count, mode, options)
         )
@@ -77,77 +94,91 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        with self._lanes.turn:
-            return self._reset(seed, options)
+        """Reset all lanes, or those in `options["reset_mask"]`, and return (obs, infos).
 
-    def _reset(self, seed: Seed, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-        self._check_open()
+        Lane `i` gets `seed + i`. Other options replace parameters, for this reset alone.
+        """
         count, given = self.num_envs, spread_seed(seed, self.num_envs)
         chosen, options = split_reset_mask(options, count)
-        if options:
-            raise ValueError(
-                f"compiled envs take no reset options but reset_mask, not {list(options)}"
-            )
-        if self._obs is None and len(chosen) < count:
-            raise ResetNeeded("reset all lanes before resetting some")
+        params = _params.columns(self._definition, options or {}, count, ValueError)
         lanes = np.zeros(count, bool)
         lanes[chosen] = True
         seeded = np.array([each is not None for each in given])
         seeds = np.array([(each or 0) % 2**64 for each in given], np.uint64)
-        if self._obs is None:
-            seeds = np.where(
-                seeded, seeds, np.random.SeedSequence().generate_state(count, np.uint64)
-            )
-            seeded = lanes
-        obs = self._lanes.reset(lanes, seeds, seeded & lanes)
-        if len(chosen) < count:
-            obs[~lanes] = self._obs[~lanes]
-        self._obs = obs.copy()
-        return obs, {}
+        with self._lanes.turn:
+            self._check_open()
+            if not self._is_ready:
+                if len(chosen) < count:
+                    raise ResetNeeded("reset all lanes before resetting some")
+                fresh = np.random.SeedSequence().generate_state(count, np.uint64)
+                seeds, seeded = np.where(seeded, seeds, fresh), lanes
+            obs = self._lanes.reset(lanes, seeds, seeded & lanes, params)
+            self._is_ready = True
+            self._usage.begin()
+            return obs, {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step every lane, and return (obs, rewards, terminated, truncated, infos)."""
         with self._lanes.turn:
-            return self._step(actions)
+            step = self._step(actions)
+        return step[0], step[1], step[2], step[3], batched_infos(step)
 
-    def _step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        if self._obs is None:
-            self._check_open()
-            raise ResetNeeded("call reset() before step()")
-        actions = self._checked(actions)
-        obs, rewards, terminated, truncated, final = self._lanes.step(actions)
-        self._obs[...] = obs  # The caller may edit `obs`, and a partial reset repeats it.
-        infos = self._infos(self._lanes.failures, terminated, truncated, final)
-        return obs, rewards, terminated, truncated, infos
-
-    def _infos(self, failures: Any, terminated: Any, truncated: Any, final: Any) -> dict[str, Any]:
-        infos: dict[str, Any] = {}
-        if failures:
-            infos = merge_infos([(lane, {"failure": why}) for lane, why in failures], self.num_envs)
-        if not self._same_step or final is None:
-            return infos
-        ended, last = terminated | truncated, np.full(self.num_envs, None, object)
-        for lane, row in zip(np.flatnonzero(ended).tolist(), final[ended], strict=True):
-            last[lane] = row
-        return {
-            "final_obs": last,
-            "_final_obs": ended,
-            "final_info": infos,
-            "_final_info": ended.copy(),
-        }
+    def _step(self, actions: Any) -> Step:
+        if not self._is_ready:
+            self._check_ready("step")
+        start = monotonic()
+        step = self._lanes.step(self._checked(actions))
+        self._usage.waited += monotonic() - start
+        self._steps += 1
+        return step
 
     def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
-        """Take `steps` steps with `policy`. Workers, if there are any, run it on their lanes."""
+        """Take `steps` steps with `policy(obs)`. Workers, if any, run it on their own lanes."""
+        lanes = self._lanes
+        with lanes.turn:
+            self._check_ready("rollout")
+            if isinstance(lanes, WorkerLanes):
+                return lanes.rollout(policy, steps, batched_infos)
+            space = self.single_action_space
+            return rollout_here(lanes, self._step, space, policy, steps, batched_infos)
+
+    def evaluate(
+        self, policy: Any, seeds: Iterable[int], *, max_steps: int = 100_000, progress: bool = False
+    ) -> Episodes:
+        """Play one episode for each seed, of `max_steps` at most, with a function or an SB3 model.
+
+        They are played together in this process, on lanes of their own, so `step` can go on.
+        Episode `j` has the parameters of lane `j % num_envs`.
+        """
+        policy = as_policy(policy)
+        given = np.array([x % 2**64 for x in check_episodes(policy, seeds, max_steps)], np.uint64)
+        lanes = Lanes(self._definition, len(given), self.autoreset_mode)
+        lanes.params[:] = self._each("get_params")[np.arange(len(given)) % self.num_envs]
+        space = self.single_action_space
+        return evaluate_here(lanes, space, policy, given, int(max_steps), progress=progress)
+
+    def _each(self, method: str, *arguments: Any, keep_as: str | None = None) -> Any:
         with self._lanes.turn:
-            if self._obs is None:
-                self._check_open()
-                raise ResetNeeded("call reset() before rollout()")
-            if isinstance(self._lanes, Lanes):
-                return rollout_here(
-                    self._step, self._obs.copy(), self.single_action_space, policy, steps
-                )
-            result = self._lanes.rollout(policy, steps, self._infos)
-            self._obs[...] = result.obs[-1]
-            return result
+            self._check_open()
+            return self._lanes.each(method, *arguments, keep_as=keep_as)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Change a parameter, to one value for all lanes or one for each. Nothing is recompiled."""
+        column = _params.columns(self._definition, {name: values}, self.num_envs, AttributeError)
+        self._each("set_params", name, column[name], keep_as=name)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """A parameter's value in each lane."""
+        if name not in (self._definition.params or {}):
+            raise AttributeError(f"this env has no parameter {name!r}")
+        return tuple(self._each("get_params")[name])
+
+    @property
+    def action_masks(self) -> Callable[[], Any]:
+        """If the env has an `action_mask`, calling this gives a row of bools for each lane."""
+        if self._definition.action_mask is None:
+            raise AttributeError("this env has no action_mask")
+        return lambda: self._each("action_masks")
 
     @property
     def state(self) -> Any:
@@ -156,15 +187,61 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             raise ShmVecError("the state of lanes in workers is out of reach")
         return self._lanes.state
 
+    def _facts(self) -> dict[str, Any]:
+        env = self._definition
+        return {
+            "kind": "lanes",
+            "number of envs": self.num_envs,
+            "autoreset mode": self.autoreset_mode.value,
+            "step function": env.step.__name__,
+            "time limit": env.max_episode_steps,
+            "lane": lane_dtype(env).descr,
+        }
+
+    def state_dict(self, *, allow_new_episodes: bool = False) -> dict[str, Any]:
+        """A picklable checkpoint of the lanes and their parameters. It is always exact."""
+        self._check_ready("state_dict")
+        return checkpoints.pack(self._facts(), lanes=self._each("snapshot").tobytes())
+
+    def load_state_dict(self, state: dict[str, Any]) -> Any:
+        """Go on from a `state_dict()`, with any number of workers, and return the observations."""
+        content = checkpoints.unpack(state, self._facts())
+        snapshot = np.frombuffer(content["lanes"], lane_dtype(self._definition))
+        with self._lanes.turn:
+            self._check_open()
+            obs = self._lanes.restore(snapshot)
+            for name in self._definition.params or {}:  # For restarts.
+                self.set_attr(name, snapshot["params"][name])
+            self._is_ready = True
+            self._usage.begin()
+            return obs
+
     def stats(self) -> dict[str, list[dict[str, Any]]]:
         """Counters for each worker, whose block of lanes counts as one env. Empty without any."""
         if isinstance(self._lanes, WorkerLanes):
             return self._lanes.engine.stats()
         return {"envs": [], "workers": []}
 
+    def report(self) -> Report:
+        """Where the time has gone since the first reset, and the change that would help most."""
+        if isinstance(self._lanes, WorkerLanes):
+            return report(self._lanes.engine, "lanes")
+        return report_of_lanes(self.num_envs, self._steps, self._usage)
+
+    def __repr__(self) -> str:
+        where = "workers" if isinstance(self._lanes, WorkerLanes) else "this process"
+        return f"CompiledVectorEnv({counted(self.num_envs, 'lane')} in {where})"
+
     def close_extras(self, timeout: float | None = None, **_: Any) -> None:
-        self._obs, self._closed_at = None, caller()[0]
+        """What `close` calls. `timeout` overrides `close_timeout`."""
+        self._is_ready = False
+        self._closed_at = caller()[0]
         self._lanes.close(timeout)
+
+    def _check_ready(self, method: str) -> None:
+        self._check_open()
+        if not self._is_ready:
+            raise ResetNeeded(f"call reset() before {method}()")
 
     def _check_open(self) -> None:
         if self.closed:

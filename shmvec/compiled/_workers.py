@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import WITH_INFO, Batch, Engine, Hook, Rollout, rollout, usable_cores
+from shmvec._engine import DONE, Batch, Engine, Hook, Rollout, each_array, rollout, usable_cores
+from shmvec.compiled._batched import BatchedLanes, call
 from shmvec.compiled._definition import Env
-from shmvec.compiled._lanes import BatchedLanes, Step
+from shmvec.compiled._lanes import Step
 from shmvec.options import _Options
 
 
 class WorkerLanes:
     """Each worker has one block of lanes, which are the rows of one batched env.
 
-    Blocks are equally wide, so the last may have spare lanes, whose results are dropped.
+    Blocks are equally wide, so the last may have extra lanes, whose results are dropped.
     """
 
     def __init__(self, env: Env, count: int, mode: AutoresetMode, options: dict[str, Any]) -> None:
@@ -30,60 +31,85 @@ class WorkerLanes:
         self._count = count
         self._same_step = mode is AutoresetMode.SAME_STEP
         width = -(-count // (usable_cores() if isinstance(wanted, str) else wanted or 1))
-        self._blocks = -(-count // width)
-        self._spare = self._blocks * width - count
-        factories = [functools.partial(BatchedLanes, env, width, mode)] * self._blocks
+        self._firsts = range(0, count, width)
+        self._extra = len(self._firsts) * width - count
+        factories = [functools.partial(BatchedLanes, env, width, mode, x) for x in self._firsts]
         options = {**options, "workers": wanted and "per_env"}
         self.engine = Engine(factories, options, mode, Hook(), batched=True)
-        self.failures: list[tuple[int, str]] = []
-        """(lane, why) for the lanes that the last step lost."""
 
     @property
     def turn(self) -> Any:
         return self.engine.turn
 
     def _padded(self, rows: Any) -> Any:
-        return np.concatenate([rows, rows[:1].repeat(self._spare, 0)]) if self._spare else rows
+        return np.concatenate([rows, rows[:1].repeat(self._extra, 0)]) if self._extra else rows
 
-    def reset(self, lanes: Any, seeds: Any, seeded: Any) -> Any:
-        parts = zip(
-            *(np.split(self._padded(x), self._blocks) for x in (lanes, seeds, seeded)), strict=True
-        )
-        arguments = {i: {"options": {"lanes": x}} for i, x in enumerate(parts)}
-        return self.engine.collect(
-            lambda x: x.obs[: self._count], self.engine.send_reset, arguments
-        )
+    def _trimmed(self, rows: Any) -> Any:
+        return each_array(lambda array: array[: self._count], rows) if self._extra else rows
+
+    def _by_block(self, value: Any) -> list[Any]:
+        """Arrays have an item for each lane. All else goes to every block."""
+        if isinstance(value, np.ndarray):
+            return np.split(self._padded(value), len(self._firsts))
+        if isinstance(value, dict) and value:
+            parts = self._by_block(tuple(value.values()))
+            return [dict(zip(value, part, strict=True)) for part in parts]
+        if isinstance(value, tuple) and value:
+            return list(zip(*map(self._by_block, value), strict=True))
+        return [value] * len(self._firsts)
+
+    def each(self, method: str, *arguments: Any, keep_as: str | None = None) -> Any:
+        """Call a method of every block's `Lanes`, and join the arrays that they return."""
+        orders = enumerate(self._by_block((call, method, *arguments)))
+        results = self.engine.call_each(list(orders), keep_as)
+        return None if results[0] is None else self._trimmed(np.concatenate(results))
+
+    def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
+        return self._reset({"lanes": (lanes, seeds, seeded), "params": options}, bool(lanes.all()))
+
+    def restore(self, snapshot: Any) -> Any:
+        return self._reset({"snapshot": snapshot}, True)
+
+    def _reset(self, options: dict[str, Any], mends: bool) -> Any:
+        arguments = dict(enumerate(self._by_block({"options": options})))
+        send = functools.partial(self.engine.send_reset, mends=mends)
+        return self.engine.collect(lambda batch: self._trimmed(batch.obs), send, arguments)
 
     def step(self, actions: Any) -> Step:
         return self.engine.collect(self._step_result, self.engine.send_step, self._padded(actions))
 
     def _step_result(self, batch: Batch) -> Step:
-        count = self._count
-        self.failures = self._failures(batch)
-        terminated, truncated = (flags[:count] for flags in batch.flags())
-        ended = self._same_step and (terminated.any() or truncated.any())
-        final = batch.final_array()[:count].copy() if ended else None
-        return batch.obs[:count], batch.rewards[:count], terminated, truncated, final
+        ended = self._same_step and batch.has_endings
+        return self._step(batch, batch.obs, batch.rewards, batch.final_arrays() if ended else None)
 
-    def _failures(self, batch: Batch) -> list[tuple[int, str]]:
-        lost = (lane for lane in batch.pick(WITH_INFO) if lane < self._count)
-        return [(lane, batch.info(lane)["failure"]) for lane in lost]
+    def _step(self, batch: Batch, obs: Any, rewards: Any, final: Any) -> Step:
+        infos, failures = [], []
+        for first in self._firsts:
+            if news := batch.info(first):
+                infos += [] if news["infos"] is None else [news["infos"]]
+                failures += [
+                    (first + x, why) for x, why in news["failures"] if first + x < self._count
+                ]
+        arrays = obs, rewards, *batch.flags(), final, np.concatenate(infos) if infos else None
+        return Step._make([*(x if x is None else self._trimmed(x) for x in arrays), failures])
 
-    def rollout(self, policy: Any, steps: int, infos_of: Callable[..., Any]) -> Rollout:
+    def rollout(self, policy: Any, steps: int, infos_of: Callable[[Step], Any]) -> Rollout:
         def infos(batch: Batch) -> Any:
-            terminated, truncated = (flags[:count] for flags in batch.flags())
-            ended = np.flatnonzero(terminated | truncated).tolist() if self._same_step else []
-            final = np.zeros_like(whole.obs[0, :count]) if ended else None
+            ended = [x for x in batch.rows if batch.marks[x] & DONE] if self._same_step else []
+            final = each_array(lambda x: np.zeros_like(x[0]), whole.obs) if ended else None
             for lane in ended:
-                final[lane] = batch.final_observation(lane)  # type: ignore[index]
-            return infos_of(self._failures(batch), terminated, truncated, final)
+                each_array(
+                    lambda x, y, i=lane: x.__setitem__(i, y), final, batch.final_observation(lane)
+                )
+            return infos_of(self._step(batch, None, None, final))
 
-        count = self._count
         whole, _ = rollout(self.engine, policy, steps, infos)
+        trim = functools.partial(each_array, lambda array: array[:, : self._count])
         arrays = whole.obs, whole.actions, whole.rewards, whole.terminated, whole.truncated
-        obs, actions, rewards, terminated, truncated = (array[:, :count] for array in arrays)
-        extras = {name: array[:, :count] for name, array in whole.extras.items()}
-        return Rollout(obs, actions, rewards, terminated, truncated, whole.infos, extras)
+        obs, actions, rewards, terminated, truncated = map(trim, arrays)
+        return Rollout(
+            obs, actions, rewards, terminated, truncated, whole.infos, trim(whole.extras)
+        )
 
     def close(self, timeout: float | None = None) -> None:
         self.engine.close(timeout)

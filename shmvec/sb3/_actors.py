@@ -17,6 +17,7 @@ from torch import nn
 from shmvec._sb3_hook.actors import (
     ACTIVATIONS,
     Actor,
+    Mlp,
     Normalizer,
     NumpyActor,
     Predictor,
@@ -35,41 +36,40 @@ def frozen(wrapper: VecNormalize | None) -> Normalizer | None:
 def actor_for(policy: Any, normalize: Normalizer | None, seed: Any) -> Actor:
     """With no `seed`, it takes the likeliest actions."""
     common = policy.action_space, normalize, seed, seed is None
-    if (layers := mlp_layers(policy)) is None:
+    if (mlp := numpy_mlp(policy)) is None:
         return TorchActor(*common, _for_travel(policy), os.getpid())
-    space, one_hot = policy.observation_space, None
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        one_hot = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).copy()
-    arrays = [(_array(x.weight.T), _array(x.bias), name) for x, name in layers]
-    deviation = (
-        _array(policy.log_std.exp()) if isinstance(policy.action_space, spaces.Box) else None
-    )
-    return NumpyActor(*common, one_hot, arrays, deviation)
+    is_box = isinstance(policy.action_space, spaces.Box)
+    return NumpyActor(*common, mlp, _array(policy.log_std.exp()) if is_box else None)
 
 
 def evaluator_for(model: Any) -> Any:
     policy = getattr(model, "policy", model)
     normalize = frozen(getattr(model, "get_vec_normalize_env", lambda: None)())
-    if mlp_layers(policy) is None:
+    if numpy_mlp(policy) is None:
         return Predictor(_for_travel(policy), normalize)
     return actor_for(policy, normalize, None)
 
 
-def mlp_layers(policy: Any) -> list[tuple[nn.Linear, str]] | None:
-    """The actor's layers with their activations, if numpy can do exactly what the policy does."""
+def numpy_mlp(policy: Any, *, critic: bool = False) -> Mlp | None:
+    """The actor or the critic, if numpy can do exactly what the policy does."""
     if type(policy) is not ActorCriticPolicy or policy.use_sde:
         return None
-    parts = type(policy.pi_features_extractor), type(policy.mlp_extractor)
+    features = policy.vf_features_extractor if critic else policy.pi_features_extractor
+    parts = type(features), type(policy.mlp_extractor)
     if parts != (FlattenExtractor, MlpExtractor) or is_image_space(policy.observation_space):
         return None
-    modules: list[Any] = [*policy.mlp_extractor.policy_net, policy.action_net, nn.Identity()]
+    hidden = policy.mlp_extractor.value_net if critic else policy.mlp_extractor.policy_net
+    modules: list[Any] = [*hidden, policy.value_net if critic else policy.action_net, nn.Identity()]
     layers = list(zip(modules[::2], modules[1::2], strict=False))
     for linear, activation in layers:
         name = type(activation).__name__
         is_default = name in ACTIVATIONS and repr(activation) == repr(getattr(nn, name)())
         if type(linear) is not nn.Linear or linear.bias is None or not is_default:
             return None
-    return [(linear, type(activation).__name__) for linear, activation in layers]
+    space, one_hot = policy.observation_space, None
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        one_hot = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).copy()
+    return Mlp(one_hot, [(_array(x.weight.T), _array(x.bias), type(y).__name__) for x, y in layers])
 
 
 def _array(tensor: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._control import Indices, chosen
+from shmvec._engine import Lazy, Rollout
 
 
 def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
@@ -24,84 +26,123 @@ def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
         raise ValueError(
             'SB3 resets within the last step: make the env with autoreset_mode="SameStep"'
         )
-    return _Adapter(env)
+    return Adapter(env)
 
 
-class _Adapter(VecEnv):
-    def __init__(self, env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> None:
-        self._env, self._start = env, time.time()
+class Adapter(VecEnv):
+    def __init__(self, env: Any) -> None:
+        self.vector_env = env
+        self._start = time.time()
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
         self._acting: Any = True
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.metadata = dict(env.metadata)
 
     def reset(self) -> Any:
-        obs, infos = self._env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        obs, infos = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
         self._reset_seeds()
         self._reset_options()
         self._returns[:], self._lengths[:] = 0, 0
         self._acting = infos.get("agent_mask", True)
-        self.reset_infos = _by_row(infos, self.num_envs)
+        self.reset_infos = _by_row(infos, np.arange(self.num_envs))
         return obs
 
     def step_async(self, actions: Any) -> None:
         self._actions = actions
 
     def step_wait(self) -> Any:
-        obs, rewards, terminated, truncated, batched = self._env.step(self._actions)
+        obs, rewards, terminated, truncated, batched = self.vector_env.step(self._actions)
+        infos = _by_row(batched, np.arange(self.num_envs))
+        for info in infos:
+            info["TimeLimit.truncated"] = False
+        for row, info in self._endings(rewards, terminated, truncated, batched).items():
+            infos[row] = info
+        return obs, rewards, terminated | truncated, infos
+
+    def rollout(self, policy: Any, steps: int) -> Rollout:
+        def infos(step: int) -> Lazy:
+            batched = raw.infos[step]
+            ended = self._endings(
+                raw.rewards[step], raw.terminated[step], raw.truncated[step], batched
+            )
+
+            def info(row: int) -> Any:
+                return ended.get(row) or {
+                    **_by_row(batched, [row])[0],
+                    "TimeLimit.truncated": False,
+                }
+
+            return Lazy(info, self.num_envs)
+
+        raw: Rollout = self.vector_env.rollout(policy, steps)
+        counted = [infos(step) for step in range(steps)]
+        return dataclasses.replace(raw, infos=Lazy(counted.__getitem__, steps))
+
+    def _endings(self, rewards: Any, terminated: Any, truncated: Any, batched: Any) -> Any:
+        """Count the step, and return the infos of the rows that it ended."""
         self._returns += rewards
         self._lengths += self._acting
         self._acting = batched.get("agent_mask", True)
-        dones, infos = terminated | truncated, _by_row(batched, self.num_envs)
-        for info in infos:
-            info["TimeLimit.truncated"] = False
-        for row in np.flatnonzero(dones).tolist():
-            after = infos[row]
-            info = infos[row] = after.pop("final_info", {})
-            info["terminal_observation"] = after.pop("final_obs")
-            info["TimeLimit.truncated"] = not terminated[row]
-            del after["TimeLimit.truncated"]
-            self.reset_infos[row] = after
-            if self._lengths[row]:  # An absent agent's rows are no episode.
-                episode = {"r": float(self._returns[row]), "l": int(self._lengths[row])}
-                info["episode"] = {**episode, "t": time.time() - self._start}
-            self._returns[row] = self._lengths[row] = 0
-        return obs, rewards, dones, infos
+        rows = np.flatnonzero(terminated | truncated)
+        if not len(rows):
+            return {}
+        after = {k: x for k, x in batched.items() if k not in ("final_obs", "final_info")}
+        columns = (
+            x[rows].tolist()
+            for x in (batched["final_obs"], terminated, self._returns, self._lengths)
+        )
+        infos, seconds = _by_row(batched["final_info"], rows), time.time() - self._start
+        for info, last, over, total, length in zip(infos, *columns, strict=True):
+            info["terminal_observation"] = last
+            info["TimeLimit.truncated"] = not over
+            if length:  # An absent agent's rows are no episode.
+                info["episode"] = {"r": total, "l": length, "t": seconds}
+        for row, info in zip(rows.tolist(), _by_row(after, rows), strict=True):
+            self.reset_infos[row] = info
+        self._returns[rows] = self._lengths[rows] = 0
+        return dict(zip(rows.tolist(), infos, strict=True))
 
     def close(self) -> None:
-        self._env.close()
+        self.vector_env.close()
 
     def report(self) -> Any:
-        return self._env.report()  # type: ignore[attr-defined]
+        return self.vector_env.report()
 
     def get_images(self) -> Sequence[Any]:
-        return self._env.render() or []
+        return self.vector_env.render() or []
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
-        return [getattr(self._env, attr_name)] * len(chosen(indices, self.num_envs))
+        rows = chosen(indices, self.num_envs)
+        if hasattr(self.vector_env, attr_name) or not hasattr(self.vector_env, "get_attr"):
+            return [getattr(self.vector_env, attr_name)] * len(rows)
+        values = self.vector_env.get_attr(attr_name)
+        return [values[row * len(values) // self.num_envs] for row in rows]
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
-        raise NotImplementedError(
-            "rows aren't envs of their own: use the vector env that was adapted"
-        )
+        values = list(self.vector_env.get_attr(attr_name))
+        for row in chosen(indices, self.num_envs):
+            values[row * len(values) // self.num_envs] = value
+        self.vector_env.set_attr(attr_name, values)
 
     def env_method(
         self, method_name: str, *args: Any, indices: Indices = None, **kwargs: Any
     ) -> Any:
-        raise NotImplementedError(
-            "rows aren't envs of their own: use the vector env that was adapted"
-        )
+        if method_name != "action_masks" or not hasattr(self.vector_env, method_name):
+            raise NotImplementedError(
+                "rows aren't envs of their own: use the vector env that was adapted"
+            )
+        return list(self.vector_env.action_masks()[list(chosen(indices, self.num_envs))])
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
         """Claims Monitor, whose work this does, so `evaluate_policy` counts true episodes."""
         return [wrapper_class.__name__ == "Monitor"] * len(chosen(indices, self.num_envs))
 
 
-def _by_row(batched: dict[str, Any], count: int) -> list[dict[str, Any]]:
-    infos: list[dict[str, Any]] = [{} for _ in range(count)]
+def _by_row(batched: dict[str, Any], rows: Any) -> list[dict[str, Any]]:
+    infos: list[dict[str, Any]] = [{} for _ in range(len(rows))]
     for key, column in batched.items():
         if (mask := batched.get(f"_{key}")) is not None:
-            values = _by_row(column, count) if isinstance(column, dict) else column
-            for row in np.flatnonzero(mask).tolist():
-                infos[row][key] = values[row]
+            values = _by_row(column, rows) if isinstance(column, dict) else column[rows]
+            for i in np.flatnonzero(mask[rows]).tolist():
+                infos[i][key] = values[i]
     return infos

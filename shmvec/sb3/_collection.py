@@ -16,11 +16,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
-from shmvec._engine import caller
-from shmvec.sb3._actors import actor_for, frozen, mlp_layers
+from shmvec._engine import Lazy, caller, each_array
+from shmvec.sb3._actors import actor_for, frozen, numpy_mlp
+from shmvec.sb3._adapter import Adapter
 from shmvec.sb3._vec_env import ShmVecEnv
 
-_BATCH_ROWS = 2048  # More would leave the cache.
+_BATCH_ROWS = 1024  # More would leave the cache.
 _told: weakref.WeakSet[Any] = weakref.WeakSet()  # Not on the model, which is saved whole.
 
 
@@ -69,9 +70,12 @@ def _chain(env: Any) -> list[Any]:
 def _obstacle(model: Any, env: VecEnv, buffer: RolloutBuffer) -> str | None:
     inner, *wrappers = _chain(env)
     kinds = [type(wrapper) for wrapper in wrappers]
-    if not isinstance(inner, ShmVecEnv):
+    if isinstance(inner, Adapter):
+        if not hasattr(type(inner.vector_env), "rollout"):
+            return f"a {type(inner.vector_env).__name__} has no rollout()"
+    elif not isinstance(inner, ShmVecEnv):
         return f"the env is a {type(inner).__name__}, not a ShmVecEnv"
-    if not inner._has_own_halves or type(inner).step is not ShmVecEnv.step:
+    elif not inner._has_own_halves or type(inner).step is not ShmVecEnv.step:
         return f"{type(inner).__name__} has a step of its own"
     for kind in kinds:
         if kind not in (VecNormalize, VecMonitor) or kinds.count(kind) > 1:
@@ -82,13 +86,9 @@ def _obstacle(model: Any, env: VecEnv, buffer: RolloutBuffer) -> str | None:
         return "gSDE draws its noise in the trainer"
     if model.policy.squash_output:
         return "the policy squashes its actions"
-    if model.device.type != "cpu" and mlp_layers(model.policy) is None:
+    if model.device.type != "cpu" and numpy_mlp(model.policy) is None:
         return f"a {type(model.policy).__name__} is faster on {model.device.type} than in workers"
     return None
-
-
-def _each(function: Any, obs: Any) -> Any:
-    return {k: function(x) for k, x in obs.items()} if isinstance(obs, dict) else function(obs)
 
 
 class _Collection:
@@ -116,12 +116,12 @@ class _Collection:
                 callback.update_locals(self._locals(step, infos, callback))
                 if not callback.on_step():
                     return False
-                model._update_info_buffer(infos, self._dones[step])
+                self._note_episodes(infos, self._dones[step])
                 self._note_time_limits(step, infos)
             self._fill()
         finally:  # The envs have got to the end, wherever the callbacks stopped.
             collections.deque(all_infos, 0)  # For VecMonitor.
-            model._last_obs = _each(lambda x: x[-1].copy(), self._obs)
+            model._last_obs = each_array(lambda x: x[-1].copy(), self._obs)
             model._last_episode_starts = self._dones[-1].copy()
             self._update_statistics()
         callback.update_locals({"values": self._values[-1], "n_steps": self._steps})
@@ -130,9 +130,10 @@ class _Collection:
 
     def _roll(self) -> None:
         self._normalize = normalize = frozen(self._normalizer)
-        actor = actor_for(self._model.policy, normalize, torch.randint(2**31, (2,)).numpy())
+        seed = torch.randint(2**31, (2,)).numpy()
+        self._actor: Any = actor_for(self._model.policy, normalize, seed)
         raw: Any
-        self._raw = raw = self._inner.rollout(actor, self._steps)
+        self._raw = raw = self._inner.rollout(self._actor, self._steps)
         self._obs = normalize(raw.obs) if normalize else raw.obs
         self._actions = raw.extras.get("raw", raw.actions)
         self._dones = raw.terminated | raw.truncated
@@ -144,26 +145,42 @@ class _Collection:
         """Values and log-probabilities, in few large batches."""
         model, count = self._model, self._env.num_envs
         self._inputs = obs_as_tensor(self._obs, model.device)
-        actions = torch.as_tensor(self._actions, device=model.device).flatten(0, 1)
-        flat = _each(lambda x: x.flatten(0, 1), self._inputs)
-        values, log_probs = [], []
-        with torch.no_grad():
-            for start in range(0, len(actions), _BATCH_ROWS):
-                rows = slice(start, min(start + _BATCH_ROWS, len(actions)))
-                chosen = actions[rows].flatten(1) if actions.ndim > 1 else actions[rows]
-                obs = _each(lambda x, rows=rows: x[rows], flat)
-                value, log_prob, _ = model.policy.evaluate_actions(obs, chosen)
-                values.append(value)
-                log_probs.append(log_prob)
-            values.append(model.policy.predict_values(_each(lambda x: x[-1], self._inputs)))
-        self._all_values = torch.cat(values).reshape(-1, count, 1)
-        self._all_log_probs = torch.cat(log_probs).reshape(-1, count)
+        critic = numpy_mlp(model.policy, critic=True) if model.device.type == "cpu" else None
+        if critic is not None and "output" in self._raw.extras:
+            values, log_probs = map(torch.as_tensor, self._in_numpy(critic))
+        else:
+            values, log_probs = self._in_torch()
+        self._all_values = values.reshape(-1, count, 1)
+        self._all_log_probs = log_probs.reshape(-1, count)
         self._values = self._all_values.unbind()
         self._log_probs = self._all_log_probs.unbind()
         is_dict = isinstance(self._inputs, dict)
         self._step_inputs = None if is_dict else self._inputs.unbind()  # type: ignore[union-attr,unused-ignore]
 
-    def _infos(self, step: int) -> list[dict[str, Any]]:
+    def _in_numpy(self, critic: Any) -> tuple[Any, Any]:
+        """On a CPU this takes a third of torch's time, and the actor needn't run again."""
+        arrays = self._obs, self._raw.extras["output"], self._actions
+        obs, output, actions = (x.reshape(-1, *x.shape[2:]) for x in arrays)
+        values = [critic(obs[x : x + _BATCH_ROWS]) for x in range(0, len(obs), _BATCH_ROWS)]
+        return np.concatenate(values), self._actor.log_probs(output, actions).astype(np.float32)
+
+    @torch.no_grad()
+    def _in_torch(self) -> tuple[Any, Any]:
+        policy = self._model.policy
+        actions = torch.as_tensor(self._actions, device=policy.device).flatten(0, 1)
+        flat = each_array(lambda x: x.flatten(0, 1), self._inputs)
+        values, log_probs = [], []
+        for start in range(0, len(actions), _BATCH_ROWS):
+            rows = slice(start, min(start + _BATCH_ROWS, len(actions)))
+            chosen = actions[rows].flatten(1) if actions.ndim > 1 else actions[rows]
+            obs = each_array(lambda x, rows=rows: x[rows], flat)
+            value, log_prob, _ = policy.evaluate_actions(obs, chosen)
+            values.append(value)
+            log_probs.append(log_prob)
+        values.append(policy.predict_values(each_array(lambda x: x[-1], self._inputs)))
+        return torch.cat(values), torch.cat(log_probs)
+
+    def _infos(self, step: int) -> Any:
         """As they would have come out of the wrappers."""
         infos = self._raw.infos.make(step)
         dones, rewards = self._dones[step], self._raw.rewards[step]
@@ -180,7 +197,7 @@ class _Collection:
                 infos = wrapper.step_wait()[3]
             finally:
                 wrapper.venv = below
-        return list(infos)
+        return infos
 
     def _locals(self, step: int, infos: list[Any], callback: BaseCallback) -> dict[str, Any]:
         inputs = self._step_inputs
@@ -191,16 +208,22 @@ class _Collection:
             "rollout_buffer": self._buffer,
             "n_rollout_steps": self._steps,
             "n_steps": step,
-            "obs_tensor": inputs[step] if inputs else _each(lambda x: x[step], self._inputs),
+            "obs_tensor": inputs[step] if inputs else each_array(lambda x: x[step], self._inputs),
             "actions": self._actions[step],
             "values": self._values[step],
             "log_probs": self._log_probs[step],
             "clipped_actions": self._raw.actions[step],
-            "new_obs": _each(lambda x: x[step + 1], self._obs),
+            "new_obs": each_array(lambda x: x[step + 1], self._obs),
             "rewards": self._rewards[step],
             "dones": self._dones[step],
             "infos": infos,
         }
+
+    def _note_episodes(self, infos: Any, dones: Any) -> None:
+        if isinstance(infos, Lazy):  # An adapter's. With thousands of rows, most are never made.
+            ended = dones.nonzero()[0]
+            infos, dones = list(map(infos.make, ended.tolist())), dones[ended]
+        self._model._update_info_buffer(infos, dones)
 
     def _note_time_limits(self, step: int, infos: list[Any]) -> None:
         for env in self._raw.truncated[step].nonzero()[0].tolist():
@@ -212,10 +235,7 @@ class _Collection:
         rewards = self._rewards.copy()
         if self._time_limits:
             steps, envs, last = zip(*self._time_limits, strict=True)
-            is_dict = isinstance(last[0], dict)
-            obs = (
-                {k: np.stack([x[k] for x in last]) for k in last[0]} if is_dict else np.stack(last)
-            )
+            obs = each_array(lambda *arrays: np.stack(arrays), *last)
             with torch.no_grad():
                 values = model.policy.predict_values(model.policy.obs_to_tensor(obs)[0])
             rewards[steps, envs] += model.gamma * values.cpu().numpy().ravel()
@@ -239,7 +259,7 @@ class _Collection:
         wrapper, raw = self._normalizer, self._raw
         if wrapper is None:
             return
-        wrapper.old_obs = _each(lambda x: x[-1].copy(), raw.obs)
+        wrapper.old_obs = each_array(lambda x: x[-1].copy(), raw.obs)
         wrapper.old_reward = raw.rewards[-1].copy()
         if wrapper.training and wrapper.norm_obs:
             is_dict = isinstance(wrapper.obs_rms, dict)

@@ -90,6 +90,27 @@ def test_envs_go_on_exactly(factory):
     assert_resumes(functools.partial(shmvec.ShmVectorEnv, [factory] * 3))
 
 
+def test_envs_that_shared_a_global_generator_are_not_split():
+    make = functools.partial(shmvec.ShmVectorEnv, [envs.Global] * 2)
+    with make(workers=1) as env, make(workers=2) as resumed:
+        env.reset(seed=0), env.step([0, 0])
+        with pytest.raises(shmvec.CheckpointError, match="same `workers`"):
+            resumed.load_state_dict(env.state_dict())
+
+
+def test_saving_leaves_views_alone_and_is_refused_within_a_step():
+    with shmvec.ShmVecEnv([envs.Counter], copy=False) as env:
+        env.reset()
+        views = [env.step([0])[0] for _ in range(2)]
+        env.state_dict()
+        assert [view[0, 1] for view in views] == [1, 2]
+    with shmvec.ShmVectorEnv([envs.Counter], workers=0) as env:
+        env.reset()
+        env.apply(lambda own: setattr(own, "_fault", env.state_dict))
+        with pytest.raises(shmvec.ShmVecError, match="only set a flag"):
+            env.step([0])
+
+
 def test_global_generators_and_agents_go_on_exactly():
     make = functools.partial(shmvec.ShmVectorEnv, [envs.Global] * 2)
     assert_resumes(make, workers=("per_env", "auto"))

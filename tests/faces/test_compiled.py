@@ -163,6 +163,8 @@ def test_bad_input_is_refused():
             env.step(actions)
     with pytest.raises(IndexError):
         env.step([0, 0])
+    with pytest.raises(shmvec.ShmVecError, match="needs a reset"):
+        env.step([0, 0])
     env.close()
     with pytest.raises(shmvec.ClosedError):
         env.step([0, 0])

@@ -39,7 +39,7 @@ _EXCEPTIONS = {
     "operator": "attrgetter methodcaller",
     "scipy": "complex_ode ode rand random random_array rvs",
 }
-_GLOBAL_GENERATORS = (np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined,unused-ignore]
+GLOBAL_GENERATORS = (np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined,unused-ignore]
 
 
 def is_within(name: str, packages: tuple[str, ...]) -> bool:
@@ -77,7 +77,7 @@ def is_library(name: str) -> bool:
 def is_global_generator(thing: Any, name: str = "") -> bool:
     """The generator itself, or any of the functions that draw from it or seed it."""
     owner = getattr(thing, "__self__", thing)
-    if any(owner is generator for generator in _GLOBAL_GENERATORS):
+    if any(owner is generator for generator in GLOBAL_GENERATORS):
         return True
     makes_one = isinstance(thing, type) or name.endswith(".default_rng")
     return is_within(name, ("numpy.random", "random")) and not makes_one

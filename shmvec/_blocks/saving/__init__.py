@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from gymnasium import Wrapper
+
 from shmvec._blocks.saving import atari, pickling
 from shmvec._memory.serial import blame
 
@@ -71,9 +73,14 @@ def load(env: Any, data: bytes) -> None:
 def _layers(env: Any) -> list[Any]:
     found = [env]
     for layer in found:
-        inner = (vars(layer).get(name) for name in _INNER)
-        found += [x for x in inner if hasattr(x, "step") and not any(x is y for y in found)][:1]
+        if isinstance(layer, Wrapper) or _descends_from(layer, ("pettingzoo.", "shmvec.")):
+            found += [vars(layer)[name] for name in _INNER if name in vars(layer)][:1]
     return found
+
+
+def _descends_from(layer: Any, packages: tuple[str, ...]) -> bool:
+    bases = (x for x in type(layer).__mro__ if x.__name__ not in ("AECEnv", "ParallelEnv"))
+    return any(base.__module__.startswith(packages) for base in bases)
 
 
 def _state_of(layer: Any) -> dict[str, Any]:
@@ -104,6 +111,6 @@ def _staying(layer: Any) -> set[str]:
         names |= {"results_writer", "t_start"}
     if type(attributes.get("ale")).__name__ == "ALEInterface":
         names.add("ale")
-    if any(base.__module__.startswith(_DRAWN_ANEW) for base in type(layer).__mro__):
+    if _descends_from(layer, _DRAWN_ANEW):
         names |= {k for k, x in attributes.items() if type(x).__module__.startswith("pygame")}
     return names

@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
+from shmvec._blocks.packing.trust import GLOBAL_GENERATORS
 from shmvec._memory.serial import is_handle
 
 
@@ -39,7 +40,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, layers: list[Any]) -> None:
         super().__init__(file, 4)
         self._layers = layers
-        self._positions = {id(layer): position for position, layer in enumerate(layers)}
+        self._positions = {
+            id(x): position for position, x in enumerate([*GLOBAL_GENERATORS, *layers])
+        }
 
     def persistent_id(self, value: Any) -> Any:
         """A script's class goes by name, so that the program which resumes uses its own."""
@@ -55,6 +58,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_file = isinstance(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
         if is_file or is_handle(value) or kind.__module__.startswith("Box2D"):
             raise TypeError("its state lies outside Python")
+        if kind is object:
+            raise TypeError("it stands for itself, which no copy can")
         if kind is np.ndarray:
             return self._reduce_array(value)
         if isinstance(value, EzPickle):  # Which would call the constructor again.
@@ -98,7 +103,7 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, key: Any) -> Any:
         if isinstance(key, int):
-            return self._layers[key]
+            return [*GLOBAL_GENERATORS, *self._layers][key]
         if key not in self._classes:
             raise pickle.UnpicklingError(f"the env knows no class {key[1]}")
         return self._classes[key]

@@ -1,0 +1,64 @@
+"""In a worker: lanes as the rows of one env. Replay files name this class, and hold its options."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from shmvec._engine import Batched, Rows
+from shmvec.compiled._actions import ActionCheck
+from shmvec.compiled._definition import Env
+from shmvec.compiled._lanes import Lanes
+
+
+class BatchedLanes(Batched):
+    """The info of its first row holds the infos and failures of all."""
+
+    metadata = {"shmvec_packable": True}
+    record_bytes = 16  # That info goes with the reply.
+    has_own_episodes = False
+
+    def __init__(self, env: Env, count: int, mode: AutoresetMode, first_lane: int = 0) -> None:
+        self.width = count
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+        self.lanes = Lanes(env, count, mode)
+        self.lanes.first_lane = first_lane
+        self._fresh = True
+        self._checked = ActionCheck(env.action_space, count).checked
+        # Compile now, so that it counts against start_timeout and not against the first step.
+        trial = Lanes(env, 0, mode)
+        trial.reset(np.zeros(0, bool), np.zeros(0, np.uint64), np.zeros(0, bool))
+        trial.step(np.zeros((0, *(env.action_space.shape or ())), env.action_space.dtype))
+        if env.action_mask is not None:
+            trial.action_masks()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
+        options, fresh, self._fresh = options or {}, self._fresh, False
+        if "snapshot" in options:
+            return self.lanes.restore(options["snapshot"]), {}
+        lanes, seeds, seeded = options.get("lanes", (False, np.uint64(0), False))
+        if fresh:  # After a restart, lanes that bring no seed get new streams.
+            new = np.random.SeedSequence(seed).generate_state(self.width, np.uint64)
+            seeds = np.where(seeded, seeds, new)
+            lanes = seeded = np.ones(self.width, bool)
+        obs = self.lanes.reset(lanes, seeds, seeded, options.get("params"))
+        if "lost" in options:
+            self.lanes.lose(*options["lost"])
+            obs = self.lanes.present(self.lanes.obs)
+        return obs, {}
+
+    def step(self, actions: Any) -> Rows:
+        step = self.lanes.step(self._checked(actions))
+        has_news = step.infos is not None or step.failures
+        infos = {0: {"infos": step.infos, "failures": step.failures}} if has_news else {}
+        return Rows(*step[:4], infos, final=step.final)
+
+    def close(self) -> None:
+        pass
+
+
+def call(block: BatchedLanes, method: str, *arguments: Any) -> Any:
+    return getattr(block.lanes, method)(*arguments)

@@ -1,0 +1,46 @@
+"""The infos of lanes, in Gymnasium's conventions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shmvec._infos import merge_infos
+from shmvec.compiled._definition import STEPPED
+from shmvec.compiled._lanes import Step
+from shmvec.compiled._python import Fields
+
+
+def batched_infos(step: Step) -> dict[str, Any]:
+    if step.final is None:
+        return {} if step.infos is None and not step.failures else _columns(step, True)
+    ended = step.terminated | step.truncated
+    if isinstance(step.final, dict):
+        columns = zip(*(array[ended] for array in step.final.values()), strict=True)
+        rows: Any = (dict(zip(step.final, row, strict=True)) for row in columns)
+    else:
+        rows = step.final[ended]
+    last = np.full(len(ended), None, object)
+    last[ended] = np.fromiter(rows, object)
+    finals = {"final_obs": last, "_final_obs": ended, "final_info": _columns(step, ended)}
+    return {**_columns(step._replace(failures=[]), ~ended), **finals, "_final_info": ended.copy()}
+
+
+def _columns(step: Step, chosen: Any) -> dict[str, Any]:
+    infos = merge_infos(
+        [(lane, {"failure": why}) for lane, why in step.failures], len(step.truncated)
+    )
+    if step.infos is not None and (mask := step.infos[STEPPED] & chosen).any():
+        for name in step.infos.dtype.names[:-1]:
+            infos[name] = step.infos[name].copy()
+            infos[name][~mask] = 0
+            infos[f"_{name}"] = mask.copy()
+    return infos
+
+
+def info_of(step: Step, lane: int) -> dict[str, Any]:
+    if step.infos is None:
+        return {}
+    fields = Fields(step.infos[lane].copy())
+    return {name: fields[name] for name in step.infos.dtype.names[:-1]}
