@@ -1,14 +1,7 @@
 """Step many reinforcement-learning envs in worker processes, through shared memory."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING
-
-if sys.platform == "win32":
-    raise ImportError(
-        "shmvec needs POSIX semaphores and fork, which Windows lacks. "
-        "Run it under WSL: https://learn.microsoft.com/windows/wsl/install"
-    )
 
 from shmvec._blocks.identity import env_index
 from shmvec.errors import (
@@ -24,6 +17,8 @@ from shmvec.errors import (
 )
 from shmvec.pool import ShmEnvPool
 from shmvec.vector import ShmVectorEnv, make_vec
+
+__version__ = "0.2.0"
 
 # What needs an extra is imported on first use, and is left out of `import *`.
 __all__ = [

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from shmvec._runners.base import Site, Terms
@@ -92,11 +92,11 @@ class _RayLinks:
             resources=dict(self._nodes.resources),
             scheduling_strategy="SPREAD",
         )
-        deadline = monotonic() + (timeout or math.inf)
+        deadline = perf_counter() + (timeout or math.inf)
         while True:
             actors = [options.remote() for _ in range(count)]
             try:
-                left = _for_ray(max(deadline - monotonic(), 0.01))
+                left = _for_ray(max(deadline - perf_counter(), 0.01))
                 names = ray.get([actor.where.remote() for actor in actors], timeout=left)
                 return list(zip(actors, names, strict=True))
             except BaseException as error:

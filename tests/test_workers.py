@@ -169,8 +169,18 @@ def test_a_missing_extra_says_what_to_install(package, name, extra):
     assert f"with its [{extra}] extra" in result.stderr
 
 
-def test_windows_is_pointed_to_wsl():
-    assert "WSL" in run_python("-c", "import sys; sys.platform = 'win32'; import shmvec").stderr
+def test_workers_can_be_fresh_interpreters_as_on_macos(tmp_path):
+    code = """
+        import os, psutil, shmvec
+        from tests import envs
+        fns = envs.counters(fault=envs.segfault)
+        with shmvec.ShmVectorEnv(fns, workers=2, on_failure="restart") as env:
+            env.reset()
+            print("the crashing line" in env.step([0] * 4)[4]["failure"][2])
+            print(len(set(env.apply(lambda _: hash("a string")))))
+    """
+    settings = {"SHMVEC_FRESH_WORKERS": "1", "SHMVEC_PORTABLE": "1", "PYTHONHASHSEED": "random"}
+    assert run_python(script(tmp_path, code), env=settings).stdout == "True\n2\n"
 
 
 USE = """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -91,7 +91,7 @@ class BatchedBlock(Block):
     def _step(self, envs: Sequence[Env], actions: Any, slot: int, began: Any) -> None:
         width = self._width
         for i, env in enumerate(envs):
-            began[env.k] = monotonic()
+            began[env.k] = perf_counter()
             try:
                 self._store_step(env, env.step(actions[i * width : (i + 1) * width]), slot)
             except BaseException as error:

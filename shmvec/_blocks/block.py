@@ -8,7 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from shmvec import _os
@@ -60,7 +60,7 @@ class Block(Roster):
         row = counters.rounds[0] % HISTORY
         began = counters.history[row]
         self._step(envs, self._actions.read_all() if actions is None else actions, slot, began)
-        began[len(envs)] = monotonic()
+        began[len(envs)] = perf_counter()
         counters.rounds[0] += 1
         if row == HISTORY - 1:
             counters.add_up_history(len(envs))
@@ -175,7 +175,7 @@ class Block(Roster):
         counters = self.counters
         began = counters.began[Phase.STEP]
         self._step(envs, actions, slot, began)
-        end = monotonic()
+        end = perf_counter()
         for env in reversed(envs):
             counters.other_steps[env.k] += 1
             counters.busy_time[env.k] += end - began[env.k]
@@ -195,7 +195,7 @@ class Block(Roster):
             env.options = order.kept_options
             seed = {} if order.seed is None else {"seed": order.seed}
             env.held = self._reset(env, {**_kept_arguments(env), **seed})
-            self.counters.reset_time[env.k] += monotonic() - self.counters.began[_RESET][env.k]
+            self.counters.reset_time[env.k] += perf_counter() - self.counters.began[_RESET][env.k]
             self.enter(env, State.RESET_DUE)
         else:
             self._store_autoreset(env, self._autoreset(env), slot)
@@ -207,7 +207,7 @@ class Block(Roster):
         result = self._reset(env, arguments)
         counters.episodes[k] += 1
         counters.episode_began[k] = counters.steps(k)
-        counters.reset_time[k] += monotonic() - counters.began[Phase.RESET][k]
+        counters.reset_time[k] += perf_counter() - counters.began[Phase.RESET][k]
         return result
 
     def _obey_call(self, env: Env, order: Call | Repeat | Save, slot: int) -> None:
@@ -239,7 +239,7 @@ class Block(Roster):
         """An extra that can't be had is left empty, which makes the trainer ask."""
         began, extras = self.counters.began[Phase.CALL], self.out.extras
         for env in self._envs.values():
-            began[env.k] = monotonic()
+            began[env.k] = perf_counter()
             try:
                 if env.extra is not None and env.build is None:
                     extras.write(env.k, env.extra())
@@ -271,7 +271,7 @@ class Block(Roster):
 
     def _autoreset(self, env: Env) -> Any:
         counters, k = self.counters, env.k
-        counters.began[_RESET][k] = start = monotonic()
+        counters.began[_RESET][k] = start = perf_counter()
         if env.resets_plainly:
             result = env.player.reset()
         elif env.held is not None:
@@ -280,7 +280,7 @@ class Block(Roster):
             result = self._reset(env, _kept_arguments(env))
         counters.episodes[k] += 1
         counters.episode_began[k] = counters.other_steps[k] + counters.rounds[0] + 1
-        counters.autoreset_time[k] += monotonic() - start
+        counters.autoreset_time[k] += perf_counter() - start
         return result
 
     def _reset(self, env: Env, arguments: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from gymnasium.wrappers import TimeLimit
@@ -25,7 +25,7 @@ class PlainBlock(Block):
         rewards, marks, pack_info, rows = self._hot[slot]
         for env, action in zip(envs, actions):  # noqa: B905
             k = env.k
-            began[k] = monotonic()
+            began[k] = perf_counter()
             try:
                 obs, reward, terminated, truncated, info = env.step(action)
                 try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from time import monotonic
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,11 +57,11 @@ def by_row(decision: Decision, layout: Layout) -> Any:
 @contextlib.contextmanager
 def _loading(block: Block, k: int) -> Iterator[None]:
     """A policy may import torch as it is unpickled, so that falls under `start_timeout`."""
-    block.counters.began[Phase.START][k] = monotonic()
+    block.counters.began[Phase.START][k] = perf_counter()
     try:
         yield
     finally:
-        block.counters.began[Phase.ROLLOUT][k] = monotonic()
+        block.counters.began[Phase.ROLLOUT][k] = perf_counter()
 
 
 class Roller:
@@ -112,7 +112,7 @@ class Roller:
             if report.faults or is_closing():
                 report.spills.update(self._spills)
                 return
-            stamp[0] = monotonic()  # From here on, the ring's marks may be of a finished step.
+            stamp[0] = perf_counter()  # From here on, the ring's marks may be of a finished step.
             track.finish(step, self._entry(step))
             decision = unfinished = None
         report.spills.update(self._last_spills)  # The ring has the last step, as after any other.
@@ -159,18 +159,18 @@ def play_episode(block: Block, env: Env, episode: Episode, ring: Ring) -> tuple[
         policy = episode.policy.open("the policy")
     if block.home.generators is not None and (torch := sys.modules.get("torch")):
         torch.manual_seed(episode.seed % 2**63)
-    began[Phase.RESET][env.k] = monotonic()
+    began[Phase.RESET][env.k] = perf_counter()
     obs, info = block.reset_env(env, {"seed": episode.seed})
     total: Any = 0.0
     for length in range(1, episode.max_steps + 1):
         parts = zip(seen.leaves, seen.split(obs, "observation"), strict=True)
         batch = seen.join([x.fit(y).astype(x.dtype)[None] if x.dtype else (y,) for x, y in parts])
-        began[Phase.ROLLOUT][env.k] = monotonic()
+        began[Phase.ROLLOUT][env.k] = perf_counter()
         action = by_row(decide(policy, batch, acted, 1), acted)[0]
-        began[Phase.STEP][env.k] = start = monotonic()
+        began[Phase.STEP][env.k] = start = perf_counter()
         obs, reward, terminated, truncated, info = env.player.step(action)
         block.counters.other_steps[env.k] += 1
-        block.counters.busy_time[env.k] += monotonic() - start
+        block.counters.busy_time[env.k] += perf_counter() - start
         total = total + np.asarray(reward, np.float64).squeeze()
         if terminated or truncated or block.home.is_closing():
             return total, length, info, False

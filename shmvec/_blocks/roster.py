@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -142,7 +142,7 @@ class Roster(abc.ABC):
         self._in_order = []
         for index in list(self._envs):
             with contextlib.suppress(Abandoned):
-                self.counters.began[Phase.CLOSE][index - self.indices.start] = monotonic()
+                self.counters.began[Phase.CLOSE][index - self.indices.start] = perf_counter()
                 self._close_env(index)
 
     def _close_env(self, index: int) -> None:
@@ -155,7 +155,7 @@ class Roster(abc.ABC):
 
     @contextlib.contextmanager
     def _calling(self, index: int, phase: Phase) -> Iterator[None]:
-        self.counters.began[phase][index - self.indices.start] = monotonic()
+        self.counters.began[phase][index - self.indices.start] = perf_counter()
         try:
             yield
         except BaseException as error:

@@ -11,7 +11,7 @@ import asyncio
 import concurrent.futures
 import math
 from collections.abc import Callable
-from time import monotonic
+from time import perf_counter
 from typing import TypeVar
 
 from shmvec._engine.batch import Batch
@@ -35,14 +35,14 @@ class AwaitablePool(Pool):
     async def receive_async(
         self, least: int | None, present: Callable[[Batch], _Result]
     ) -> _Result:
-        engine, start = self._engine, monotonic()
+        engine, start = self._engine, perf_counter()
         while True:
             if engine.turn.acquire(blocking=False):
                 try:
                     self.catch_up(receiving=True)
                     if len(engine.parts.scheduler.ready) >= self._wanted(least):
                         return self._take(least, present, [])
-                    if monotonic() - start > (engine.options.step_timeout or math.inf):
+                    if perf_counter() - start > (engine.options.step_timeout or math.inf):
                         self._check_enough_in_flight(least)
                 finally:
                     engine.turn.release()
@@ -51,9 +51,9 @@ class AwaitablePool(Pool):
             await asyncio.shield(asyncio.wrap_future(self._serving))
 
     def _serve_for_a_while(self, least: int | None, start: float) -> None:
-        engine, deadline = self._engine, monotonic() + LOOK_INTERVAL
+        engine, deadline = self._engine, perf_counter() + LOOK_INTERVAL
         try:
-            while (left := deadline - monotonic()) > 0:
+            while (left := deadline - perf_counter()) > 0:
                 with engine.turn:
                     if self._unheard:
                         return

@@ -11,7 +11,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any, TypeVar
 
 from shmvec._engine import wording
@@ -82,7 +82,7 @@ class Engine(Lifecycle):
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for all that is in flight. False if `timeout` ran out, which loses nothing."""
         try:
-            return self.parts.scheduler.wait(None if timeout is None else monotonic() + timeout)
+            return self.parts.scheduler.wait(None if timeout is None else perf_counter() + timeout)
         except Exception as error:
             self.raise_if_closed(error)
             raise

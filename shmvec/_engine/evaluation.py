@@ -7,7 +7,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Iterable
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ def evaluate(
 
 
 def _play(engine: Engine, episodes: list[Episode], progress: bool) -> list[Any]:
-    scheduler, start = engine.parts.scheduler, monotonic()
+    scheduler, start = engine.parts.scheduler, perf_counter()
     free = [block.start for block in scheduler.blocks]  # A worker plays one episode at a time.
     unplayed = list(reversed(range(len(episodes))))
     playing: dict[int, int] = {}

@@ -14,7 +14,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from time import monotonic
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -192,7 +192,9 @@ class Lifecycle:
             return
         where = self.closed_at or caller()[0]
         if isinstance(parts := self.parts, Parts):
-            parts.scheduler.abort = functools.partial(_abort, where, monotonic() + _TURN_TO_FINISH)
+            parts.scheduler.abort = functools.partial(
+                _abort, where, perf_counter() + _TURN_TO_FINISH
+            )
         with self.turn:
             if isinstance(parts, Parts):
                 parts.scheduler.abort = functools.partial(_abort, where, 0.0)
@@ -270,7 +272,7 @@ def _close_dropped(site: Site, timeout: float | None) -> None:
 
 
 def _abort(closed_at: str, after: float) -> None:
-    if monotonic() > after:
+    if perf_counter() > after:
         raise wording.closed(closed_at)
 
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable
-from time import monotonic
+from time import perf_counter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -148,14 +148,14 @@ class Pool:
         *,
         others_may_send: bool,
     ) -> _Result:
-        engine, start = self._engine, monotonic()
+        engine, start = self._engine, perf_counter()
         while True:
             with engine.turn:
                 self.catch_up(receiving=True)
                 scheduler = engine.parts.scheduler
-                serving = monotonic()
+                serving = perf_counter()
                 scheduler.serve(start)
-                scheduler.usage.waited += (now := monotonic()) - serving
+                scheduler.usage.waited += (now := perf_counter()) - serving
                 if len(scheduler.ready) >= (wanted := self._wanted(least)):
                     return self._take(least, present, taken)
                 if len(scheduler.in_flight) < wanted and not (

@@ -17,7 +17,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from shmvec._engine import failure_files, wording
@@ -239,29 +239,29 @@ class Scheduler:
             self._round = None
             self.is_clear = True
             return True
-        start = monotonic()
+        start = perf_counter()
         try:
             while self.serve(start):
-                left = LOOK_INTERVAL if deadline is None else deadline - monotonic()
+                left = LOOK_INTERVAL if deadline is None else deadline - perf_counter()
                 if left <= 0:
                     return False
                 self.site.sleep(self._queues, min(left, LOOK_INTERVAL))
         finally:
-            self.usage.waited += monotonic() - start
+            self.usage.waited += perf_counter() - start
         self._prepare_short_path()
         self.is_clear = True
         return True
 
     def wait_for(self, envs: Iterable[int]) -> None:
         """Until the workers of these envs have no job left."""
-        start, runners = monotonic(), {self._owners[env] for env in envs}
+        start, runners = perf_counter(), {self._owners[env] for env in envs}
         while self.serve(start) and (busy := runners & self._queues.keys()):
             self.sleep({runner: self._queues[runner] for runner in busy}, LOOK_INTERVAL)
 
     def sleep(self, busy: dict[Runner, Queue], timeout: float) -> None:
-        start = monotonic()
+        start = perf_counter()
         self.site.sleep(busy, timeout)
-        self.usage.waited += monotonic() - start
+        self.usage.waited += perf_counter() - start
 
     def _prepare_short_path(self) -> None:
         site = self.site
@@ -276,9 +276,9 @@ class Scheduler:
         self.resume()
         self.check()
         queues = self._queues
-        if monotonic() >= self._look_due:
+        if perf_counter() >= self._look_due:
             self.site.look(queues, waiting_since)
-            self._look_due = monotonic() + LOOK_INTERVAL
+            self._look_due = perf_counter() + LOOK_INTERVAL
         self.site.receive(queues)
         for runner, queue in list(queues.items()):
             if runner.posted >= queue[0].number and (outcome := runner.poll(queue[0])) is not None:
@@ -336,7 +336,7 @@ class Scheduler:
                 if outcome.spoils_the_block or job.phase is not Phase.CALL:
                     entry = self._ledger.entries[failure.env]
                     failure_files.write(self.site.terms, entry, failure, error)
-        return self._recovery.decide(job, block, outcome, errors, monotonic())
+        return self._recovery.decide(job, block, outcome, errors, perf_counter())
 
 
 _NOTHING = Decision()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import signal
 from typing import Any
 
+from shmvec import _os
 from shmvec._memory.messages import Phase
 from shmvec._memory.serial import FORK_HINT
 from shmvec._runners.base import Cause, Failure
@@ -79,7 +79,7 @@ def _hung(failure: Failure, advice: str) -> ShmVecError:
 
 def _died(failure: Failure, advice: str) -> ShmVecError:
     code, block, call = failure.exit_code or 0, failure.block, _CALLS[failure.phase]
-    name = _signal_name(-code) if code < 0 else None
+    name = _os.killer_of(code)
     cause = f"was killed by {name}" if name else f"exited with code {code}"
     hint = _reason(failure, name) + advice
     doing = f"in {call}" if failure.in_call else f"while it waited for {call}"
@@ -99,7 +99,9 @@ def _reason(failure: Failure, signal_name: str | None) -> str:
     if failure.was_orphaned:
         return "Something ended shmvec's template process, and workers go with it."
     if signal_name is None:
-        return "The env or a library called os._exit() or exit(), or the worker failed to start."
+        return "The env or a library called os._exit() or exit(), or the worker was ended from outside."
+    if signal_name.startswith("exception"):
+        return _NATIVE
     if signal_name != "SIGKILL":
         return _REASONS.get(signal_name, "Another process, or the env itself, sent that signal.")
     if failure.out_of_memory:
@@ -200,10 +202,3 @@ def _where(failure: Failure) -> str:
     if failure.node:
         parts.append(f"node {failure.node}")
     return f"({', '.join(parts)})"
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

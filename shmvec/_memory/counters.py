@@ -2,6 +2,7 @@
 
 A step of the whole block costs one stamp for each env and nothing more. It fills a row of a
 history, whose differences are the steps' times; they are added up when it is full, or by a reader.
+Stamps are from `perf_counter`, which all processes share, and which is fine enough on every system.
 """
 
 from __future__ import annotations

@@ -33,7 +33,7 @@ def _main_class(name: str) -> Any:
 
 def is_handle(value: Any) -> bool:
     """Whether it stands for something of the system's, which a plain pickle would cut it from."""
-    if isinstance(value, Connection | socket.socket):
+    if isinstance(value, (*Connection.__bases__, socket.socket)):
         return True
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor) and bool(value.is_shared())

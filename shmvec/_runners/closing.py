@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from time import monotonic
+from time import perf_counter
 
 from shmvec import _os
 from shmvec._memory.channel import CLOSING
@@ -55,7 +55,7 @@ class _Closing:
         self.handle = handle
         self._limit = limit
         self._warn = warn
-        self._start = monotonic()
+        self._start = perf_counter()
         self._stamps = handle.counters.began[Phase.CLOSE]
         self._nudged: tuple[float, float] | None = None  # Which call, and when.
         self._logged: set[int] = set()
@@ -66,7 +66,7 @@ class _Closing:
         self.handle.semaphores.requests.post()
 
     def advance(self) -> bool:
-        handle, now = self.handle, monotonic()
+        handle, now = self.handle, perf_counter()
         if not handle.process.is_alive():
             return True
         k, phase, since = handle.activity() or (0, None, handle.counters.idle_since[0])

@@ -40,7 +40,9 @@ class Handle:
         """Those that raised in the latest job."""
 
     def start(self, launcher: _os.Launcher, ring: _os.SharedFile, timeout: float | None) -> None:
-        launcher.template(timeout)  # First, as it removes the names if the trainer is killed.
+        launcher.prepare(
+            timeout
+        )  # First, as a template removes the names if the trainer is killed.
         self.semaphores.open(create=True)
         files = [self.channel.file, ring, self.stacks, self.track, *filter(None, [self.tape])]
         self.process.start(launcher, self.semaphores.token, files, timeout)

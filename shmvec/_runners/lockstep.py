@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from shmvec import _os
@@ -47,7 +47,7 @@ class Lockstep:
         self._returned_at = 0.0
 
     def post(self, word: int) -> None:
-        self._posted_at = now = monotonic()
+        self._posted_at = now = perf_counter()
         lines = self._lines
         if now < self._spinner.resumes_at:
             self._spin_until = 0.0
@@ -70,7 +70,7 @@ class Lockstep:
         for words, take, handle in self._replies:
             while spin_until and words[REPLY] < number:
                 yield_core()
-                if words[REPLY] < number and monotonic() > spin_until:
+                if words[REPLY] < number and perf_counter() > spin_until:
                     break
             try:
                 if words[REPLY] == number:
@@ -79,9 +79,9 @@ class Lockstep:
             except _os.Busy:
                 pass
             if not self._sleep_for(handle, number):
-                self._usage.waited += monotonic() - self._posted_at
+                self._usage.waited += perf_counter() - self._posted_at
                 return False
-        self._returned_at = now = monotonic()
+        self._returned_at = now = perf_counter()
         self._usage.waited += now - self._posted_at
         if spin_until and now - self._posted_at > _CROWDED_SPIN_SECONDS:
             last_reply = max([handle.counters.idle_since[0] for handle in self.handles])
@@ -90,8 +90,10 @@ class Lockstep:
         return True
 
     def _sleep_for(self, handle: Any, number: int) -> bool:
-        replies, start = handle.semaphores.replies, monotonic()
-        while handle.words[REPLY] <= number and (left := start + LOOK_INTERVAL - monotonic()) > 0:
+        replies, start = handle.semaphores.replies, perf_counter()
+        while (
+            handle.words[REPLY] <= number and (left := start + LOOK_INTERVAL - perf_counter()) > 0
+        ):
             if replies.wait(left) and handle.words[REPLY] >= number:
                 if handle.words[REPLY] == number:
                     return True
@@ -99,9 +101,9 @@ class Lockstep:
         for earlier in self.handles[: self.handles.index(handle)]:
             earlier.semaphores.replies.post()
         if self._spin_until and handle.words[REPLY] < number:
-            self._spinner.miss(monotonic(), number // NUMBER)
+            self._spinner.miss(perf_counter(), number // NUMBER)
         return False
 
     def note_return(self) -> None:
         """The step has ended by the long path."""
-        self._returned_at = monotonic()
+        self._returned_at = perf_counter()

@@ -10,7 +10,7 @@ import dataclasses
 import os
 import pickle
 import sys
-from time import monotonic
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from shmvec import _os
@@ -100,7 +100,7 @@ class Node:
                 self._post(site, key, posting)
         waiting = {key: self._jobs[key] for key in postings}
         any_will_do = any(job.pooled or job.flags & RING_BELL for job in waiting.values())
-        start = monotonic()
+        start = perf_counter()
         has_idle = len(waiting) < len(self._runners)
         deadline = start + (_POOL_TURN if any_will_do and has_idle else _HEARTBEAT)
         finished: dict[int, Finished] = {}
@@ -111,9 +111,9 @@ class Node:
                     any_will_do |= bool(outcome.failures)
                     del waiting[key]
             busy: dict[Runner, list[Job]] = {self._runners[k]: [job] for k, job in waiting.items()}
-            if (now := monotonic()) >= self._look_due:
+            if (now := perf_counter()) >= self._look_due:
                 site.look(busy, start)
-                self._look_due = monotonic() + LOOK_INTERVAL
+                self._look_due = perf_counter() + LOOK_INTERVAL
             if not waiting or (finished and any_will_do) or now >= deadline:
                 return {key: self._jobs[key].number for key in postings}, finished
             site.sleep(busy, min(LOOK_INTERVAL, deadline - now))

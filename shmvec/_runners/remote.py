@@ -9,7 +9,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable
-from time import monotonic
+from time import perf_counter
 from typing import Any, Protocol
 
 from shmvec import _os
@@ -114,7 +114,7 @@ class RemoteSite(Site):
         self._links: dict[range, _Link] = {}
         self._runners: list[RemoteRunner] = []
         self._answered: list[Any] = []
-        self._looked_at = monotonic()
+        self._looked_at = perf_counter()
         self._owner = os.getpid()
 
     def shares(self, num_envs: int) -> list[tuple[range, int]]:
@@ -239,7 +239,7 @@ class RemoteSite(Site):
             link.lost = why
 
     def look(self, busy: Busy, waiting_since: float) -> None:
-        before, self._looked_at = self._looked_at, monotonic()
+        before, self._looked_at = self._looked_at, perf_counter()
         for share, jobs in self._awaited(busy).items():
             link = self._links[share]
             link.silent += min(self._looked_at - before, _LONGEST_TURN)

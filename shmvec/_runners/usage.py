@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from time import monotonic
+from time import perf_counter
 
 
 class Usage:
@@ -16,9 +16,9 @@ class Usage:
 
     @property
     def seconds(self) -> float:
-        return 0.0 if self.began is None else monotonic() - self.began
+        return 0.0 if self.began is None else perf_counter() - self.began
 
     def begin(self) -> None:
         if self.began is None:
             self.waited = 0.0
-            self.began = monotonic()
+            self.began = perf_counter()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from time import monotonic
+from time import perf_counter
 
 from shmvec import _os
 from shmvec._memory.messages import Phase
@@ -25,15 +25,15 @@ class Absences:
     """The times when the trainer wasn't looking, and so can't vouch that the job was running."""
 
     def __init__(self) -> None:
-        self._last_look = monotonic()
+        self._last_look = perf_counter()
         self._gaps: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=64)
 
     def begin_look(self, waiting_since: float) -> None:
-        if (now := monotonic()) - self._last_look > _GAP:
+        if (now := perf_counter()) - self._last_look > _GAP:
             self._gaps.append((self._last_look, max(waiting_since, self._last_look), now))
 
     def end_look(self) -> None:
-        self._last_look = monotonic()
+        self._last_look = perf_counter()
 
     def suspended(self, since: float, pause: tuple[float, float]) -> float:
         """Late in a wait, the trainer was itself suspended. Away, it goes by its template."""
@@ -68,7 +68,7 @@ class Watch:
         is_new = self._seen.number != job.number
         if not handle.process.is_alive():
             return self._death(job)
-        now, activity = monotonic(), handle.activity()
+        now, activity = perf_counter(), handle.activity()
         if is_new or (activity is not None and activity.since != self._seen.since):
             # A worker that hasn't taken its request up is timed from when that was first seen.
             self._seen = _Seen(job.number, activity.since if activity else now)
@@ -94,7 +94,7 @@ class Watch:
         stopped = process.is_stopped
 
         def ask() -> None:
-            process.nudge()
+            process.ask_for_stack()
             if stopped:
                 process.resume()
 

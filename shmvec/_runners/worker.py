@@ -8,7 +8,7 @@ import functools
 import gc
 import io
 from collections.abc import Callable, Sequence
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from shmvec import _os
@@ -66,7 +66,7 @@ class _Worker:
         self._channel = Channel(channel)
         self._factories = factories
         self._report = Report()
-        _os.prepare_worker(self._stacks, self._on_nudge)
+        self._stacks_fd = _os.prepare_worker(self._stacks, self._on_nudge)
         _os.start_deaf_thread(self._show_stacks)
 
     def serve(self) -> None:
@@ -80,7 +80,7 @@ class _Worker:
             if word & BACK_SOON:
                 while words[REQUEST] < awaited:
                     yield_core()
-                    if words[REQUEST] < awaited and monotonic() > end + _SPIN_SECONDS:
+                    if words[REQUEST] < awaited and perf_counter() > end + _SPIN_SECONDS:
                         break
             try:
                 if commutes and not (word & BACK_SOON and word & _NOW_AND_THEN):
@@ -107,7 +107,7 @@ class _Worker:
                 self._channel.write(REPLY_BYTES, self._report)
                 self._report.clear()
                 reply |= HAS_MESSAGE
-            idle_since[0] = end = monotonic()
+            idle_since[0] = end = perf_counter()
             words[REPLY] = reply
             post_reply()
             if word & RING_BELL:
@@ -141,7 +141,7 @@ class _Worker:
         block = self._block or self._settle_in(request)
         if request.builds:
             block.build(request.builds, only_if_packable=request.only_if_packable)
-            channel.counters.idle_since[0] = monotonic()
+            channel.counters.idle_since[0] = perf_counter()
             _os.set_title(block.indices)
         if request.ring is not None:
             self._ring = Ring(request.ring, self._ring_file, create=False)
@@ -189,7 +189,7 @@ class _Worker:
         """
         while True:
             self._semaphores.stack_requests.acquire()
-            faulthandler.dump_traceback(self._stacks.fd, all_threads=True)
+            faulthandler.dump_traceback(self._stacks_fd, all_threads=True)
 
     def _on_nudge(self, *_: Any) -> None:
         if self._channel.words[CLOSING] and self._running_env() is not None:
@@ -198,7 +198,7 @@ class _Worker:
     def close(self) -> None:
         if self._block is not None:
             self._block.close()
-        self._channel.counters.idle_since[0] = monotonic()
+        self._channel.counters.idle_since[0] = perf_counter()
         # In a cycle, the collector may close a file before it flushes the buffer above it.
         for thing in gc.get_objects():
             if issubclass(type(thing), io.IOBase):

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
+import multiprocessing
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ from shmvec.bench._policy import Policy
 
 Factory = Callable[[], Any]
 HAS_SB3 = importlib.util.find_spec("stable_baselines3") is not None
+_QUICKEST = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
 _BATCHES = 64
 
 
@@ -91,9 +93,9 @@ def builders(
 
     def async_env() -> Any:
         try:
-            return AsyncVectorEnv(fns, context="fork")
+            return AsyncVectorEnv(fns, context=_QUICKEST)
         except (TypeError, ValueError):  # A space that its shared memory can't hold.
-            return AsyncVectorEnv(fns, context="fork", shared_memory=False)
+            return AsyncVectorEnv(fns, context=_QUICKEST, shared_memory=False)
 
     found: dict[str, Callable[[], Contender]] = {
         "AsyncVectorEnv": lambda: gymnasium_stepper(async_env())
@@ -101,7 +103,7 @@ def builders(
     if HAS_SB3:
         from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-        found["SubprocVecEnv"] = lambda: sb3_stepper(SubprocVecEnv(fns, "fork"))
+        found["SubprocVecEnv"] = lambda: sb3_stepper(SubprocVecEnv(fns, _QUICKEST))
         found["DummyVecEnv"] = lambda: sb3_stepper(DummyVecEnv(fns))
         found["ShmVecEnv"] = lambda: sb3_stepper(shmvec.ShmVecEnv(fns, **options))
     found["SyncVectorEnv"] = lambda: gymnasium_stepper(SyncVectorEnv(fns))

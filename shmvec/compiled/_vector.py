@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 import gymnasium
@@ -126,9 +126,9 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
     def _step(self, actions: Any) -> Step:
         if not self._is_ready:
             self._check_ready("step")
-        start = monotonic()
+        start = perf_counter()
         step = self._lanes.step(self._checked(actions))
-        self._usage.waited += monotonic() - start
+        self._usage.waited += perf_counter() - start
         self._steps += 1
         return step
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from time import monotonic
+from time import perf_counter
 
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -24,8 +24,8 @@ class StatsCallback(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
-        if monotonic() > self._recorded_at + _INTERVAL:
-            self._recorded_at = monotonic()
+        if perf_counter() > self._recorded_at + _INTERVAL:
+            self._recorded_at = perf_counter()
             report = self.training_env.report()  # type: ignore[attr-defined]
             self._figures = {
                 "steps_per_second": report.steps_per_second,

@@ -112,8 +112,11 @@ def test_numpy_draws_from_the_policys_own_distribution(observation, action, acti
     obs = np.stack([observation.sample()] * 20_000)
     actor = actor_for(policy, None, np.zeros(2, int))
     actor._shmvec_begin(0, 0)
-    found = np.concatenate([actor._draw(part) for part in np.split(obs, 100)])
+    found = np.concatenate([actor._draw(part, {}) for part in np.split(obs, 100)])
     expected = policy.predict(obs)[0]
+    _, log_probs, _ = policy.evaluate_actions(torch.as_tensor(obs), torch.as_tensor(found))
+    found_log_probs = actor.log_probs(actor.mlp(obs), found)
+    np.testing.assert_allclose(found_log_probs, log_probs.detach(), 1e-4, 1e-4)
     for statistic in (np.mean, np.std):
         np.testing.assert_allclose(statistic(found, 0), statistic(expected, 0), atol=0.03)
 

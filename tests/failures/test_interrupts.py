@@ -61,7 +61,9 @@ def test_an_interrupted_construction_leaves_no_worker(context):
 
     built = []
     build()
-    where = tuple(f"{FOLDER}/{x}" for x in ("_engine", "_os/launch", "_runners/h", "_runners/p"))
+    where = tuple(
+        f"{FOLDER}/{x}" for x in ("_engine", "_os/posix/launch", "_runners/h", "_runners/p")
+    )
     for came in instants(199, build, where):
         while built:
             built.pop().close()

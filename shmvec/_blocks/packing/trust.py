@@ -23,7 +23,8 @@ _LIBRARY = """abc bisect builtins cmath collections contextlib copy cv2 dataclas
     types typing typing_extensions scipy.constants scipy.fft scipy.integrate scipy.interpolate
     scipy.linalg scipy.ndimage scipy.signal scipy.sparse scipy.spatial scipy.special
     logging.getLogger logging.Logger logging.debug logging.info logging.warning logging.error
-    genericpath posixpath random.Random time.monotonic time.perf_counter time.time warnings.warn"""
+    genericpath ntpath posixpath random.Random time.monotonic time.perf_counter time.time
+    warnings.warn"""
 _STATELESS = (*SAFE_PACKAGES, *_LIBRARY.split())
 
 # The names within those packages that do reach beyond their arguments.

@@ -12,7 +12,8 @@ from typing import Any
 
 import posix_ipc
 
-from shmvec._os.libc import PORTABLE, Owned, libc
+from shmvec._os.common import poll
+from shmvec._os.posix.libc import PORTABLE, Owned, libc
 
 Busy: type[Exception] = posix_ipc.BusyError
 Interrupted: type[Exception] = posix_ipc.SignalError
@@ -21,17 +22,6 @@ _Timespec = ctypes.c_long * 2
 _HAS_CLOCKWAIT = hasattr(libc, "sem_clockwait")
 libc.sem_open.restype = ctypes.c_void_p
 libc.sem_close.argtypes = [ctypes.c_void_p]
-
-
-def poll(condition: Callable[[], object], timeout: float) -> bool:
-    """Wait for a condition that nothing signals. The pauses grow with the time already waited."""
-    start = time.monotonic()
-    while not condition():
-        waited = time.monotonic() - start
-        if waited >= timeout:
-            return False
-        time.sleep(min(waited / 8, 0.005))
-    return True
 
 
 def _timed_wait(semaphore: ctypes.c_void_p, timeout: float) -> bool:

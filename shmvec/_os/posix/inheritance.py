@@ -8,9 +8,9 @@ import os
 import resource
 import signal
 
-from shmvec._os.cores import affinity, set_affinity
-from shmvec._os.libc import kernel_file
-from shmvec._os.signals import WARNINGS, ignore
+from shmvec._os.posix.cores import affinity, set_affinity
+from shmvec._os.posix.libc import kernel_file
+from shmvec._os.posix.signals import WARNINGS, ignore
 
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 

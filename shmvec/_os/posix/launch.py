@@ -11,15 +11,15 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import weakref
 from typing import Any
 
-from shmvec._os import child, signals
-from shmvec._os.files import SharedFile
-from shmvec._os.semaphores import poll
-from shmvec._os.status import (
+from shmvec._os import fresh
+from shmvec._os.common import Main, poll
+from shmvec._os.posix import child, signals
+from shmvec._os.posix.files import SharedFile
+from shmvec._os.posix.status import (
     DISOWNED,
     EXIT_CODE,
     EXITED,
@@ -29,7 +29,7 @@ from shmvec._os.status import (
     PID,
     status_words,
 )
-from shmvec._os.template import ORDER_BYTES, Order
+from shmvec._os.posix.template import FRESH_WORKERS, ORDER_BYTES, Order
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
 
 # Read when Python, numpy or torch loads, so a change in one of these needs a new template.
@@ -45,11 +45,6 @@ _READ_AT_LOAD = (
     "NPY_",
 )
 _IDENTITY = ("_name", "_identity", "_parent_pid", "_parent_name")
-_BOOT = (
-    "import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[4:]; "
-    "from shmvec._os.template import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())"
-)
 
 
 class _Template:
@@ -60,11 +55,12 @@ class _Template:
         self._line, theirs = socket.socketpair()
         self._line.settimeout(None)
         self._ready = False
-        flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        arguments = [str(theirs.fileno()), str(os.getpid()), preload, *path]
+        arguments = [str(theirs.fileno()), str(os.getpid()), preload]
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, *arguments],
+                fresh.command(
+                    "shmvec._os.posix.template:main", arguments, path, "os.setpgid(0, 0)"
+                ),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -144,7 +140,7 @@ os.register_at_fork(after_in_child=_forget_templates)
 class Launcher:
     def __init__(
         self,
-        main: child.Main,
+        main: Main,
         start_method: str | None,
         preload: list[str],
         environ: dict[str, str],
@@ -155,11 +151,11 @@ class Launcher:
         self.main = main
         self.context: Any = start_method and multiprocessing.get_context(start_method)
         self.inherited = inherited
-        self._preload = " ".join(preload)
+        self._preload = "" if FRESH_WORKERS else " ".join(preload)
         self._environ = environ
         self._path = path
 
-    def template(self, timeout: float | None) -> _Template:
+    def prepare(self, timeout: float | None) -> _Template:
         """One that is ready. Without it nothing could clean up after a killed trainer."""
         with _lock:
             template = _templates.get(self._preload)
@@ -170,7 +166,7 @@ class Launcher:
             ):
                 template = _Template(self._preload, self._environ, self._path)
                 _templates[self._preload] = template
-        child.tracker_descriptor()  # It starts meanwhile.
+        child.tracker_descriptors()  # It starts meanwhile.
         template.wait_until_ready(timeout)
         return template
 
@@ -194,7 +190,7 @@ class Process:
     def start(
         self, launcher: Launcher, token: str, files: list[SharedFile], timeout: float | None
     ) -> None:
-        self._template = template = launcher.template(timeout)
+        self._template = template = launcher.prepare(timeout)
         fds = [file.fd for file in files]
         if launcher.context:
             template.send(Order(token), fds[:1])
@@ -202,8 +198,8 @@ class Process:
             return
         stand_in = multiprocessing.Process()  # It takes the next name and number.
         identity = {name: getattr(stand_in, name) for name in _IDENTITY}
-        order = Order(token, launcher.main, identity, bytes(stand_in.authkey))
-        template.send(order, [*fds, 1, 2, child.tracker_descriptor()])
+        order = Order(token, launcher.main, identity, bytes(stand_in.authkey), len(fds))
+        template.send(order, [*fds, 1, 2, *child.tracker_descriptors()])
         if not poll(lambda: self.pid, 0.05):
             poll(lambda: self.pid or template.has_ended, min(timeout or 60, 60))
         if self.pid <= 0:
@@ -285,6 +281,8 @@ class Process:
     def nudge(self) -> None:
         """Have it write its stack, and leave its call if it is closing. Native waits may fail."""
         self.signal(signals.NUDGE)
+
+    ask_for_stack = nudge
 
     def resume(self) -> None:
         self.signal(signal.SIGCONT)

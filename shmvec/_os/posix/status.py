@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from shmvec._os.files import SharedFile
-
-STATUS_BYTES = 128
+from shmvec._os.common import STATUS_BYTES
+from shmvec._os.posix.files import SharedFile
 
 PID, EXIT_CODE, PEAK_MEMORY, EXITED, PAUSE_START_NS, PAUSE_END_NS = range(6)
 DISOWNED = 6

@@ -12,7 +12,6 @@ import ctypes
 import dataclasses
 import gc
 import importlib
-import io
 import multiprocessing
 import os
 import pickle
@@ -24,11 +23,13 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from shmvec._os import child, signals
-from shmvec._os.files import SharedFile, move_high
-from shmvec._os.libc import PORTABLE, libc
-from shmvec._os.semaphores import Semaphores, poll
-from shmvec._os.status import (
+from shmvec._os import fresh
+from shmvec._os.common import Main, flush_each_line, poll
+from shmvec._os.posix import child, signals
+from shmvec._os.posix.files import SharedFile, move_high
+from shmvec._os.posix.libc import PORTABLE, libc
+from shmvec._os.posix.semaphores import Semaphores
+from shmvec._os.posix.status import (
     DISOWNED,
     EXIT_CODE,
     EXITED,
@@ -39,6 +40,8 @@ from shmvec._os.status import (
     status_words,
 )
 
+FRESH_WORKERS = sys.platform == "darwin" or os.environ.get("SHMVEC_FRESH_WORKERS") == "1"
+"""Each fork becomes a fresh interpreter. On macOS, one that goes on to use Objective-C may abort."""
 ORDER_BYTES = 1024
 _TICK_MS = 250
 _PAUSE_NS = 750_000_000  # A tick this late means that this process was suspended.
@@ -51,11 +54,13 @@ class Order:
     """Descriptors come with it: the worker's files, stdout, stderr and the resource tracker."""
 
     token: str
-    main: child.Main | None = None
+    main: Main | None = None
     """None if multiprocessing starts the worker, and it is only to be watched."""
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The attributes that it would have as a `multiprocessing.Process` of the trainer."""
     authkey: bytes = b""
+    files: int = 0
+    """How many of the descriptors are those."""
 
 
 class _Template:
@@ -113,7 +118,6 @@ class _Template:
         return True
 
     def _become_worker(self, order: Order, fds: list[int]) -> NoReturn:
-        code = 1
         try:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
@@ -123,24 +127,16 @@ class _Template:
             os.close(self._life)
             self._watched.clear()
             self._forked.clear()
-            *files, stdout, stderr, tracker = fds
-            for fd, standard in ((stdout, 1), (stderr, 2)):
-                os.dup2(fd, standard)
+            for standard in (1, 2):
+                os.dup2(fd := fds.pop(order.files), standard)
                 os.close(fd)
-            if isinstance(sys.stdout, io.TextIOWrapper):  # A crash must not lose envs' output.
-                sys.stdout.reconfigure(line_buffering=True)
-            child.use_tracker(tracker)
-            descriptors = [child.Descriptor(fd, borrowed=False) for fd in files]
-            process: Any = multiprocessing.Process(
-                target=child.run, args=(order.main, order.token, descriptors)
-            )
-            vars(process).update(order.identity)
-            process.authkey = order.authkey
-            code = process._bootstrap(move_high(self._sentinel))
+            if FRESH_WORKERS:
+                _execute(order, [*fds, self._sentinel])
+            _work(order, [*fds, self._sentinel])
         except BaseException:
             traceback.print_exc()
         finally:
-            os._exit(code)
+            os._exit(1)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -177,20 +173,50 @@ class _Template:
         return not self._forked and not signals.children_of(os.getpid())
 
 
+def _execute(order: Order, fds: list[int]) -> NoReturn:
+    os.setpgid(0, 0)
+    reader, writer = os.pipe()  # An order has a secret, and arguments are public.
+    os.write(writer, pickle.dumps((order, fds)))
+    for fd in (reader, *fds):
+        os.set_inheritable(fd, True)
+    os.execv(sys.executable, fresh.command(f"{__name__}:after_execution", [str(reader)], sys.path))
+
+
+def after_execution(reader: str) -> NoReturn:
+    with open(int(reader), "rb") as file:
+        order, fds = pickle.load(file)
+    _work(order, fds)
+
+
+def _work(order: Order, fds: list[int]) -> NoReturn:
+    files, (*trackers, sentinel) = fds[: order.files], fds[order.files :]
+    flush_each_line()
+    for tracker in trackers:
+        child.use_tracker(tracker)
+    descriptors = [child.Descriptor(fd, borrowed=False) for fd in files]
+    process: Any = multiprocessing.Process(
+        target=child.run, args=(order.main, order.token, descriptors)
+    )
+    vars(process).update(order.identity)
+    process.authkey = order.authkey
+    os._exit(process._bootstrap(move_high(sentinel)))
+
+
 def _prctl(option: int, value: int) -> None:
     if not PORTABLE:
         libc.prctl(option, ctypes.c_ulong(value))
 
 
-def main(line: int, trainer: int, preload: list[str]) -> None:
+def main(line: str, trainer: str, preload: str) -> NoReturn:
+    os.setpgid(0, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     for number in (signal.SIGINT, *signals.WARNINGS):  # It ends when the trainer does.
         signal.signal(number, signals.ignore)
-    for module in preload:
+    for module in preload.split():
         with contextlib.suppress(Exception):  # A worker that needs it will report why.
             importlib.import_module(module)
     gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
-    template = _Template(socket.socket(fileno=line), trainer)
+    template = _Template(socket.socket(fileno=int(line)), int(trainer))
     try:
         with contextlib.suppress(ConnectionError):
             template.serve()

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Collection
 
-from shmvec._os.libc import PORTABLE, cgroups, kernel_file
+from shmvec._os.posix.libc import PORTABLE, cgroups, kernel_file
 
 yield_core = os.sched_yield
 

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmvec._os.libc import PORTABLE, Owned, last_error, libc
+from shmvec._os.posix.libc import PORTABLE, Owned, last_error, libc
 
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -27,13 +27,6 @@ _FAILED = ctypes.c_void_p(-1).value
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-
-def plug_standard_descriptors() -> None:
-    """Give /dev/null the numbers of those that are closed."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(fd, True)
-    os.close(fd)
 
 
 def move_high(fd: int) -> int:

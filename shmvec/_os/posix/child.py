@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import multiprocessing
 import multiprocessing.reduction
 import os
 import signal
-import threading
-from collections.abc import Callable
-from multiprocessing import resource_tracker, util
+from multiprocessing import resource_tracker
 from typing import Any
 
-from shmvec._os.files import SharedFile, move_high
-from shmvec._os.semaphores import Semaphores
-from shmvec._os.signals import end_children
-from shmvec._os.status import DISOWNED, PID, status_words
-
-Main = Callable[..., None]
-"""Takes the worker's semaphores, its files, and what a fork of the trainer inherits."""
+from shmvec._os.common import Main, finish_threads_and_finalizers
+from shmvec._os.fresh import IS_FROZEN
+from shmvec._os.posix.files import SharedFile, move_high
+from shmvec._os.posix.semaphores import Semaphores
+from shmvec._os.posix.signals import end_children
+from shmvec._os.posix.status import DISOWNED, PID, status_words
 
 
 def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -> None:
@@ -37,23 +33,12 @@ def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -
     semaphores.open(create=False)
     semaphores.unlink()
     main(semaphores, files, inherited)
-    # multiprocessing does both of these later, but by then the envs' children would be gone.
-    for thread in threading.enumerate():
-        if not thread.daemon and thread is not threading.current_thread():
-            _finish(thread)
-    util._run_finalizers(0)  # type: ignore[attr-defined]
+    finish_threads_and_finalizers()
     end_children()
     _kept.append(files)  # faulthandler holds a descriptor to the end.
 
 
 _kept: list[Any] = []
-
-
-def _finish(thread: threading.Thread) -> None:
-    for stop in threading._threading_atexits:  # type: ignore[attr-defined]
-        with contextlib.suppress(Exception):  # An executor's threads wait to be told.
-            stop()
-    thread.join()
 
 
 class Descriptor:
@@ -75,11 +60,11 @@ def _same(value: Any) -> Any:
     return value
 
 
-def tracker_descriptor() -> int:
-    """Of the process that removes shared memory which a program leaves. Children share one."""
-    fd = resource_tracker.getfd()
-    assert fd is not None
-    return fd
+def tracker_descriptors() -> list[int]:
+    """Of the process that removes shared memory which a program leaves. Children share one. A
+    frozen app has none, as starting it would run the app again.
+    """
+    return [] if IS_FROZEN else list(filter(None, [resource_tracker.getfd()]))
 
 
 def use_tracker(fd: int) -> None:

@@ -1,4 +1,4 @@
-"""How much memory there is, and how much a process holds."""
+"""How much memory there is, and whether it has run out."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import resource
 
 import psutil
 
-from shmvec._os.libc import cgroups, kernel_file
+from shmvec._os.posix.libc import cgroups, kernel_file
 
 
 def available_memory() -> int:
@@ -17,22 +17,6 @@ def available_memory() -> int:
             room = min(room, int(limit))
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     return room if address_space == resource.RLIM_INFINITY else min(room, address_space)
-
-
-def memory_of(pid: int) -> int:
-    """Resident bytes, or 0 if the process is gone."""
-    try:
-        return int(psutil.Process(pid).memory_info().rss)
-    except (psutil.Error, OSError):
-        return 0
-
-
-def own_memory_of(pid: int) -> int:
-    """The bytes that the process shares with no other, which is what one more like it costs."""
-    try:
-        return int(psutil.Process(pid).memory_full_info().uss)
-    except (psutil.Error, OSError):
-        return 0
 
 
 def out_of_memory_kills() -> int | None:

@@ -13,8 +13,8 @@ from collections.abc import Callable
 import psutil
 import setproctitle
 
-from shmvec._os.files import SharedFile
-from shmvec._os.libc import PORTABLE, kernel_file
+from shmvec._os.posix.files import SharedFile
+from shmvec._os.posix.libc import PORTABLE, kernel_file
 
 NUDGE = signal.SIGURG  # Ignored by default, and left alone by Julia, which takes SIGUSR1 and 2.
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -27,7 +27,8 @@ def ignore(*_: object) -> None:
     """A handler. Unlike SIG_IGN, programs that this one starts don't inherit it."""
 
 
-def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> None:
+def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> int:
+    """Return the descriptor for writing stacks."""
     setproctitle.getproctitle()  # It finds its way by the environment, which is about to change.
     signal.signal(signal.SIGINT, ignore)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
@@ -36,6 +37,16 @@ def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> None:
     # does: changing them once Julia has started crashes it.
     faulthandler.enable(stacks.fd)
     faulthandler.register(NUDGE, stacks.fd, all_threads=False, chain=True)
+    return stacks.fd
+
+
+def killer_of(exit_code: int) -> str | None:
+    if exit_code >= 0:
+        return None
+    try:
+        return signal.Signals(-exit_code).name
+    except ValueError:
+        return f"signal {-exit_code}"
 
 
 def start_deaf_thread(function: Callable[[], None]) -> None:

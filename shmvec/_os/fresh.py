@@ -1,0 +1,27 @@
+"""Starting a fresh interpreter that runs one function of shmvec's, and none of the user's script."""
+
+from __future__ import annotations
+
+import json
+import pkgutil
+import subprocess
+import sys
+
+IS_FROZEN = bool(getattr(sys, "frozen", False))
+_MARKER = "--shmvec-process"
+_BOOT = "import json; sys.path[:] = json.loads(sys.argv.pop(1)); import shmvec._os.fresh as x; x.enter()"
+
+
+def command(entry: str, arguments: list[str], path: list[str], first: str = "pass") -> list[str]:
+    """`entry` is "module:function". `first` is a statement that can't wait for the imports."""
+    if IS_FROZEN:  # The app is the only interpreter there is. Its runtime hook calls `enter`.
+        return [sys.executable, _MARKER, entry, *arguments]
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    code = f"import os, sys; {first}; {_BOOT}"
+    return [sys.executable, *flags, "-c", code, json.dumps(path), _MARKER, entry, *arguments]
+
+
+def enter() -> None:
+    """The function never returns."""
+    _, _, entry, *arguments = sys.argv
+    pkgutil.resolve_name(entry)(*arguments)

@@ -1,0 +1,21 @@
+"""Linux, macOS and the BSDs.
+
+Linux has timed semaphore waits, anonymous memory files, affinity and prctl. The portable path needs
+none of them: it polls, and uses unlinked temporary files. SHMVEC_PORTABLE=1 forces it.
+"""
+
+from shmvec._os.posix.cores import affinity, current_core, set_affinity, usable_cores, yield_core
+from shmvec._os.posix.files import SharedFile, make_private
+from shmvec._os.posix.inheritance import Inheritance
+from shmvec._os.posix.launch import Launcher, Process
+from shmvec._os.posix.libc import PORTABLE
+from shmvec._os.posix.memory import available_memory, out_of_memory_kills
+from shmvec._os.posix.semaphores import Bell, Busy, Interrupted, Semaphores
+from shmvec._os.posix.signals import (
+    around_forks,
+    killer_of,
+    prepare_worker,
+    set_title,
+    start_deaf_thread,
+    times_slept,
+)

@@ -1,0 +1,5 @@
+"""The hooks that PyInstaller finds by an entry point."""
+
+
+def folders() -> list[str]:
+    return list(__path__)

@@ -1,0 +1,84 @@
+"""Windows. There is no fork, so each worker is a fresh interpreter, and nothing is pinned.
+
+Whatever a worker shares with the trainer has a random name, by which the worker opens it. The system
+removes each such thing with its last handle, however the processes end.
+"""
+
+from __future__ import annotations
+
+import _thread
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+import psutil
+
+from shmvec._os.windows.api import yield_core
+from shmvec._os.windows.child import prepare_worker
+from shmvec._os.windows.files import SharedFile
+from shmvec._os.windows.launch import Launcher, Process
+from shmvec._os.windows.semaphores import Bell, Busy, Semaphores
+
+PORTABLE = True
+Interrupted = InterruptedError
+_EXCEPTIONS = {
+    0xC0000005: "access violation",
+    0xC000001D: "illegal instruction",
+    0xC0000094: "integer division by zero",
+    0xC00000FD: "stack overflow",
+    0xC0000374: "heap corruption",
+    0xC0000409: "fail-fast, as from abort()",
+}
+
+
+@dataclasses.dataclass
+class Inheritance:
+    """A child inherits all that there is to inherit."""
+
+    cores: list[int]
+
+    @classmethod
+    def capture(cls) -> Inheritance:
+        return cls([])
+
+    def adopt(self) -> None:
+        pass
+
+
+def killer_of(exit_code: int) -> str | None:
+    if exit_code < 0x80000000:
+        return None
+    name = f" ({_EXCEPTIONS[exit_code]})" if exit_code in _EXCEPTIONS else ""
+    return f"exception 0x{exit_code:08X}{name}"
+
+
+def available_memory() -> int:
+    return int(psutil.virtual_memory().available)
+
+
+def usable_cores() -> int:
+    return len(psutil.Process().cpu_affinity())
+
+
+def times_slept() -> int:
+    return int(psutil.Process().num_ctx_switches().voluntary)
+
+
+def start_deaf_thread(function: Callable[[], None]) -> None:
+    _thread.start_new_thread(function, ())
+
+
+def affinity() -> list[int]:
+    return []
+
+
+def current_core() -> int:
+    return 0
+
+
+def _not_here(*_: Any, **__: Any) -> None:
+    pass
+
+
+around_forks = make_private = out_of_memory_kills = set_title = _not_here
+set_affinity: Callable[[Collection[int]], None] = _not_here

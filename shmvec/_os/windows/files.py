@@ -1,0 +1,81 @@
+"""Temporary files for processes to share. Unlike the paging file's sections, they can grow."""
+
+from __future__ import annotations
+
+import _winapi
+import contextlib
+import mmap
+import msvcrt
+import os
+import secrets
+import tempfile
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+_NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED
+_SHARE_ALL = 7
+_DISK_FULL = 112
+
+
+def open_shared(path: str, flags: int = 0) -> int:
+    """Not as temporary: closing such a handle would keep the next worker from opening the file."""
+    access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE
+    handle = _winapi.CreateFile(path, access, _SHARE_ALL, 0, _winapi.OPEN_EXISTING, 0, 0)
+    return msvcrt.open_osfhandle(handle, flags | os.O_NOINHERIT)
+
+
+class SharedFile:
+    fd = -1
+
+    def __init__(self, path: str | None = None) -> None:
+        self._position = threading.RLock()
+        self.path = path or os.path.join(tempfile.gettempdir(), f"shmvec-{secrets.token_hex(16)}")
+        self.fd = open_shared(path) if path else os.open(self.path, _NEW)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def resize(self, size: int) -> None:
+        """It only grows, as a mapping makes it."""
+        try:
+            mmap.mmap(self.fd, size).close()
+        except OSError as error:
+            if error.winerror != _DISK_FULL:
+                raise
+            raise MemoryError(
+                f"shmvec needs {size:,} bytes in {tempfile.gettempdir()}, which is too full. "
+                "Point TMP at a larger folder."
+            ) from None
+
+    reserve = resize
+
+    def shrink(self, size: int) -> None:
+        with contextlib.suppress(OSError):  # Which it can't while it is mapped.
+            os.ftruncate(self.fd, size)
+
+    def map(self, size: int, offset: int = 0) -> NDArray[np.uint8]:
+        return np.frombuffer(mmap.mmap(self.fd, size, offset=offset), np.uint8)
+
+    def write(self, data: bytes, offset: int) -> None:
+        with self._position, open(self.fd, "wb", closefd=False) as file:
+            file.seek(offset)
+            file.write(data)
+
+    def read(self, size: int, offset: int) -> bytes:
+        with self._position, open(self.fd, "rb", closefd=False) as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def empty(self) -> None:
+        with self._position:
+            os.ftruncate(self.fd, 0)
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    __del__ = close
