@@ -93,10 +93,11 @@ class Attributes(Control):
             return self._collect_call()
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return an attribute of every env. As in Gymnasium, a method is called."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple has one value for each env; anything else is given to all."""
+        """Set an attribute of every env. A list or tuple has one value for each."""
         count = self._engine.num_envs
         values = values if isinstance(values, list | tuple) else [values] * count
         if len(values) != count:
@@ -110,6 +111,7 @@ class Attributes(Control):
             self._collect_call()
 
     def render(self) -> tuple[Any, ...]:
+        """Return what each env's `render()` gives."""
         return self.call("render")
 
 

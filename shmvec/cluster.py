@@ -25,12 +25,16 @@ __all__ = ["RayNodes"]
 
 @dataclasses.dataclass(frozen=True)
 class RayNodes:
-    """`count` Ray actors, spread over the cluster, each running workers for its share of the envs.
+    """Ray actors that each run workers for a share of the envs: pass `nodes=RayNodes(count)`.
 
-    :param cpus: Reserved for each actor, and the most cores that it packs envs onto. With None it
-        reserves one CPU and uses all the cores of its machine.
-    :param gpus: Reserved for each actor. Its workers see them in CUDA_VISIBLE_DEVICES.
-    :param resources: Custom resources that each actor needs.
+    Call `ray.init()` before making the vector env.
+
+    Args:
+        count: How many actors. They are spread over the cluster.
+        cpus: Reserved for each actor, and the most cores that it packs envs onto. With None it
+            reserves one CPU and uses all the cores of its machine.
+        gpus: Reserved for each actor. Its workers see them in CUDA_VISIBLE_DEVICES.
+        resources: Custom resources that each actor needs.
     """
 
     count: int

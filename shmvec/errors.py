@@ -11,21 +11,29 @@ class ShmVecError(Exception):
     """Base of every shmvec error. The facts in the message are also attributes.
 
     An attribute that doesn't apply, or couldn't be learnt, is None.
+
+    Attributes:
+        env_index: Which env failed.
+        phase: One of "start", "reset", "step", "call" and "rollout", which is the policy.
+        cause: What went wrong.
+        hint: What to try.
+        stack: The env's traceback, or where it hung or crashed.
+        pid: The worker's process id.
+        node: The worker's node, on a cluster.
+        episode: Which episode the env was in.
+        steps: Steps that the env has taken in all.
+        replay_file: With `failure_dir`, the file for `python -m shmvec.replay`.
     """
 
     env_index: int | None = None
     phase: str | None = None
-    """One of "start", "reset", "step", "call" and "rollout", which is the policy."""
     cause: str | None = None
     hint: str | None = None
-    """What to try."""
     stack: str | None = None
-    """The env's traceback, or where it hung or crashed."""
     pid: int | None = None
     node: str | None = None
     episode: int | None = None
     steps: int | None = None
-    """Steps that the env has taken in all."""
     replay_file: str | None = None
 
     def __init__(self, message: str, **facts: Any) -> None:
@@ -44,40 +52,67 @@ class EnvError(ShmVecError):
 
 
 class NonFiniteError(EnvError):
-    """With `check_finite`, an observation or a reward held a NaN or an infinity."""
+    """With `check_finite`, an observation or a reward held a NaN or an infinity.
+
+    Attributes:
+        key: Which part held it.
+    """
 
     key: str | None = None
 
 
 class WorkerDiedError(ShmVecError):
-    """A worker process ended, or a node was lost."""
+    """A worker process ended, or a node was lost.
+
+    Attributes:
+        signal: The name of the signal that ended it.
+        exit_code: Its exit code.
+        memory: The most bytes that the worker was seen to hold.
+    """
 
     signal: str | None = None
     exit_code: int | None = None
     memory: int | None = None
-    """The most bytes that the worker was seen to hold."""
 
 
 class EnvTimeoutError(ShmVecError, TimeoutError):
-    """One call of one env ran past its limit."""
+    """One call of one env ran past its limit.
+
+    Attributes:
+        timeout: The limit, in seconds.
+    """
 
     timeout: float | None = None
 
 
 class ClosedError(ShmVecError, gymnasium.error.ClosedEnvironmentError):
-    """The env was used after `close()`."""
+    """The env was used after `close()`.
+
+    Attributes:
+        closed_at: Where it was closed.
+    """
 
     closed_at: str | None = None
 
 
 class SerializationError(ShmVecError):
-    """A factory, an argument or a result can't pass between processes."""
+    """A factory, an argument or a result can't pass between processes.
+
+    Attributes:
+        key: Which part of it.
+    """
 
     key: str | None = None
 
 
 class SpaceMismatchError(ShmVecError, ValueError):
-    """An action, observation or reward doesn't fit, or the envs' spaces don't agree."""
+    """An action, observation or reward doesn't fit, or the envs' spaces don't agree.
+
+    Attributes:
+        key: Which part doesn't fit.
+        expected: What would have fitted.
+        found: What came instead.
+    """
 
     key: str | None = None
     expected: str | None = None

@@ -16,6 +16,7 @@ from shmvec._engine import ABSENT, Batch, Batched, Engine, Layout, Rows
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
 from shmvec.errors import SpaceMismatchError, _missing_extra
+from shmvec.options import _lists_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,11 +29,19 @@ if importlib.util.find_spec("pettingzoo") is None:
 __all__ = ["ShmMultiAgentEnv"]
 
 
+@_lists_options
 class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
-    """Row `i * len(possible_agents) + j` is agent `j` of env `i`, and `num_envs` counts rows.
+    """PettingZoo parallel envs as one Gymnasium vector env, with a row for each agent.
 
+    Row `i * len(possible_agents) + j` is agent `j` of env `i`, and `num_envs` counts rows.
     `info["agent_mask"]` is true for the rows whose next action counts. An env is reset when its
     last agent is done. Errors, calls and `stats()` count envs, not rows.
+
+    Args:
+        env_fns: One function for each parallel env, which makes it. They run where the envs do.
+        autoreset_mode: "NextStep", "SameStep" or "Disabled", as in Gymnasium.
+        start_method: A multiprocessing start method. With None shmvec chooses: on Linux,
+            workers are forked from a clean template process.
     """
 
     def __init__(
@@ -68,7 +77,10 @@ class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """There is one seed for each env. A `reset_mask` is by row, and must select whole envs."""
+        """Reset all envs, or those in `options["reset_mask"]`, and return (obs, infos).
+
+        There is one seed for each env. The mask is by row, and must select whole envs.
+        """
         seeds = spread_seed(seed, self._engine.num_envs)
         rows, options = split_reset_mask(options, self.num_envs)
         envs = dict.fromkeys(row // self._width for row in rows)
@@ -81,6 +93,7 @@ class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
         return batch.obs, self._infos(batch)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step with an action for each row; return (obs, rewards, terminated, truncated, infos)."""
         return self._engine.collect(self._step_result, self._engine.send_step, actions)
 
     def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -93,6 +106,11 @@ class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
         return infos
 
     def close_extras(self, timeout: float | None = None, **_: Any) -> None:
+        """Close the envs and end the workers. `close` calls this, with its keywords.
+
+        Args:
+            timeout: Seconds for one env's `close()`, in place of `close_timeout`.
+        """
         self._engine.close(timeout)
 
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import importlib.util
+import inspect
 import math
 import numbers
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
 
 from shmvec.errors import _missing_extra
 
 __all__: list[str] = []
+
+_T = TypeVar("_T")
 
 
 class _Keywords(TypedDict, total=False):
@@ -39,6 +42,35 @@ class _Keywords(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class _Options:
+    """
+    Keyword Args:
+        workers: How many processes. "auto" (the default): one for each core for envs that can
+            safely share one, and one for each other env. Or "cores", "per_env" or an int; 0 runs
+            the envs in this process, for debugging.
+        step_timeout: Seconds for one step or method call of one env (600), or None for no limit.
+        reset_timeout: Seconds for one reset of one env, automatic or not (600), or None.
+        start_timeout: Seconds for making one env (600), or None.
+        close_timeout: Seconds for one env's `close()` (60), or None.
+        warn_after: A call still running after so many seconds is logged once (30), or None.
+        on_failure: "raise" (the default), or "restart": an env that raises, crashes or hangs is
+            rebuilt, and its episode ends as truncated, with the cause in `info["failure"]`.
+        max_restarts: For each env within an hour (10). The next failure is raised.
+        max_worker_memory: Resident bytes past which a worker is replaced, when one of its episodes
+            ends. By default there is no limit.
+        failure_dir: A folder where each failure leaves a report, and a file for
+            `python -m shmvec.replay`.
+        serializer: "cloudpickle" (the default) or "dill", for factories, calls, and results that
+            fit no buffer.
+        copy: With True (the default), a returned array never changes. With False, observations
+            are valid until the next step.
+        nodes: A `shmvec.cluster.RayNodes`, to run the envs on a Ray cluster.
+        spare_envs: Further copies of each env (0), which reset in the background, each in a
+            process of its own.
+        environ: A function from an env's index to environment variables of its own.
+        check_finite: With True, a NaN or an infinity in an observation or a reward is a failure of
+            that env, a `NonFiniteError`. It is off by default.
+    """
+
     workers: int | str = "auto"
     step_timeout: float | None = 600
     reset_timeout: float | None = 600
@@ -86,6 +118,14 @@ class _Options:
     @property
     def restarts(self) -> bool:
         return self.on_failure == "restart"
+
+
+def _lists_options(target: _T) -> _T:
+    """Append the keyword options to a docstring, for `help()`."""
+    if target.__doc__:  # `python -OO` drops them.
+        parts = target.__doc__, _Options.__doc__ or ""
+        target.__doc__ = "\n\n".join(map(inspect.cleandoc, parts))
+    return target
 
 
 def _is_count(value: Any, least: int = 1) -> bool:

@@ -15,6 +15,7 @@ from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spr
 from shmvec._engine import AwaitablePool, Batch, Engine, MisuseError
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
+from shmvec.options import _lists_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,12 +27,20 @@ __all__ = ["ShmEnvPool"]
 _Result = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
+@_lists_options
 class ShmEnvPool(Attributes, Closing):
     """Steps envs at their own pace, and returns the first `batch_size` that are ready.
 
-    A pool whose batch is all its envs returns all that are in flight, in the order sent.
-    An env is *in flight* from `async_reset` or `send` until `recv` returns it. The keyword options
-    are described in docs/options.md.
+    An env is *in flight* from `async_reset` or `send` until `recv` returns it. A pool whose batch
+    is all its envs returns all that are in flight, in the order sent. As in EnvPool,
+    `observation_space` and `action_space` are those of one env.
+
+    Args:
+        env_fns: One function for each env, which makes it. They run where the envs do.
+        batch_size: How many envs `recv` returns; by default all.
+        autoreset_mode: "NextStep", "SameStep" or "Disabled", as in Gymnasium.
+        start_method: A multiprocessing start method. With None shmvec chooses: on Linux,
+            workers are forked from a clean template process.
     """
 
     is_async = False
@@ -150,23 +159,28 @@ class ShmEnvPool(Attributes, Closing):
     def reset(
         self, seed: Seed = None, options: Any = None, **keywords: Any
     ) -> tuple[Any, dict[str, Any]]:
-        """`async_reset`, then `recv`."""
+        """Call `async_reset` with these arguments, then `recv`, and return (obs, info)."""
         send = functools.partial(self.async_reset, seed, options, **keywords)
         obs, *_, info = self._pool.receive(None, self._result, after=send)
         return obs, info
 
     def step(self, actions: Any, env_id: Iterable[int] | None = None) -> _Result:
-        """`send`, then `recv`."""
+        """Call `send`, then `recv`, whose batch may be of other envs than those sent."""
         send = functools.partial(self.send, actions, env_id)
         return self._pool.receive(None, self._result, after=send)
 
     def close(self, timeout: float | None = None) -> None:
-        """`timeout` overrides `close_timeout`."""
+        """Close the envs and end the workers. Closing again does nothing.
+
+        Args:
+            timeout: Seconds for one env's `close()`, in place of `close_timeout`.
+        """
         self._engine.close(timeout)
         self._pool.close()
 
     @property
     def closed(self) -> bool:
+        """Whether the pool has been closed."""
         return self._engine.closed_at is not None
 
     def _listed(self, env_id: Iterable[int]) -> list[int]:

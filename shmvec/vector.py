@@ -29,7 +29,7 @@ from shmvec._engine import Batch, Engine, Phase
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
 from shmvec.errors import SpaceMismatchError
-from shmvec.options import _Options
+from shmvec.options import _lists_options, _Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,12 +45,21 @@ class _UnequalSpacesError(SpaceMismatchError, RuntimeError):
     """Also a RuntimeError, which is what Gymnasium raises."""
 
 
+@_lists_options
 class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
-    """A drop-in for `AsyncVectorEnv`. The keyword options are described in docs/options.md.
+    """A Gymnasium vector env in worker processes: a drop-in for `AsyncVectorEnv`.
 
-    `shared_memory` and `daemon` are accepted and change nothing: every space works, and envs may
-    start children. `context` is a multiprocessing start method, or None to fork from a clean
-    template.
+    Args:
+        env_fns: One function for each env, which makes it. They run where the envs do.
+        shared_memory: Accepted, and changes nothing: every space works.
+        context: A multiprocessing start method. With None shmvec chooses: on Linux,
+            workers are forked from a clean template process.
+        daemon: Accepted, and changes nothing: envs may start children.
+        worker: Must be None.
+        observation_mode: "same", "different" for spaces whose bounds differ, or a pair of the
+            batched and the single observation space.
+        autoreset_mode: "NextStep", "SameStep" or "Disabled", as in Gymnasium.
+        max_concurrency: The most workers that may be busy at once, or None for no limit.
     """
 
     def __init__(
@@ -125,6 +134,11 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or those in `options["reset_mask"]`, and return (obs, infos).
+
+        An int seed gives env `i` the seed `seed + i`; a list has one for each env. After a failure,
+        a reset of all envs gives a working env again.
+        """
         with self._engine.turn:
             self._expect_idle("reset_async")
             try:
@@ -134,6 +148,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
                 self._engine.awaited = None
 
     def reset_async(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
+        """Start a `reset`, whose result `reset_wait` returns."""
         seeds = spread_seed(seed, self.num_envs)
         with self._engine.turn:
             self._expect_idle("reset_async")
@@ -142,11 +157,17 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
             self._engine.awaited = Phase.RESET
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """Wait for `reset_async`, and return (obs, infos).
+
+        Args:
+            timeout: Seconds until a `multiprocessing.TimeoutError`, after which you may wait again.
+        """
         return self._engine.collect(
             _reset_result, functools.partial(self._wait, Phase.RESET), timeout
         )
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step every env, and return (obs, rewards, terminated, truncated, infos)."""
         return self._engine.collect(self._step_result, self._send_step, actions)
 
     def _send_step(self, actions: Any) -> None:
@@ -154,12 +175,18 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         self._engine.send_step(actions)
 
     def step_async(self, actions: Any) -> None:
+        """Start a `step`, whose result `step_wait` returns."""
         with self._engine.turn:
             self._expect_idle("step_async")
             self._engine.send_step(actions)
             self._engine.awaited = Phase.STEP
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Wait for `step_async`, and return (obs, rewards, terminated, truncated, infos).
+
+        Args:
+            timeout: Seconds until a `multiprocessing.TimeoutError`, after which you may wait again.
+        """
         return self._engine.collect(
             self._step_result, functools.partial(self._wait, Phase.STEP), timeout
         )
@@ -171,34 +198,49 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         return batch_infos(batch, same_step=self._same_step)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, and return the results. Other attributes are just read."""
         self._expect_idle("call")
         return super().call(name, *args, **kwargs)
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
+        """Start a `call`, whose results `call_wait` returns."""
         with self._engine.turn:
             self._expect_idle("call_async")
             self._send_call(name, args, kwargs)
             self._engine.awaited = Phase.CALL
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Wait for `call_async`, and return each env's result.
+
+        Args:
+            timeout: Seconds until a `multiprocessing.TimeoutError`, after which you may wait again.
+        """
         with self._engine.turn:
             self._wait(Phase.CALL, timeout)
             return self._collect_call()
 
     def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env. A list or tuple has one value for each."""
         self._expect_idle("set_attr")
         super().set_attr(name, values)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env's generator."""
         return self.get_attr("np_random_seed")
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[Any, ...]:  # type: ignore[override]
+        """Each env's generator; a copy, if the env is in a worker."""
         return self.get_attr("np_random")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override,unused-ignore]
-        """`timeout` overrides `close_timeout`. `terminate` ends the workers with no `close()`."""
+        """Close the envs and end the workers. `close` calls this, with its keywords.
+
+        Args:
+            timeout: Seconds for one env's `close()`, in place of `close_timeout`.
+            terminate: End the workers without waiting for their envs to close.
+        """
         pending = self._engine.awaited
         self._engine.close(0 if terminate else timeout)
         if pending is not None:
@@ -253,6 +295,7 @@ def _check_arguments(worker: Any, mode: Any, max_concurrency: Any) -> None:
         )
 
 
+@_lists_options
 def make_vec(
     id: str | EnvSpec,
     num_envs: int = 1,
@@ -261,15 +304,21 @@ def make_vec(
     wrappers: Sequence[Callable[[Any], Any]] | None = None,
     **kwargs: Any,
 ) -> ShmVectorEnv:
-    """Like `gymnasium.make_vec(..., vectorization_mode="async")`.
+    """Make a `ShmVectorEnv`, like `gymnasium.make_vec(..., vectorization_mode="async")`.
 
-    shmvec's options and `autoreset_mode` may be given directly or in `vector_kwargs`. Other
-    keywords go to the env.
+    Args:
+        id: A Gymnasium id, such as "CartPole-v1" or "module:Env-v0", or an `EnvSpec`.
+        num_envs: How many envs.
+        vectorization_mode: None or "async".
+        vector_kwargs: Arguments for `ShmVectorEnv`.
+        wrappers: Applied to each env, the first innermost.
+        **kwargs: shmvec's keyword options and `autoreset_mode`. All others go to the env.
     """
     if getattr(vectorization_mode, "value", vectorization_mode) not in (None, "async"):
         raise ValueError(
             f"shmvec always runs envs in workers; use gymnasium.make_vec for {vectorization_mode!r}"
         )
+    # The public `gymnasium.spec` takes neither "module:Env-v0" nor an id without a version.
     spec = copying.deepcopy(id if isinstance(id, EnvSpec) else _find_spec(id))
     # The spec of a vector env carries the arguments that made it.
     spec.kwargs.pop("vectorization_mode", None)

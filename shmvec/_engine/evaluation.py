@@ -23,14 +23,19 @@ from shmvec.errors import ShmVecError
 
 @dataclasses.dataclass
 class Episodes:
-    """In the order of their seeds."""
+    """The episodes that `evaluate` played, in the order of their seeds.
+
+    Attributes:
+        returns: The sum of each one's rewards.
+        lengths: The steps that each took.
+        infos: The info of each one's last step.
+        capped: Which were cut off at `max_steps`.
+    """
 
     returns: Array
     lengths: Array
     infos: list[Any]
-    """Of each one's last step."""
     capped: Array
-    """Which were cut off at `max_steps`."""
 
 
 def check_episodes(policy: Any, seeds: Iterable[int], max_steps: int) -> list[int]:

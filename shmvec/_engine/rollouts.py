@@ -41,18 +41,25 @@ _POSITIONS = {kind: position for position, kind in enumerate(LOGGED_RECORDS)}
 
 @dataclasses.dataclass
 class Rollout:
-    """What `steps` calls of `step` would have given. Arrays begin with (steps, rows)."""
+    """What `steps` calls of `step` would have given. Arrays begin with (steps, rows).
+
+    Attributes:
+        obs: The observations, with one step more: `obs[t]` is what the policy saw at step `t`.
+        actions: What the policy chose.
+        rewards: The rewards for those actions.
+        terminated: Where an episode reached its end.
+        truncated: Where an episode was cut off.
+        infos: For each step, as the env's `step` gives them, final observations included.
+        extras: What the policy returned beside its actions.
+    """
 
     obs: Any
-    """It has one step more: `obs[t]` is what the policy saw."""
     actions: Any
     rewards: Array
     terminated: Array
     truncated: Array
     infos: Sequence[Any]
-    """For each step, as the env's `step` gives them, final observations included."""
     extras: dict[Any, Array]
-    """What the policy returned beside its actions."""
 
 
 class Lazy(Sequence[Any]):

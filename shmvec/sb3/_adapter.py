@@ -17,10 +17,12 @@ from shmvec._engine import Lazy, Rollout
 
 
 def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
-    """Let SB3 train on a multi-agent or compiled env that was made with
-    `autoreset_mode="SameStep"`.
+    """Turn a multi-agent or compiled env into a vec env that SB3 can train on.
 
-    Finished episodes get Monitor's `info["episode"]`. The result owns `env`.
+    Finished episodes get Monitor's `info["episode"]`. Closing the result closes `env`.
+
+    Args:
+        env: It must have been made with `autoreset_mode="SameStep"`.
     """
     if env.metadata.get("autoreset_mode") is not AutoresetMode.SAME_STEP:
         raise ValueError(

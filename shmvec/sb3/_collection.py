@@ -41,6 +41,7 @@ class WorkerRollouts:
         n_rollout_steps: int,
         **keywords: Any,
     ) -> bool:
+        """Fill `rollout_buffer`, as `learn` asks. Return False if a callback stopped training."""
         reason = _obstacle(self, env, rollout_buffer)
         if reason is None:
             return _Collection(self, env, rollout_buffer, n_rollout_steps).run(callback)

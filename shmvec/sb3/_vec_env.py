@@ -29,6 +29,7 @@ from shmvec._engine import (
 )
 from shmvec._sb3_hook import SB3Hook
 from shmvec.errors import ShmVecError
+from shmvec.options import _lists_options
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -44,11 +45,14 @@ _Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], list[dict[str, An
 _STEP = Phase.STEP
 
 
+@_lists_options
 class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
-    """A drop-in for `SubprocVecEnv`. The keyword options are described in docs/options.md.
+    """An SB3 vec env in worker processes: a drop-in for `SubprocVecEnv`.
 
-    :param env_fns: One function for each env. They run in the workers only.
-    :param start_method: A multiprocessing start method, or None to fork from a clean template.
+    Args:
+        env_fns: One function for each env, which makes it. They run where the envs do.
+        start_method: A multiprocessing start method. With None shmvec chooses: on Linux,
+            workers are forked from a clean template process.
     """
 
     _kind = "sb3"
@@ -80,7 +84,10 @@ class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
         self.metadata = first.metadata
 
     def reset(self) -> Any:
-        """Also cancels a pending step, mends a failure, and reopens a closed env with a warning."""
+        """Reset every env, with what `seed` and `set_options` gave, and return the observations.
+
+        It also cancels a pending step, mends a failure, and reopens a closed env with a warning.
+        """
         engine = self._engine
         with engine.turn:
             if self.closed:
@@ -107,6 +114,10 @@ class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
         return batch.obs
 
     def step(self, actions: Any) -> _Step:
+        """Step every env, and return (obs, rewards, dones, infos).
+
+        An env whose episode ends is reset, and its info has `"terminal_observation"`.
+        """
         engine = self._engine
         if self._has_own_halves:
             return engine.collect(self._step_result, self._send_step, actions)
@@ -125,11 +136,13 @@ class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
         self._engine.send_step(actions, True)
 
     def step_async(self, actions: Any) -> None:
+        """Start a `step`, whose result `step_wait` returns."""
         with self._engine.turn:
             self._send_step(actions)
             self._engine.awaited = _STEP
 
     def step_wait(self) -> _Step:
+        """Wait for `step_async`, and return (obs, rewards, dones, infos)."""
         return self._engine.collect(self._step_result, self._expect, _STEP)
 
     def _expect(self, phase: Phase) -> None:
@@ -155,10 +168,15 @@ class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
             self.reset_infos[env] = info
 
     def close(self, timeout: float | None = None) -> None:
-        """`timeout` overrides `close_timeout`."""
+        """Close the envs and end the workers. Closing again does nothing.
+
+        Args:
+            timeout: Seconds for one env's `close()`, in place of `close_timeout`.
+        """
         self._engine.close(timeout)
 
     def get_images(self) -> Sequence[np.ndarray[Any, Any] | None]:
+        """Return each env's frame. Unless `render_mode` is "rgb_array", warn and return Nones."""
         if self.render_mode != "rgb_array":
             warnings.warn(
                 f"get_images() needs render_mode 'rgb_array', not {self.render_mode!r}",
@@ -168,15 +186,21 @@ class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
         return self.env_method("render")
 
     def has_attr(self, attr_name: str) -> bool:
+        """Whether every env has this attribute, on any of its wrappers or itself."""
         return all(self._engine.call(range(self.num_envs), calls.has, attr_name))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        """Return an attribute of the envs in `indices`, or of all."""
         envs = chosen(indices, self.num_envs)
         if attr_name == "render_mode" and self.closed and _wrapper_is_being_built():
             return [self.render_mode] * len(envs)  # The reset that reopens this env is yet to come.
         return self._engine.call(envs, calls.get, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        """Set an attribute on the outermost wrapper of the envs in `indices`, or of all.
+
+        It is set again after a restart.
+        """
         envs = chosen(indices, self.num_envs)
         hidden = self._engine.call(envs, calls.set_outermost, attr_name, value, keep_as=attr_name)
         if owner := next(filter(None, hidden), None):
@@ -190,6 +214,7 @@ class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
+        """Call a method of the envs in `indices`, or of all, and list the results."""
         is_plain = indices is None and not (method_args or method_kwargs)
         if is_plain and method_name == "action_masks" and (masks := self._engine.extras()):
             return masks
@@ -197,15 +222,18 @@ class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
         return self._engine.call(envs, calls.method, method_name, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
+        """For the envs in `indices`, or all: whether each has a wrapper of this class."""
         name = wrapper_class.__module__, wrapper_class.__qualname__
         return self._engine.call(chosen(indices, self.num_envs), calls.is_wrapped, *name)
 
     @property
     def waiting(self) -> bool:  # type: ignore[override]
+        """Whether a `step_async` awaits its `step_wait`."""
         return self._engine.awaited is not None
 
     @property
     def closed(self) -> bool:  # type: ignore[override]
+        """Whether the env is closed."""
         return self._engine.closed_at is not None
 
     def __enter__(self) -> Self:
