@@ -1,37 +1,83 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
+LOCAL := -n 3 --dist worksteal -m "not slow" --ignore tests/test_cluster.py --ignore tests/test_recipes.py
+# What needs no simulator.
+CORE := -n 3 --dist worksteal -m "not slow and not linux" tests/test_system.py tests/test_api.py tests/memory \
+	tests/failures/test_restart.py $(patsubst %,tests/faces/test_%.py,algorithms asyncio compiled control pool rollouts)
 # Modules are compiled on first use, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 # Ray's tests and benchmarks get a network of loopback alone, where the system allows that.
 ISOLATE := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 LOOPBACK = $(if $(or $(CI),$(shell $(ISOLATE) echo yes 2>/dev/null)),$(ISOLATE))
 
-.PHONY: test lint test-local test-portable test-cluster test-julia bench bench-suite soak
+.PHONY: test lint docs test-local test-portable test-cluster test-recipes test-system test-windows \
+	test-windows-ci test-frozen test-oldest test-newest test-julia bench bench-suite soak
 
 .venv/installed: pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c .ci/constraints.txt -e ".[dev]"
 	touch $@
 
+# On top of .venv, whose SB3 would start more slowly beside pandas and TensorBoard.
+.venv/recipes: .venv/installed
+	$(PYTHON) -m venv --clear $@
+	$(BIN)/python -c "import site; print(*site.getsitepackages(), '$(CURDIR)', sep='\n')" \
+		> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$@/bin/python -m pip install -q --no-compile rl-zoo3==2.9.2 tianshou==2.1.0 torchrl==0.15.0
+
 test: .venv/installed
-	$(MAKE) -j2 lint test-cluster
+	$(MAKE) -j2 lint docs test-cluster test-recipes
 	$(MAKE) test-local test-portable
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --follow-imports silent shmvec/_os/windows/*.py
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	PATH="$(BIN):$$PATH" mkdocs build --strict --quiet
+
 test-local: .venv/installed
-	$(PYTEST) -n 3 --dist worksteal --ignore tests/test_cluster.py
+	$(PYTEST) $(LOCAL)
 
 test-portable: .venv/installed
-	SHMVEC_PORTABLE=1 $(PYTEST) -n 3 tests/failures
+	SHMVEC_PORTABLE=1 $(PYTEST) -n 3 tests/failures -k "not (Gymnasium or MultiAgent)"
 
 test-cluster: .venv/installed
 	$(LOOPBACK) $(PYTEST) tests/test_cluster.py
+
+test-recipes: .venv/recipes
+	.venv/recipes/bin/python -m pytest -q tests/test_recipes.py
+
+test-system: .venv/installed
+	$(PYTEST) tests/test_system.py
+
+test-windows:
+	.ci/wine -m pytest -q -n 2 --dist worksteal tests/test_system.py tests/failures tests/faces
+
+test-windows-ci:
+	.ci/wine -m pytest -q -n 2 tests/test_system.py -m "not slow"
+
+# PyInstaller can't follow an editable install.
+test-frozen:
+	$(PYTHON) -m venv --clear .venv/frozen
+	.venv/frozen/bin/pip install -q . pyinstaller pytest pytest-timeout hypothesis
+	.venv/frozen/bin/pytest -q tests/test_system.py -k frozen
+
+test-oldest:
+	$(OLDEST_PYTHON) -m venv --clear .venv/oldest
+	.venv/oldest/bin/pip install -q --no-compile -c .ci/oldest.txt -e ".[system-tests]"
+	.venv/oldest/bin/pytest -q $(CORE)
+
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear .venv/newest
+	.venv/newest/bin/pip install -q --no-compile -e ".[system-tests]"
+	.venv/newest/bin/pytest -q $(CORE)
 
 .julia:
 	micromamba create -q -y -p $(CURDIR)/.julia -c conda-forge julia=1.12

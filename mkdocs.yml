@@ -32,7 +32,8 @@ nav:
       - clusters.md
   - Reference:
       - api.md
-      - performance.md
+      - systems.md
+  - performance.md
       - design.md
 
 markdown_extensions:

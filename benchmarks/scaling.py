@@ -45,7 +45,7 @@ def growth() -> str:
             slowdown = 10 * race(both, 15, 0.15).ratio(*both)
             small, large = (megabytes(x.env) for x in both.values())
         lines.append(
-            f"| {count} to {10 * count} {name} | {slowdown:.1f} times | {small:.0f} to "
+            f"| {count} to {10 * count} {name} | {slowdown:.0f} times | {small:.0f} to "
             f"{large:.0f} MB |"
         )
     return "\n".join(lines)
@@ -111,7 +111,7 @@ def trainer_cost() -> str:
                     each.step(action)
                     spent += time.thread_time() - start
                 costs[size].append(spent / len(each.actions) / size * 1e6)
-    cells = " | ".join(f"{statistics.median(x):.1f}" for x in costs.values())
+    cells = " | ".join(f"{statistics.median(x):.0f}" for x in costs.values())
     head = f"| Workers | {' | '.join(map(str, sizes))} |\n| --- |{' ---: |' * len(sizes)}"
     return f"{head}\n| The trainer's CPU time per worker and step, µs | {cells} |"
 

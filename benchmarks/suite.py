@@ -304,6 +304,11 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
     return _output.describe(case.title, case.subject, timings, table=case.table)
 
 
+def rounded(number: float) -> str:
+    """To two digits, which is all that the noise leaves."""
+    return f"{float(f'{number:.2g}'):,.0f}" if number >= 9.95 else f"{number:#.2g}"
+
+
 def markdown(runs: list[dict[str, Any]]) -> str:
     subject = runs[0]["subject"]
     others = sorted(
@@ -314,9 +319,9 @@ def markdown(runs: list[dict[str, Any]]) -> str:
     lines.append("| --- |" + " ---: |" * (len(others) + 1))
     for run in runs:
         results = run["results"]
-        cells = [f"{results[x]['speedup']:.2f}" if x in results else "" for x in others]
+        cells = [rounded(results[x]["speedup"]) if x in results else "" for x in others]
         lines.append(
-            f"| {run['title']} | {results[subject]['steps_per_second']:,.0f} | "
+            f"| {run['title']} | {rounded(results[subject]['steps_per_second'])} | "
             f"{' | '.join(cells)} |"
         )
     return "\n".join(lines)

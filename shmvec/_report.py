@@ -17,17 +17,27 @@ _SLOW_STEP = 300e-6  # Of the batch. Below this, the pool's bookkeeping eats wha
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """Since the first reset. Print it, or show it in a notebook."""
+    """Where the time has gone since the first reset. Print it, or show it in a notebook.
+
+    Attributes:
+        seconds: Since then.
+        steps: Of all envs together.
+        steps_per_second: The one over the other.
+        shares: Of the time: "trainer", "steps", "resets", and "waiting" for the slowest worker.
+        slowest: Envs, with their seconds for a step.
+        workers: As in `stats()`.
+        memory: The workers' resident bytes.
+        restarts: Of all envs together.
+        placement: How many workers there are, and why.
+        advice: The one change that is likely to help most.
+    """
 
     seconds: float
     steps: int
     steps_per_second: float
     shares: dict[str, float]
-    """Of the time: "trainer", "steps", "resets", and "waiting" for the slowest worker."""
     slowest: list[tuple[int, float]]
-    """Envs, with their seconds for a step."""
     workers: list[dict[str, Any]]
-    """As in `stats()`."""
     memory: int
     restarts: int
     placement: str
@@ -191,6 +201,10 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
         return f"Workers idle while the trainer runs. If that is the policy, use {remedy}."
     if options.workers != 0 and serial_step < _CHEAP_STEP and shares["waiting"] > 0.3:
         return "These envs are too cheap to gain from processes. workers=0 drops the timeouts too."
+    if in_lock_step and shares["waiting"] > 0.3:
+        return "Steps are so short that waking workers weighs. Use more envs, or rollout()."
+    if shares["waiting"] > 0.5:
+        return "Workers are often idle. Give each call more to do: more envs or more steps."
     if shares["trainer"] > 0.5:
         return "Most of the time is the trainer's own, which no setting of shmvec shortens."
     return "Most of the time is the envs' own. Only more cores or a faster env will help."

@@ -1,4 +1,8 @@
+import collections
+import itertools
 import os
+import signal
+import sys
 
 import psutil
 import pytest
@@ -13,6 +17,38 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+if sys.platform == "win32":  # These need simulators or programs that only Linux's set-up has.
+    collect_ignore_glob = [
+        "*/test_sb3.py",
+        "*/test_breadth.py",
+        "*/test_julia.py",
+        "*/test_vector.py",
+    ]
+
+
+def pytest_collection_modifyitems(items):
+    """On Windows each worker takes seconds to start, so the faces take turns at the tests."""
+    if sys.platform == "win32":
+        turns = itertools.cycle(FACES)
+        faces = collections.defaultdict(turns.__next__)
+
+        def has_turn(item):
+            given = dict(getattr(getattr(item, "callspec", None), "params", {}))
+            face = given.pop("face", None)
+            return face is None or face is faces[item.function, repr(given)]
+
+        items[:] = [x for x in items if not x.get_closest_marker("linux") and has_turn(x)]
+
+
+@pytest.fixture(autouse=True)
+def signal_handlers_are_restored():
+    numbers = [x for x in signal.Signals if x.name.startswith(("SIGINT", "SIGTERM", "SIGUSR"))]
+    before = {number: signal.getsignal(number) for number in numbers}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import faulthandler
 import functools
 import os
 import random
@@ -103,12 +104,18 @@ def raise_unpicklable():
     raise AwkwardError(7, threading.Lock())
 
 
+WINDOWS = os.name == "nt"
+SEGFAULT = "exception 0xC0000005 (access violation)" if WINDOWS else "SIGSEGV"
+KILL = signal.SIGTERM if WINDOWS else signal.SIGKILL
+
+
 def segfault():
-    ctypes.string_at(0)  # the crashing line
+    crash = faulthandler._read_null if WINDOWS else functools.partial(ctypes.string_at, 0)
+    crash()  # the crashing line
 
 
 def sigkill():
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), KILL)
 
 
 def hard_exit():
@@ -127,6 +134,8 @@ def hang_in_python():
 
 
 def hang_holding_the_gil():
+    if WINDOWS:
+        ctypes.PyDLL("kernel32").Sleep(-1)  # the hanging line
     libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(128)
     while True:
         libc.pthread_mutex_lock(mutex)  # the hanging line

@@ -31,6 +31,8 @@ def is_gone(pid):
 def workers_left(trainer):
     """Its descendants that have a named semaphore open, whatever they are called or started by."""
     left = []
+    if sys.platform == "win32":
+        return [x.pid for x in trainer.children() if x.name() == "python.exe"]
     for child in trainer.children(recursive=True):
         with contextlib.suppress(OSError):
             if "/dev/shm/sem." in Path(f"/proc/{child.pid}/maps").read_text():

@@ -50,6 +50,11 @@ class Batched(abc.ABC):
     """The rows whose next action doesn't count."""
 
     @property
+    def over(self) -> Any:
+        """After a reset that left rows out: which of them have ended."""
+        return False
+
+    @property
     def subject(self) -> Any:
         """What `apply` hands to a function."""
         return self
@@ -144,7 +149,7 @@ class BatchedBlock(Block):
 
     def _store_reset(self, env: Env, result: Any, slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result
-        self._marks[rows] = 0
+        self._marks[rows] = env.own.over * np.uint8(TERMINATED)
         self._rewards[rows] = 0
         for row, info in infos.items():
             self.out.info(rows.start + row, info)

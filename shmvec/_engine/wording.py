@@ -99,7 +99,7 @@ def _reason(failure: Failure, signal_name: str | None) -> str:
     if failure.was_orphaned:
         return "Something ended shmvec's template process, and workers go with it."
     if signal_name is None:
-        return "The env or a library called os._exit() or exit(), or the worker was ended from outside."
+        return "The env or a library called os._exit() or exit(), or the worker failed to start."
     if signal_name.startswith("exception"):
         return _NATIVE
     if signal_name != "SIGKILL":

@@ -1,4 +1,4 @@
-"""Starting a fresh interpreter that runs one function of shmvec's, and none of the user's script."""
+"""Starting a fresh interpreter that runs one function of shmvec's, and not the user's script."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 
 IS_FROZEN = bool(getattr(sys, "frozen", False))
 _MARKER = "--shmvec-process"
-_BOOT = "import json; sys.path[:] = json.loads(sys.argv.pop(1)); import shmvec._os.fresh as x; x.enter()"
+_BOOT = f"sys.path[:] = json.loads(sys.argv.pop(1)); import {__name__}; {__name__}.enter()"
 
 
 def command(entry: str, arguments: list[str], path: list[str], first: str = "pass") -> list[str]:
@@ -17,7 +17,7 @@ def command(entry: str, arguments: list[str], path: list[str], first: str = "pas
     if IS_FROZEN:  # The app is the only interpreter there is. Its runtime hook calls `enter`.
         return [sys.executable, _MARKER, entry, *arguments]
     flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    code = f"import os, sys; {first}; {_BOOT}"
+    code = f"import json, os, sys; {first}; {_BOOT}"
     return [sys.executable, *flags, "-c", code, json.dumps(path), _MARKER, entry, *arguments]
 
 

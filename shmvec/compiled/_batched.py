@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import Batched, Rows
+from shmvec._engine import Batched, Rows, each_array
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import Lanes
@@ -20,8 +21,12 @@ class BatchedLanes(Batched):
     record_bytes = 16  # That info goes with the reply.
     has_own_episodes = False
 
-    def __init__(self, env: Env, count: int, mode: AutoresetMode, first_lane: int = 0) -> None:
-        self.width = count
+    def __init__(
+        self, env: Env, count: int, mode: AutoresetMode, first_lane: int = 0, width: int = 0
+    ) -> None:
+        """Rows past `count`, up to `width`, are padding."""
+        self.width = width or count
+        self._count = count
         self.observation_space = env.observation_space
         self.action_space = env.action_space
         self.lanes = Lanes(env, count, mode)
@@ -38,26 +43,41 @@ class BatchedLanes(Batched):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
         options, fresh, self._fresh = options or {}, self._fresh, False
         if "snapshot" in options:
-            return self.lanes.restore(options["snapshot"]), {}
+            return self._padded(self.lanes.restore(options["snapshot"])), {}
         lanes, seeds, seeded = options.get("lanes", (False, np.uint64(0), False))
         if fresh:  # After a restart, lanes that bring no seed get new streams.
-            new = np.random.SeedSequence(seed).generate_state(self.width, np.uint64)
+            new = np.random.SeedSequence(seed).generate_state(self._count, np.uint64)
             seeds = np.where(seeded, seeds, new)
-            lanes = seeded = np.ones(self.width, bool)
+            lanes = seeded = np.ones(self._count, bool)
         obs = self.lanes.reset(lanes, seeds, seeded, options.get("params"))
         if "lost" in options:
-            self.lanes.lose(*options["lost"])
+            last, ended, why = options["lost"]
+            self.lanes.lose(last[: self._count], ended[: self._count], why)
             obs = self.lanes.present(self.lanes.obs)
-        return obs, {}
+        return self._padded(obs), {}
 
     def step(self, actions: Any) -> Rows:
-        step = self.lanes.step(self._checked(actions))
+        step = self.lanes.step(self._checked(actions[: self._count]))
         has_news = step.infos is not None or step.failures
         infos = {0: {"infos": step.infos, "failures": step.failures}} if has_news else {}
-        return Rows(*step[:4], infos, final=step.final)
+        obs, rewards, terminated, truncated, final = map(self._padded, step[:5])
+        return Rows(obs, rewards, terminated, truncated, infos, final=final)
+
+    def _padded(self, rows: Any) -> Any:
+        if rows is None or self.width == self._count:
+            return rows
+        return each_array(functools.partial(padded, count=self.width), rows)
+
+    @property
+    def over(self) -> Any:
+        return self._padded(self.lanes.are_due)
 
     def close(self) -> None:
         pass
+
+
+def padded(rows: Any, count: int) -> Any:
+    return np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
 
 
 def call(block: BatchedLanes, method: str, *arguments: Any) -> Any:

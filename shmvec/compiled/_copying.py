@@ -6,6 +6,7 @@ numba would keep a helper as it was first compiled: with no index checks, and wi
 from __future__ import annotations
 
 import dis
+import os
 import pickle
 import random
 import sys
@@ -15,12 +16,15 @@ from typing import Any
 
 import numpy as np
 from numba.core.registry import cpu_target
+from numba.experimental.jitclass.base import JitClassType
+from numba.np.ufunc.dufunc import DUFunc
 
 from shmvec.compiled._definition import CompileError
 
 OPTIONS = "shmvec_options"
 """The attribute of a copy that holds what `numba.njit` was given."""
-_LIBRARIES = {"numba", "numpy", "scipy", *sys.stdlib_module_names}
+_STANDARD = os.path.dirname(os.__file__)
+_RECORDS = ("state", "obs", "params", "info")
 _ROOTS = ("LOAD_GLOBAL", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
@@ -33,6 +37,10 @@ class Copier:
         self.fingerprint: list[Any] = []
         """Equal for two copiers whose functions would compile to the same."""
 
+    @property
+    def copies(self) -> list[Any]:
+        return list(self._copies.values())
+
     def function(self, given: Any) -> Any:
         plain = getattr(given, "py_func", given)
         if plain not in self._copies:
@@ -43,20 +51,24 @@ class Copier:
             self.fingerprint += [code, code.co_filename, repr(getattr(copy, OPTIONS))]
             self._copies[plain] = self._finish(copy)  # First, as it may call itself.
             self._fill(copy, plain)
+        self.fingerprint.append(list(self._copies).index(plain))
         return self._copies[plain]
 
     def _fill(self, copy: Any, plain: Any) -> None:
         code = plain.__code__
         cells = zip(code.co_freevars, plain.__closure__ or (), strict=True)
         closure = {name: cell.cell_contents for name, cell in cells}
-        for default in plain.__defaults__ or ():
-            self._value(default, [], plain, code.co_firstlineno)
+        copy.__defaults__ = self._value(plain.__defaults__, [], plain, code.co_firstlineno)
+        copy.__kwdefaults__ = plain.__kwdefaults__
         uses = list(_uses(code))
         attributes = [name for kind, name, _ in uses if kind in _ATTRIBUTES]
-        for kind, name, line in uses:
+        for (kind, name, line), (_, before, _) in zip(uses, [("", "", 0), *uses], strict=False):
             scope = closure if kind == "LOAD_DEREF" else plain.__globals__
-            if kind in _ATTRIBUTES and name == "random":
+            if kind in _ATTRIBUTES and name == "random" and before not in _RECORDS:
                 raise _shared_generator(plain, line)
+            if kind in _ATTRIBUTES and name == "flat" and before not in _RECORDS:
+                where = f'File "{code.co_filename}", line {line}'
+                raise CompileError(f"numba checks no index into .flat ({where}). Use .ravel().")
             if kind in _ROOTS and name in scope:
                 value = self._value(scope[name], attributes, plain, line)
                 if scope is closure:
@@ -67,8 +79,14 @@ class Copier:
     def _value(self, value: Any, attributes: list[str], user: Any, line: int) -> Any:
         if _is_generator(value):
             raise _shared_generator(user, line)
-        if type(value) is tuple:
-            return tuple(self._value(item, attributes, user, line) for item in value)
+        if isinstance(value, tuple):
+            self.fingerprint.append((getattr(value, "_fields", None), len(value)))
+            items = [self._value(item, attributes, user, line) for item in value]
+            return getattr(type(value), "_make", tuple)(items)
+        if isinstance(value, np.ndarray):  # numba keeps a large one by its address.
+            value = value.copy("K")
+        for inner in _compiled_apart(value):
+            self.function(inner)  # Only to see what it uses.
         if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
             stand_in = types.ModuleType(f"copy of {value.__name__}")
             for name in sorted(vars(value).keys() & attributes):
@@ -78,7 +96,7 @@ class Copier:
         plain = getattr(value, "py_func", value)
         if isinstance(plain, types.FunctionType) and not _is_library(plain.__module__):
             copy = self.function(value)
-            return value if _extends_numba(value) else copy
+            return value if value is plain and _known_as(value) else copy
         self.fingerprint.append(_print_of(value))
         return value
 
@@ -89,6 +107,8 @@ def _uses(code: types.CodeType) -> Iterator[tuple[str, str, int]]:
         line = lines.get(instruction.offset) or line
         if instruction.opname in (*_ROOTS, *_ATTRIBUTES):
             yield instruction.opname, instruction.argval, line
+        elif "FAST" in instruction.opname:  # Some load two variables.
+            yield "LOAD_FAST", str(np.ravel(instruction.argval)[-1]), line
         elif isinstance(instruction.argval, types.CodeType):
             yield from _uses(instruction.argval)
 
@@ -97,22 +117,39 @@ def _options_of(function: Any) -> dict[str, Any]:
     if not hasattr(function, "py_func"):
         return dict(getattr(function, OPTIONS, {"error_model": "numpy"}))
     options = {**function.targetoptions, "locals": dict(function.locals)}
+    if not function._can_compile:  # It converts its arguments and result to the types it was given.
+        options["signatures"] = list(function.nopython_signatures)
     return {k: x for k, x in options.items() if k not in ("nopython", "parallel", "boundscheck")}
 
 
 def _is_library(module: str | None) -> bool:
     is_ours = module in ("shmvec", "shmvec.compiled", "shmvec.compiled._random")
-    return is_ours or (module or "").partition(".")[0] in _LIBRARIES
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD
+    is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD)
+    return is_ours or is_standard or package in ("numba", "numpy", "scipy")
 
 
-def _extends_numba(function: Any) -> bool:
-    """Whether `overload` or `register_jitable` has told numba what to compile in its place."""
+def _compiled_apart(value: Any) -> list[Any]:
+    """The functions behind `vectorize`, `jitclass` and `overload`."""
+    if isinstance(value, DUFunc):
+        return [value._dispatcher.py_func]
+    if isinstance(value, JitClassType):
+        return list(value.class_type.jit_methods.values())
+    if isinstance(value, types.FunctionType) and not _is_library(value.__module__):
+        templates = getattr(_known_as(value), "templates", ())
+        functions = (getattr(x, "_overload_func", None) for x in templates)
+        return [x for x in functions if x is not None and not _is_library(x.__module__)]
+    return []
+
+
+def _known_as(function: Any) -> Any:
+    """Its type, if `overload` or `register_jitable` has told numba what to compile in its place."""
     cpu_target.typing_context.refresh()
-    known = cpu_target.typing_context.resolve_value_type
     try:
-        return isinstance(function, types.FunctionType) and bool(known(function))
+        return cpu_target.typing_context.resolve_value_type(function)
     except ValueError:
-        return False
+        return None
 
 
 def _is_generator(value: Any) -> bool:

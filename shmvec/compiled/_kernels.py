@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 
 from shmvec.compiled._copying import OPTIONS, Copier
 from shmvec.compiled._definition import CompileError, Env, info_dtype, lane_dtype
-from shmvec.compiled._loops import Loops, arguments_of, make_loops, taking_all
+from shmvec.compiled._loops import ARGUMENTS, Loops, arguments_of, make_loops, taking_all
 from shmvec.compiled._python import COMPILED, python_loops
 from shmvec.compiled._random import jit
 
@@ -70,7 +70,8 @@ def _inline(function: Any) -> Any:
 
 def _checked(copy: Any) -> Any:
     """A stray index would write into another lane's state."""
-    return numba.njit(copy, **{**getattr(copy, OPTIONS), "boundscheck": True, "forceinline": True})
+    options = {k: x for k, x in getattr(copy, OPTIONS).items() if k != "signatures"}
+    return numba.njit(copy, **{**options, "boundscheck": True, "forceinline": True})
 
 
 _TOOLS = python_types.SimpleNamespace(
@@ -99,6 +100,10 @@ def loops_for(env: Env, mode: AutoresetMode) -> Loops:
     kinds = _argument_types(env)
     key = *copier.fingerprint, *kinds.values(), lane_dtype(env), info_dtype(env), mode
     if key not in _cache:
+        for helper in reversed(copier.copies):
+            for signature in (given := getattr(helper.py_func, OPTIONS).get("signatures", ())):
+                helper.compile(signature)
+            helper.disable_compile(bool(given))
         for name, function in copies.items():
             _compile(function, name, kinds)
         functions = {name: _inline(taking_all(x, name)) for name, x in copies.items()}
@@ -132,6 +137,11 @@ def _compile(function: Any, name: str, kinds: dict[str, Any]) -> None:
     code, arguments = function.py_func.__code__, arguments_of(function.py_func, name)
     signature = tuple(kinds[argument] for argument in arguments)
     where = f'File "{code.co_filename}", line {code.co_firstlineno}'
+    if code.co_argcount != len(arguments):
+        optional = " and ".join(ARGUMENTS[name][1])
+        raise CompileError(
+            f"{name} takes ({', '.join(ARGUMENTS[name][0])}), then only {optional} ({where})"
+        )
     try:
         function.compile(signature)
     except Exception as error:

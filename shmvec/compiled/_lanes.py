@@ -83,6 +83,11 @@ class Lanes:
         self._error = None
         return self.present(self.obs)
 
+    @property
+    def are_due(self) -> Any:
+        """Those whose next step is their reset."""
+        return self._ages == RESET_DUE
+
     def set_params(self, name: str, column: Any) -> None:
         self.params[name] = column
 

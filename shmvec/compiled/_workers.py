@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import DONE, Batch, Engine, Hook, Rollout, each_array, rollout, usable_cores
-from shmvec.compiled._batched import BatchedLanes, call
+from shmvec.compiled._batched import BatchedLanes, call, padded
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import Step
 from shmvec.options import _Options
@@ -19,7 +19,7 @@ from shmvec.options import _Options
 class WorkerLanes:
     """Each worker has one block of lanes, which are the rows of one batched env.
 
-    Blocks are equally wide, so the last may have extra lanes, whose results are dropped.
+    Blocks are equally wide, so the last may have rows of padding, which are dropped.
     """
 
     def __init__(self, env: Env, count: int, mode: AutoresetMode, options: dict[str, Any]) -> None:
@@ -33,7 +33,10 @@ class WorkerLanes:
         width = -(-count // (usable_cores() if isinstance(wanted, str) else wanted or 1))
         self._firsts = range(0, count, width)
         self._extra = len(self._firsts) * width - count
-        factories = [functools.partial(BatchedLanes, env, width, mode, x) for x in self._firsts]
+        factories = [
+            functools.partial(BatchedLanes, env, min(width, count - x), mode, x, width)
+            for x in self._firsts
+        ]
         options = {**options, "workers": wanted and "per_env"}
         self.engine = Engine(factories, options, mode, Hook(), batched=True)
 
@@ -41,16 +44,13 @@ class WorkerLanes:
     def turn(self) -> Any:
         return self.engine.turn
 
-    def _padded(self, rows: Any) -> Any:
-        return np.concatenate([rows, rows[:1].repeat(self._extra, 0)]) if self._extra else rows
-
     def _trimmed(self, rows: Any) -> Any:
         return each_array(lambda array: array[: self._count], rows) if self._extra else rows
 
     def _by_block(self, value: Any) -> list[Any]:
         """Arrays have an item for each lane. All else goes to every block."""
         if isinstance(value, np.ndarray):
-            return np.split(self._padded(value), len(self._firsts))
+            return np.split(value, self._firsts[1:])
         if isinstance(value, dict) and value:
             parts = self._by_block(tuple(value.values()))
             return [dict(zip(value, part, strict=True)) for part in parts]
@@ -62,7 +62,7 @@ class WorkerLanes:
         """Call a method of every block's `Lanes`, and join the arrays that they return."""
         orders = enumerate(self._by_block((call, method, *arguments)))
         results = self.engine.call_each(list(orders), keep_as)
-        return None if results[0] is None else self._trimmed(np.concatenate(results))
+        return None if results[0] is None else np.concatenate(results)
 
     def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
         return self._reset({"lanes": (lanes, seeds, seeded), "params": options}, bool(lanes.all()))
@@ -76,7 +76,9 @@ class WorkerLanes:
         return self.engine.collect(lambda batch: self._trimmed(batch.obs), send, arguments)
 
     def step(self, actions: Any) -> Step:
-        return self.engine.collect(self._step_result, self.engine.send_step, self._padded(actions))
+        if self._extra:
+            actions = padded(actions, self._count + self._extra)
+        return self.engine.collect(self._step_result, self.engine.send_step, actions)
 
     def _step_result(self, batch: Batch) -> Step:
         ended = self._same_step and batch.has_endings
@@ -87,9 +89,7 @@ class WorkerLanes:
         for first in self._firsts:
             if news := batch.info(first):
                 infos += [] if news["infos"] is None else [news["infos"]]
-                failures += [
-                    (first + x, why) for x, why in news["failures"] if first + x < self._count
-                ]
+                failures += [(first + x, why) for x, why in news["failures"]]
         arrays = obs, rewards, *batch.flags(), final, np.concatenate(infos) if infos else None
         return Step._make([*(x if x is None else self._trimmed(x) for x in arrays), failures])
 

@@ -74,6 +74,7 @@ def assert_resumes(make, before=11, after=25, workers=(2, 1)):
         assert_same(steps(resumed, after, 1), expected, "after loading")
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     "factory",
     [
@@ -125,6 +126,7 @@ def test_it_may_be_taken_at_any_step(before, mode):
     assert_resumes(make, before, 8, (0, 2))
 
 
+@pytest.mark.linux
 def test_atari_keeps_its_sticky_action():
     keywords = {"frameskip": 1, "repeat_action_probability": 0.6}
     make = functools.partial(shmvec.make_vec, "ale_py:ALE/Breakout-v5", 6, **keywords)
@@ -159,6 +161,7 @@ def test_a_pool_keeps_what_is_in_flight():
         resumed.send([0], [3])
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("factory", "part"),
     [(Connected, "line"), (functools.partial(gymnasium.make, "LunarLander-v3"), "world")],
@@ -235,6 +238,7 @@ def test_a_scripts_own_classes_resume_in_a_new_program(tmp_path):
     assert [x.stdout for x in results] == ["[1]\n"] * 2, results
 
 
+@pytest.mark.linux
 def test_a_job_that_is_told_to_end_resumes_with_the_same_trajectories(tmp_path):
     example, settings = ROOT / "docs/examples/preemptible.py", {"env": {"OMP_NUM_THREADS": "1"}}
     whole = run_python(example, tmp_path / "whole", **settings).stdout.splitlines()
@@ -244,3 +248,16 @@ def test_a_job_that_is_told_to_end_resumes_with_the_same_trajectories(tmp_path):
         lines = (first + job.stdout.read()).splitlines()
     assert 0 < len(lines) < len(whole)
     assert lines + run_python(example, tmp_path / "cut", **settings).stdout.splitlines() == whole
+
+
+@pytest.mark.parametrize("name", ["envs", "lanes"])
+def test_a_stored_checkpoint_of_every_version_still_loads(name):
+    """Each file also holds the next observations, as the release that wrote it gave them."""
+    make = shmvec.make_vec if name == "envs" else shmvec.compiled.make_vec
+    files = sorted(ROOT.glob(f"tests/data/checkpoint-v*/{name}.pickle"))
+    assert files
+    for file in files:
+        state, expected = pickle.loads(file.read_bytes())
+        with make("CartPole-v1", 2) as env:
+            env.load_state_dict(state)
+            np.testing.assert_allclose([env.step([0, 1])[0] for _ in expected], expected, 1e-5)

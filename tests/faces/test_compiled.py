@@ -1,6 +1,5 @@
 import dataclasses
 import os
-import signal
 
 import gymnasium
 import numpy as np
@@ -11,6 +10,7 @@ from stable_baselines3 import PPO
 import shmvec
 from shmvec import compiled
 from shmvec.sb3 import as_vec_env
+from tests.envs import KILL
 from tests.helpers import assert_same
 
 CLASSIC = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
@@ -119,7 +119,7 @@ def test_lanes_in_workers_time_out_and_restart():
         assert not env.step(np.zeros(4))[3].any()
     with compiled.make_vec(WALK, 4, workers=1) as env, pytest.raises(shmvec.WorkerDiedError):
         env.reset()
-        os.kill(env.stats()["workers"][0]["pid"], signal.SIGKILL)
+        os.kill(env.stats()["workers"][0]["pid"], KILL)
         env.step([0] * 4)
 
 
@@ -149,6 +149,7 @@ def test_a_function_that_cannot_be_compiled_is_pointed_at(step):
         compiled.make_vec(dataclasses.replace(WALK, step=step))
 
 
+@pytest.mark.linux
 def test_bad_input_is_refused():
     def strays(state, action, obs, rng):
         state[1] = 0

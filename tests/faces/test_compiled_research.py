@@ -22,6 +22,7 @@ from docs.examples import key_door
 from docs.examples.key_door import KEY_DOOR
 from shmvec import compiled
 from shmvec.sb3 import PPO, as_vec_env
+from tests.envs import KILL
 from tests.faces.test_rollouts import assert_rollouts_equal_steps
 from tests.helpers import assert_same, handling, run_python
 
@@ -79,7 +80,7 @@ def test_a_global_generator_is_refused_under_any_name_at_any_depth():
 
     outer = numba.njit(lambda: inner())
     with pytest.raises(compiled.CompileError, match="inner uses a generator"):
-        compiled.make_vec(dataclasses.replace(COUNT, step=lambda *_: (outer(), False)))
+        compiled.make_vec(dataclasses.replace(COUNT, step=lambda s, a, o, r: (outer(), False)))
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1}])
@@ -90,6 +91,14 @@ def test_a_changed_global_is_seen(options, monkeypatch):
         assert env.step([0])[1] == 2
 
 
+def test_helpers_keep_their_signatures_and_arrays_are_read_once():
+    whole, table = numba.njit("int64(float64)")(lambda x: x), np.full(200_000, 2.7)
+    definition = dataclasses.replace(COUNT, step=lambda s, a, o, r: (whole(table[0]), False))
+    env = compiled.make_vec(definition)
+    table[0] = 5
+    assert env.reset() and env.step([0])[1] == 2
+
+
 def test_it_runs_with_the_jit_disabled():
     code = "import shmvec.compiled as c; e = c.make_vec('Acrobot-v1', 2); e.reset(seed=0); "
     code += "print(e.step([0, 1])[0].round(5))"
@@ -97,7 +106,7 @@ def test_it_runs_with_the_jit_disabled():
     assert results[0].stdout == results[1].stdout != "" and not results[1].stderr
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs setitimer")
+@pytest.mark.linux
 @pytest.mark.timeout(120, method="thread")
 def test_an_interrupt_leaves_a_step_taken_by_all_lanes_or_none():
     env, actions = compiled.make_vec(COUNT, 5000, length=10**8), np.zeros(5000, int)
@@ -119,7 +128,7 @@ def test_parameters_differ_by_lane_change_and_survive_a_restart(options):
         assert env.step([0] * 3)[3].tolist() == [True, False, False]
         env.set_attr("length", [9, 2, 2])
         if options:
-            os.kill(env.stats()["workers"][0]["pid"], signal.SIGKILL)
+            os.kill(env.stats()["workers"][0]["pid"], KILL)
         obs, _, _, truncated, info = env.step([0] * 3)
         assert truncated.tolist() == [False, True, True] and obs[0] == 0  # It ends only once.
         assert not options or info["_failure"].tolist() == [False, True, False]
@@ -130,10 +139,18 @@ def test_parameters_differ_by_lane_change_and_survive_a_restart(options):
             env.set_attr("lenght", 1)
 
 
+def test_an_ending_is_not_repeated_after_a_masked_reset_and_a_death():
+    with compiled.make_vec(COUNT, 2, workers=1, on_failure="restart", length=1) as env:
+        env.reset(), env.step([0, 0])
+        env.reset(options={"reset_mask": np.array([True, False])})
+        os.kill(env.stats()["workers"][0]["pid"], KILL)
+        assert env.step([0, 0])[3].tolist() == [True, False]
+
+
 def test_a_masked_reset_after_a_death_truncates_the_other_lanes():
     with compiled.make_vec(COUNT, 2, workers=1, on_failure="restart") as env:
         env.reset(), env.step([0, 0])
-        os.kill(env.stats()["workers"][0]["pid"], signal.SIGKILL)
+        os.kill(env.stats()["workers"][0]["pid"], KILL)
         assert env.reset(options={"reset_mask": np.array([True, False])})[0].tolist() == [0, 1]
         obs, _, _, truncated, info = env.step([0, 0])
         assert (obs.tolist(), truncated.tolist()) == ([1, 1], [False, True]) and info["failure"][1]

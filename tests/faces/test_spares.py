@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 
 import gymnasium
 import numpy as np
@@ -98,7 +97,7 @@ def test_copies_that_are_killed_are_replaced(face):
     driver = face([Named], spare_envs=1, on_failure="restart")
     play(driver, 1)
     for process in driver.env.processes:
-        os.kill(process.pid, signal.SIGKILL)
+        os.kill(process.pid, envs.KILL)
         assert wait_until(functools.partial(is_gone, process.pid))
     steps = [driver.step() for _ in range(9)]
     assert not any(step.failure[0] for step in steps[1:])

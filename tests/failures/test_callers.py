@@ -73,6 +73,7 @@ def test_a_close_from_another_thread_ends_a_wait(face, tmp_path):
     closer.join()
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("start_method", [None, "fork"])
 def test_a_forked_child_is_refused_and_cannot_end_the_workers(tmp_path, start_method):
     code = f"""
@@ -98,6 +99,7 @@ def test_a_forked_child_is_refused_and_cannot_end_the_workers(tmp_path, start_me
     assert result.stdout.split() == ["True"] * 20 + ["1.0"] * 5, result.stderr
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("setting", ["copy=True", "copy=False"])
 @pytest.mark.parametrize("first", ["pass", "env.close()"])
 def test_a_forked_childs_edits_stay_its_own(tmp_path, setting, first):

@@ -15,6 +15,8 @@ from tests import envs
 from tests.envs import counters
 from tests.helpers import is_gone, script, start_python, wait_until
 
+LINUX = pytest.mark.linux
+
 
 def provoke(face, phase, fault, **options):
     driver = face(counters(fault=fault, phase=phase), **options)
@@ -48,10 +50,10 @@ def test_sys_exit_in_an_env_does_not_end_the_trainer(face):
 @pytest.mark.parametrize(
     ("fault", "name", "code", "text"),
     [
-        (envs.segfault, "SIGSEGV", None, "the crashing line"),
-        (envs.sigkill, "SIGKILL", None, "out-of-memory killer"),
+        (envs.segfault, envs.SEGFAULT, None, "the crashing line"),
+        pytest.param(envs.sigkill, "SIGKILL", None, "out-of-memory killer", marks=LINUX),
         (envs.hard_exit, None, 3, "exited with code 3"),
-        (envs.exit_leaving_a_helper, None, 3, "os._exit"),
+        pytest.param(envs.exit_leaving_a_helper, None, 3, "os._exit", marks=LINUX),
     ],
 )
 def test_a_death_names_the_env_that_was_running(face, workers, fault, name, code, text):
@@ -61,7 +63,7 @@ def test_a_death_names_the_env_that_was_running(face, workers, fault, name, code
         driver.step()
     error = caught.value
     assert (error.env_index, error.phase, error.signal, error.exit_code) == (2, "step", name, code)
-    assert error.steps == 2 and error.memory > 1e6 and "env 2" in str(error)
+    assert error.steps == 2 and "env 2" in str(error) and (envs.WINDOWS or error.memory > 1e6)
 
 
 @pytest.mark.parametrize("phase", ["start", "reset", "call"])
@@ -81,7 +83,10 @@ def test_a_death_is_reported_while_another_env_is_still_stepping(face, tmp_path)
     assert driver.reset()[:, 1].tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("fault", [envs.hang_in_python, envs.hang_holding_the_gil, envs.sigstop])
+@pytest.mark.parametrize(
+    "fault",
+    [envs.hang_in_python, envs.hang_holding_the_gil, pytest.param(envs.sigstop, marks=LINUX)],
+)
 def test_a_timeout_shows_the_hung_line_and_reaps_the_worker(face, fault):
     with pytest.raises(TimeoutError, match=r"env 2 did not finish step\(\) within 0.3 s") as caught:
         provoke(face, "step", fault, workers=1, step_timeout=0.3)
@@ -94,12 +99,13 @@ def test_a_timeout_shows_the_hung_line_and_reaps_the_worker(face, fault):
     ("phase", "option"), [("start", "start"), ("reset", "reset"), ("call", "step")]
 )
 def test_each_phase_has_its_timeout(face, phase, option):
-    limit = 2 if phase == "start" else 0.3
+    limit = 2 + 10 * envs.WINDOWS if phase == "start" else 0.3
     with pytest.raises(shmvec.EnvTimeoutError, match=f"Raise {option}_timeout") as caught:
         provoke(face, phase, envs.hang_in_python, workers=2, **{f"{option}_timeout": limit})
     assert (caught.value.env_index, caught.value.phase) == (2, phase)
 
 
+@pytest.mark.linux
 def test_a_worker_stopped_while_idle_times_out(face):
     driver = face(counters(), step_timeout=0.3)
     driver.reset()
@@ -123,6 +129,7 @@ def test_a_trainer_that_is_slow_to_collect_gets_no_timeout():
         assert env.step_wait()[0][:, 1].tolist() == [1] * 4
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("before_waiting", ["pass", "input()"])
 def test_a_suspended_job_gets_no_timeout(tmp_path, before_waiting):
     code = f"""
@@ -179,6 +186,23 @@ def test_reset_gives_a_working_env_after_any_failure(face, fault, tmp_path):
     assert step.obs[:, 1].tolist() == [1] * 4 and step.rewards.tolist() == [5] * 4
 
 
+@pytest.mark.parametrize("make", [shmvec.ShmVectorEnv, shmvec.ShmEnvPool])
+@pytest.mark.parametrize(("phase", "at", "steps"), [("step", 2, 2), ("reset", 2, 6)])
+@pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])
+def test_so_it_is_in_the_default_autoreset_mode(make, phase, at, steps, fault, tmp_path):
+    fns = counters(fault=fault, phase=phase, at=at, once=tmp_path / "once")
+    with make(fns, workers=1, step_timeout=0.5, reset_timeout=0.5) as env:
+        env.reset()
+        for _ in range(steps - 1):
+            env.step([0] * 4)
+        with pytest.raises((KeyError, shmvec.ShmVecError)) as caught:
+            env.step([0] * 4)
+        error = caught.value.__cause__ or caught.value
+        assert (error.env_index, error.phase) == (2, phase)
+        env.reset()
+        assert env.step([0] * 4)[0][:, 1].tolist() == [1] * 4
+
+
 def test_a_bad_call_fails_alone(face):
     driver = face(counters(), workers=2)
     driver.reset()
@@ -208,6 +232,7 @@ def test_dill_carries_what_cloudpickle_cannot(face):
     assert driver.call("run", lambda env: lambda: 3)[0]() == 3
 
 
+@pytest.mark.linux
 def test_workers_are_rebuilt_after_their_template_is_killed():
     with shmvec.ShmVectorEnv(counters()) as env:
         env.reset()

@@ -18,6 +18,7 @@ from tests import envs, packing_envs
 from tests.helpers import handling, run_python, script, wait_until
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("start_method", [None, "fork", "spawn"])
 def test_files_are_flushed_folders_removed_and_threads_joined(tmp_path, start_method):
     shmvec.ShmVectorEnv([functools.partial(envs.Untidy, tmp_path)], context=start_method).close()
@@ -25,6 +26,7 @@ def test_files_are_flushed_folders_removed_and_threads_joined(tmp_path, start_me
     assert (tmp_path / "log").read_text() == "buffered"
 
 
+@pytest.mark.linux
 def test_shared_memory_is_the_trainers_to_keep_and_an_envs_goes_with_the_job(tmp_path):
     code = """
         import os, shmvec
@@ -62,6 +64,7 @@ def test_envs_that_a_bad_close_takes_with_it_are_named(fault, caplog):
     assert [message[:5] for message in caplog.messages] == ["env 2", "env 3"]
 
 
+@pytest.mark.linux
 def test_a_slow_close_is_logged_and_ctrl_c_ends_the_wait(tmp_path, caplog):
     def interrupt():
         wait_until(lambda: caplog.messages)
@@ -77,6 +80,7 @@ def test_a_slow_close_is_logged_and_ctrl_c_ends_the_wait(tmp_path, caplog):
     ]
 
 
+@pytest.mark.linux
 def test_the_slow_call_warning_shows_a_native_wait_without_breaking_it(face, caplog):
     def sleep_natively(_env):
         return ctypes.CDLL(None).usleep(900_000)  # the sleeping line
@@ -85,6 +89,7 @@ def test_the_slow_call_warning_shows_a_native_wait_without_breaking_it(face, cap
     assert "the sleeping line" in caplog.text
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(len(_os.affinity()) < 2, reason="nothing is pinned")
 @pytest.mark.parametrize("pause", [0, 0.001])
 @pytest.mark.parametrize("per_core", [1, 2])
@@ -105,6 +110,7 @@ def test_what_an_env_starts_in_a_step_gets_every_core(per_core, pause):
         assert set(rewards) == {len(cores)} and os.sched_getaffinity(0) == cores
 
 
+@pytest.mark.linux
 def test_a_worker_that_keeps_its_core_for_steps_leaves_it_for_a_call():
     cores = os.sched_getaffinity(0)
     with shmvec.ShmVecEnv([packing_envs.Plain] * 2 * len(cores)) as env:
@@ -114,9 +120,11 @@ def test_a_worker_that_keeps_its_core_for_steps_leaves_it_for_a_call():
         assert env.env_method("look") == [cores] * env.num_envs
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2])
+@pytest.mark.linux
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGUSR2"])
 @pytest.mark.parametrize("start_method", [None, "fork"])
-def test_a_job_that_handles_its_schedulers_warning_goes_on(number, start_method):
+def test_a_job_that_handles_its_schedulers_warning_goes_on(name, start_method):
+    number = signal.Signals[name]
     with handling(number, lambda *_: None), shmvec.ShmVecEnv(envs.counters(2), start_method) as env:
         env.reset()
         workers = [psutil.Process(process.pid) for process in env.processes]
@@ -127,6 +135,7 @@ def test_a_job_that_handles_its_schedulers_warning_goes_on(number, start_method)
         assert obs[:, 1].tolist() == [3, 3] and all(x.is_alive() for x in env.processes)
 
 
+@pytest.mark.linux
 def test_a_stopped_template_breaks_no_time_limit():
     fns = envs.counters(fault=envs.hang_in_python)
     with shmvec.ShmVectorEnv(fns, step_timeout=0.3, on_failure="restart", start_timeout=5) as env:
@@ -143,6 +152,7 @@ def test_a_stopped_template_breaks_no_time_limit():
                 template.resume()
 
 
+@pytest.mark.linux
 def test_templates_that_no_env_uses_retire(tmp_path):
     code = """
         import os, psutil, shmvec

@@ -54,6 +54,7 @@ def test_a_wait_that_is_interrupted_can_be_repeated(make):
                 break
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("context", [None, "fork"])
 def test_an_interrupted_construction_leaves_no_worker(context):
     def build():

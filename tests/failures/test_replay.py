@@ -40,6 +40,7 @@ def test_every_face_leaves_a_report_and_a_file_that_reproduces(face, tmp_path):
     assert "raised at step 3" in result.stdout and "same way" not in result.stdout
 
 
+@pytest.mark.linux
 def test_a_crash_in_a_late_unseeded_episode_is_reproduced(tmp_path):
     class Brittle(gymnasium.Wrapper):
         def step(self, action):
@@ -56,6 +57,7 @@ def test_a_crash_in_a_late_unseeded_episode_is_reproduced(tmp_path):
     )
 
 
+@pytest.mark.linux
 def test_pdb_stops_in_the_env(tmp_path):
     file = fail(counters(fault=envs.raise_key_error), tmp_path)
     assert (
@@ -115,6 +117,7 @@ def test_a_file_that_cannot_be_used_gets_one_line(tmp_path):
         assert result.returncode == 2 and text in result.stderr and result.stderr.count("\n") == 1
 
 
+@pytest.mark.linux
 def test_a_stored_version_1_file_still_replays():
     result = replay(ROOT / "tests/data/replay-v1/cartpole.replay")
     assert "AssertionError" in result.stderr and "raised at step 4" in result.stdout
@@ -126,6 +129,7 @@ STORED = sorted(
 )
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}-{file.stem}")
 def test_a_stored_file_of_every_version_and_face_still_replays(file):
     result, name = replay(file), file.stem
@@ -151,6 +155,7 @@ def test_a_set_attr_is_replayed_where_it_happened(face, tmp_path):
     assert "raised at step 4" in output and "same way" not in output
 
 
+@pytest.mark.linux
 def test_any_damage_is_an_error_of_one_line_or_changes_nothing(tmp_path):
     whole = (ROOT / "tests/data/replay-v2/vector.replay").read_bytes()
     path, refused = tmp_path / "damaged", 0
@@ -165,6 +170,7 @@ def test_any_damage_is_an_error_of_one_line_or_changes_nothing(tmp_path):
     assert refused > 100
 
 
+@pytest.mark.linux
 def test_a_file_that_cannot_be_written_whole_leaves_no_part(tmp_path):
     code = """
         import os, resource, shmvec

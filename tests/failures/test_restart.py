@@ -63,7 +63,7 @@ def test_a_failure_in_an_explicit_reset_is_survived(face, fault, tmp_path):
 def test_a_worker_killed_while_idle_is_replaced_by_a_call(face):
     driver = face(counters(), **RESTART)
     driver.reset(), driver.step()
-    os.kill(pid := driver.pids()[1], signal.SIGKILL)
+    os.kill(pid := driver.pids()[1], envs.KILL)
     assert wait_until(lambda: is_gone(pid))
     assert driver.call("method") == [0, 1, 2, 3]
     driver.call("run", lambda env: env._info.update(note=1))
@@ -180,6 +180,7 @@ def test_learn_goes_on_and_monitor_keeps_its_rows(tmp_path):
     )
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("pool", [False, True])
 def test_a_short_soak(pool):
     counts = soak.run(faults=25, seed=1, pool=pool)
@@ -197,6 +198,7 @@ def test_a_crash_in_autoreset_keeps_a_final_observation_of_another_dtype(face):
     assert driver.step().final[0][1] == 2
 
 
+@pytest.mark.linux
 def test_a_restart_that_is_interrupted_is_finished_by_the_next_call(face):
     def interrupt(trainer=os.getpid()):  # noqa: B008
         os.kill(trainer, signal.SIGUSR1)
@@ -222,7 +224,7 @@ def test_a_partial_reset_after_a_death_keeps_the_agent_mask():
     fns = [functools.partial(envs.Solo, factory) for factory in counters(2)]
     with shmvec.multiagent.ShmMultiAgentEnv(fns, **RESTART) as env:
         env.reset(), env.step([0, 0])
-        os.kill(env.stats()["envs"][1]["pid"], signal.SIGKILL)
+        os.kill(env.stats()["envs"][1]["pid"], envs.KILL)
         obs, info = env.reset(options={"reset_mask": np.array([True, False])})
         assert obs[:, 1].tolist() == [0, 1] and info["agent_mask"].all()
         assert env.step([0, 0])[3].tolist() == [False, True]

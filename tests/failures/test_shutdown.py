@@ -3,7 +3,6 @@ import gc
 import multiprocessing
 import os
 import signal
-import time
 
 import psutil
 import pytest
@@ -12,9 +11,18 @@ import shmvec
 from shmvec import _os
 from tests import envs
 from tests.envs import counters
-from tests.helpers import is_gone, no_semaphore_stays, run_python, script, start_python, wait_until
+from tests.helpers import (
+    handling,
+    is_gone,
+    no_semaphore_stays,
+    run_python,
+    script,
+    start_python,
+    wait_until,
+)
 
 
+@pytest.mark.linux
 def test_ctrl_c_is_one_interrupt_and_leaves_no_stale_reply(tmp_path):
     code = f"""
         import signal, shmvec
@@ -41,6 +49,7 @@ def test_ctrl_c_is_one_interrupt_and_leaves_no_stale_reply(tmp_path):
         assert trainer.communicate() == ("3.0\n", "")
 
 
+@pytest.mark.linux
 def test_interrupts_at_any_moment_leave_a_usable_env(tmp_path):
     code = """
         import random, signal, numpy as np, shmvec
@@ -66,25 +75,23 @@ def test_interrupts_at_any_moment_leave_a_usable_env(tmp_path):
     assert (result.stdout, result.stderr) == ("done\n", "")
 
 
-def test_an_exception_from_a_signal_handler_gets_through_a_wait(face):
+@pytest.mark.linux
+def test_an_exception_from_a_signal_handler_gets_through_a_wait(face, tmp_path):
     def handler(*_):
         raise SystemExit(9)
 
     def fault(trainer=os.getpid()):  # noqa: B008
-        time.sleep(0.02)
         os.kill(trainer, signal.SIGUSR1)
-        time.sleep(0.5)
+        envs.wait_for(tmp_path / "go")
 
     driver = face(counters(fault=fault))
     driver.reset()
-    before = signal.signal(signal.SIGUSR1, handler)
-    try:
-        with pytest.raises(SystemExit, match="9"):
-            driver.step()
-    finally:
-        signal.signal(signal.SIGUSR1, before)
+    with handling(signal.SIGUSR1, handler), pytest.raises(SystemExit, match="9"):
+        driver.step()
+    (tmp_path / "go").touch()
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("context", [None, "spawn", "fork"])
 @pytest.mark.parametrize("ending", ["killed", "group killed", "returns"])
 def test_nothing_outlives_the_trainer(tmp_path, ending, context):
@@ -116,6 +123,7 @@ def test_nothing_outlives_the_trainer(tmp_path, ending, context):
     assert no_semaphore_stays()
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="OpenMP keeps its file there")
 @pytest.mark.parametrize("context", [None, "fork"])
 @pytest.mark.parametrize("ending", ["env.close()", "os.kill(os.getpid(), 9)"])
@@ -135,6 +143,7 @@ def test_openmps_files_go_with_the_workers(tmp_path, ending, context):
     assert len(paths) == 2 and wait_until(lambda: not any(map(os.path.exists, paths)), 2)
 
 
+@pytest.mark.linux
 def test_close_ends_the_envs_children(face):
     driver, _bystander = face(counters(2)), face(counters(1))
     children = [pid for pids in driver.call("run", envs.start_children) for pid in pids]
@@ -182,6 +191,7 @@ def test_close_returns_with_large_results_unread():
     assert [process.exitcode for process in env.processes] == [0, 0]
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("context", [None, "fork"])
 def test_threads_may_see_a_worker_end_at_the_same_time(context):
     def watch(process):
@@ -214,6 +224,7 @@ def test_an_env_that_is_dropped_is_closed(tmp_path):
     assert (tmp_path / "closed").read_text() == "0\n"
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("context", [None, "fork"])
 def test_an_env_that_is_open_at_exit_is_closed(tmp_path, context):
     code = f"""
@@ -225,6 +236,7 @@ def test_an_env_that_is_open_at_exit_is_closed(tmp_path, context):
     assert (tmp_path / "closed").read_text() == "0\n"
 
 
+@pytest.mark.linux
 def test_hundreds_of_cycles_leave_nothing(tmp_path):
     code = """
         import gc, psutil, shmvec
@@ -261,6 +273,7 @@ def test_envs_built_by_short_lived_threads_at_once_work():
             assert env.reset()[0][:, 0].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_daemonic_process_can_build_one_beside_its_parents(method):
     with shmvec.ShmVectorEnv(counters()) as env:
@@ -269,15 +282,13 @@ def test_a_daemonic_process_can_build_one_beside_its_parents(method):
         assert env.reset()[0].shape == (4, 3)
 
 
+@pytest.mark.linux
 def test_a_close_from_a_signal_handler_ends_the_wait(face):
     def fault(trainer=os.getpid()):  # noqa: B008
-        time.sleep(0.02)
         os.kill(trainer, signal.SIGUSR1)
-        time.sleep(0.2)
+        envs.hang_in_python()
 
     driver = face(counters(fault=fault))
     driver.reset()
-    before = signal.signal(signal.SIGUSR1, lambda *_: driver.env.close())
-    with pytest.raises(shmvec.ClosedError):
+    with handling(signal.SIGUSR1, lambda *_: driver.env.close()), pytest.raises(shmvec.ClosedError):
         driver.step()
-    signal.signal(signal.SIGUSR1, before)

@@ -41,7 +41,7 @@ from shmvec._os.posix.status import (
 )
 
 FRESH_WORKERS = sys.platform == "darwin" or os.environ.get("SHMVEC_FRESH_WORKERS") == "1"
-"""Each fork becomes a fresh interpreter. On macOS, one that goes on to use Objective-C may abort."""
+"""Each fork becomes a fresh interpreter. On macOS, a fork that uses Objective-C may abort."""
 ORDER_BYTES = 1024
 _TICK_MS = 250
 _PAUSE_NS = 750_000_000  # A tick this late means that this process was suspended.

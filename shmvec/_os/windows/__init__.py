@@ -1,7 +1,7 @@
 """Windows. There is no fork, so each worker is a fresh interpreter, and nothing is pinned.
 
-Whatever a worker shares with the trainer has a random name, by which the worker opens it. The system
-removes each such thing with its last handle, however the processes end.
+Whatever a worker shares with the trainer has a random name, by which the worker opens it. The
+system removes each such thing with its last handle, however the processes end.
 """
 
 from __future__ import annotations

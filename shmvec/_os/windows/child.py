@@ -58,8 +58,8 @@ def run(token: str, order_path: str) -> NoReturn:
 
 
 def _listen(nudges: Semaphore, last_words: Semaphore) -> None:
-    """For last words, one of the system's threads raises SIGABRT, on which faulthandler writes every
-    stack. No Python runs for that, so it works while an env holds the GIL.
+    """For last words, one of the system's threads raises SIGABRT, on which faulthandler writes
+    every stack. No Python runs for that, so it works while an env holds the GIL.
     """
 
     def relay() -> None:

@@ -1,0 +1,3 @@
+"""Modules that shmvec's processes import by name."""
+
+hiddenimports = ["shmvec._os.fresh", "shmvec._sb3_hook", "numpy.random"]
