@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.helpers import run_python
+from tests.helpers import ROOT, run_python
 
 
 def bench(*arguments):
@@ -18,6 +18,9 @@ def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
     assert document["version"] == 1 and len(results) == 8 and "round 2 of 2" in result.stderr
     assert all(name in result.stdout and len(x["rounds"]) == 2 for name, x in results.items())
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    stored = json.loads((ROOT / "tests/data/bench-v1/cartpole.json").read_text())
+    assert stored.keys() <= document.keys() and stored["runs"][0].keys() <= document["runs"][0].keys()
+    assert stored["runs"][0]["results"]["ShmVecEnv"].keys() == results["ShmVecEnv"].keys()
 
 
 def test_a_policy_and_the_envs_keywords_reach_every_contender():

@@ -23,7 +23,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", command: .ci/run }
+          - { python: "3.11", command: make test }
           - { python: "3.10", command: make test-oldest }
           - { python: "3.14", command: make test-newest }
     steps:
@@ -31,7 +31,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      # .ci/run calls apt-get without sudo, and only if these are missing.
       - name: Install system packages
         run: sudo apt-get update -qq && sudo apt-get install -y -qq iproute2 libosmesa6
       # The cluster tests run in a network namespace, which Ubuntu allows only root by default.
