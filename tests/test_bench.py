@@ -19,7 +19,9 @@ def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
     assert all(name in result.stdout and len(x["rounds"]) == 2 for name, x in results.items())
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     stored = json.loads((ROOT / "tests/data/bench-v1/cartpole.json").read_text())
-    assert stored.keys() <= document.keys() and stored["runs"][0].keys() <= document["runs"][0].keys()
+    assert (
+        stored.keys() <= document.keys() and stored["runs"][0].keys() <= document["runs"][0].keys()
+    )
     assert stored["runs"][0]["results"]["ShmVecEnv"].keys() == results["ShmVecEnv"].keys()
 
 

@@ -90,8 +90,9 @@ def adopt(trainer: TrainerState, start_method: str | None) -> None:
     if start_method != "fork":  # A fork has the registry itself.
         adopt_registry(trainer.registry)
     if start_method is not None and len(caps) == len(THREAD_VARIABLES):
-        with contextlib.suppress(ImportError):  # This worker loaded numpy before the caps were set.
-            importlib.import_module("threadpoolctl").threadpool_limits(1)
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(1)  # This worker loaded numpy before the caps were set.
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
         if caps and torch.get_num_threads() != 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import types
 import warnings
 import weakref
@@ -61,6 +62,14 @@ class PPO(WorkerRollouts, stable_baselines3.PPO):  # type: ignore[misc,unused-ig
 
 class A2C(WorkerRollouts, stable_baselines3.A2C):  # type: ignore[misc,unused-ignore]
     """SB3's A2C, whose rollouts on a `ShmVecEnv` are collected in the workers."""
+
+
+@functools.cache
+def _blas() -> Any:
+    """numpy's threads. Once used they spin for 0.1 s, on cores that torch and the workers need."""
+    import threadpoolctl  # It sets an environment variable, so only those who need it get it.
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def _chain(env: Any) -> list[Any]:
@@ -134,7 +143,8 @@ class _Collection:
         seed = torch.randint(2**31, (2,)).numpy()
         self._actor: Any = actor_for(self._model.policy, normalize, seed)
         raw: Any
-        self._raw = raw = self._inner.rollout(self._actor, self._steps)
+        with _blas().limit(limits=1):  # The actor may run in this process.
+            self._raw = raw = self._inner.rollout(self._actor, self._steps)
         self._obs = normalize(raw.obs) if normalize else raw.obs
         self._actions = raw.extras.get("raw", raw.actions)
         self._dones = raw.terminated | raw.truncated
@@ -146,9 +156,10 @@ class _Collection:
         """Values and log-probabilities, in few large batches."""
         model, count = self._model, self._env.num_envs
         self._inputs = obs_as_tensor(self._obs, model.device)
-        critic = numpy_mlp(model.policy, critic=True) if model.device.type == "cpu" else None
-        if critic is not None and "output" in self._raw.extras:
-            values, log_probs = map(torch.as_tensor, self._in_numpy(critic))
+        is_numpy = model.device.type == "cpu" and "output" in self._raw.extras
+        self._critic: Any = numpy_mlp(model.policy, critic=True) if is_numpy else None
+        if self._critic:
+            values, log_probs = map(torch.as_tensor, self._in_numpy())
         else:
             values, log_probs = self._in_torch()
         self._all_values = values.reshape(-1, count, 1)
@@ -158,12 +169,20 @@ class _Collection:
         is_dict = isinstance(self._inputs, dict)
         self._step_inputs = None if is_dict else self._inputs.unbind()  # type: ignore[union-attr,unused-ignore]
 
-    def _in_numpy(self, critic: Any) -> tuple[Any, Any]:
+    def _in_numpy(self) -> tuple[Any, Any]:
         """On a CPU this takes a third of torch's time, and the actor needn't run again."""
         arrays = self._obs, self._raw.extras["output"], self._actions
         obs, output, actions = (x.reshape(-1, *x.shape[2:]) for x in arrays)
-        values = [critic(obs[x : x + _BATCH_ROWS]) for x in range(0, len(obs), _BATCH_ROWS)]
-        return np.concatenate(values), self._actor.log_probs(output, actions).astype(np.float32)
+        return self._values_of(obs), self._actor.log_probs(output, actions).astype(np.float32)
+
+    @torch.no_grad()
+    def _values_of(self, obs: Any) -> Any:
+        if not self._critic:
+            policy = self._model.policy
+            return policy.predict_values(policy.obs_to_tensor(obs)[0]).cpu().numpy()
+        batches = (obs[x : x + _BATCH_ROWS] for x in range(0, len(obs), _BATCH_ROWS))
+        with _blas().limit(limits=1):
+            return np.concatenate([self._critic(batch) for batch in batches])
 
     @torch.no_grad()
     def _in_torch(self) -> tuple[Any, Any]:
@@ -237,9 +256,7 @@ class _Collection:
         if self._time_limits:
             steps, envs, last = zip(*self._time_limits, strict=True)
             obs = each_array(lambda *arrays: np.stack(arrays), *last)
-            with torch.no_grad():
-                values = model.policy.predict_values(model.policy.obs_to_tensor(obs)[0])
-            rewards[steps, envs] += model.gamma * values.cpu().numpy().ravel()
+            rewards[steps, envs] += model.gamma * self._values_of(obs).ravel()
         observations: Any = buffer.observations
         pairs = [(observations, self._obs)]
         if isinstance(observations, dict):

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import stable_baselines3
+import threadpoolctl
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
@@ -191,3 +192,24 @@ def test_evaluate_takes_a_model_with_its_normalization(algorithm):
         )
         total += reward
     assert found == pytest.approx(total, 1e-4)
+
+
+def test_numpy_multiplies_on_one_thread_and_gets_its_threads_back():
+    """Its idle threads would spin through the gradient steps, and halve their speed."""
+
+    def threads():
+        return {
+            x["num_threads"] for x in threadpoolctl.threadpool_info() if x["user_api"] == "blas"
+        }
+
+    class Watcher(gymnasium.Wrapper):
+        def step(self, action):
+            seen.update(threads())
+            return super().step(action)
+
+    seen = set()
+    keywords = {"wrapper_class": Watcher, "vec_env_kwargs": {"workers": 0}}
+    env = make_vec_env("CartPole-v1", 1, vec_env_cls=ShmVecEnv, **keywords)
+    with env, threadpoolctl.threadpool_limits(2, "blas"):
+        collect(PPO("MlpPolicy", env, **SMALL))
+        assert 1 in seen and threads() == {2}
