@@ -8,7 +8,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.drivers import FACES
+from tests.drivers import FACES, NextStep
 from tests.helpers import wait_until, workers_left
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -26,6 +26,14 @@ if sys.platform == "win32":  # These need simulators or programs that only Linux
         "*/test_julia.py",
         "*/test_vector.py",
     ]
+
+
+def pytest_generate_tests(metafunc):
+    """Failures are also tried in the default autoreset mode."""
+    test = metafunc.definition
+    if "face" in metafunc.fixturenames:
+        in_both = test.path.parent.name == "failures" and not test.get_closest_marker("same_step")
+        metafunc.parametrize("face", FACES + [NextStep] * in_both, indirect=True)
 
 
 def pytest_collection_modifyitems(items):
@@ -57,7 +65,7 @@ def no_worker_outlives_its_test():
     assert wait_until(lambda: not workers_left(psutil.Process()), 1)
 
 
-@pytest.fixture(params=FACES)
+@pytest.fixture
 def face(request):
     made = []
 

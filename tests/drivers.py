@@ -1,4 +1,4 @@
-"""One way to drive every face, with same-step autoreset, so that a test runs on all."""
+"""One way to drive every face, so that a test runs on all. FACES have same-step autoreset."""
 
 import collections
 import functools
@@ -37,6 +37,17 @@ class Gymnasium:
 
     def pids(self):
         return [env["pid"] for env in self.env.stats()["envs"]]
+
+
+class NextStep(Gymnasium):
+    """The default mode, in which an episode's last observation is the step's own."""
+
+    def make(self, fns, autoreset_mode, **options):
+        return shmvec.ShmVectorEnv(fns, **options)
+
+    def unpack(self, obs, rewards, terminated, truncated, info):
+        failure = info.get("failure", np.full(self.count, None))
+        return Step(obs, rewards, terminated, truncated, obs, failure)
 
 
 class MultiAgent(Gymnasium):

@@ -28,14 +28,18 @@ def is_gone(pid):
         return True
 
 
-def workers_left(trainer):
-    """Its descendants that have a named semaphore open, whatever they are called or started by."""
-    left = []
+def _is_worker(process):
+    """On Linux, one that has a named semaphore open, whatever it is called or started by."""
     if sys.platform == "win32":
-        return [x.pid for x in trainer.children() if x.name() == "python.exe"]
+        return "shmvec._os.fresh" in " ".join(process.cmdline())
+    return "/dev/shm/sem." in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+def workers_left(trainer):
+    left = []
     for child in trainer.children(recursive=True):
-        with contextlib.suppress(OSError):
-            if "/dev/shm/sem." in Path(f"/proc/{child.pid}/maps").read_text():
+        with contextlib.suppress(OSError, psutil.Error):
+            if _is_worker(child):
                 left.append(child.pid)
     return left
 

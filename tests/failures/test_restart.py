@@ -19,6 +19,7 @@ RESTART = {"on_failure": "restart", "step_timeout": 0.5, "reset_timeout": 0.5}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.same_step
 def test_a_lost_episode_ends_truncated_and_the_others_go_on(face, fault):
     driver = face(counters(fault=fault, at=3), workers=2, **RESTART)
     driver.reset()
@@ -42,6 +43,7 @@ def test_a_lost_episode_ends_truncated_and_the_others_go_on(face, fault):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.same_step
 def test_a_failure_in_autoreset_keeps_the_episodes_true_end(face, fault):
     driver = face(counters(length=2, fault=fault, phase="reset", at=2), **RESTART)
     driver.reset(), driver.step()
@@ -80,6 +82,7 @@ def test_a_call_that_crashes_fails_and_the_env_goes_on(face):
 
 
 @pytest.mark.parametrize("fault", FAULTS[:2])
+@pytest.mark.same_step
 def test_the_third_failure_is_raised(face, fault):
     driver = face(counters(fault=fault, at="always"), max_restarts=2, **RESTART)
     driver.reset()
@@ -104,8 +107,9 @@ def test_a_factory_that_fails_on_restart_is_tried_again(face, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
-def test_the_other_autoreset_modes_get_their_own_kind_of_ending(mode):
-    fns = counters(fault=envs.segfault, at=2)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_other_autoreset_modes_get_their_own_kind_of_ending(mode, fault):
+    fns = counters(fault=fault, at=2)
     with shmvec.ShmVectorEnv(fns, autoreset_mode=mode, **RESTART) as env:
         env.reset(seed=0)
         good = env.step([0] * 4)[0]
@@ -120,14 +124,16 @@ def test_the_other_autoreset_modes_get_their_own_kind_of_ending(mode):
         assert obs[2, 1] == 0 and obs[2, 2] != good[2, 2] and obs[0, 1] >= 2
 
 
-def test_an_episode_that_had_ended_is_not_ended_again():
-    fns = counters(length=1, fault=envs.segfault, phase="reset", at=2)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_episode_that_had_ended_is_not_ended_again(fault):
+    fns = counters(length=1, fault=fault, phase="reset", at=2)
     with shmvec.ShmVectorEnv(fns, **RESTART) as env:
         env.reset(), env.step([0] * 4)
         obs, _, terminated, truncated, info = env.step([0] * 4)
         assert not (terminated | truncated).any() and obs[2, 1] == 0 and info["_failure"][2]
 
 
+@pytest.mark.same_step
 def test_a_leaking_worker_is_replaced_between_episodes(face):
     probe = face([envs.Leaky])
     limit = probe.env.stats()["workers"][0]["memory"] + 60e6
@@ -145,6 +151,7 @@ def test_a_memory_limit_below_a_new_worker_is_refused(face):
         face(counters(), max_worker_memory=1000)
 
 
+@pytest.mark.same_step
 def test_stats_count_each_env(face):
     driver = face(counters(), workers=2)
     driver.reset()
@@ -189,6 +196,7 @@ def test_a_short_soak(pool):
     assert counts["lost episodes"] > 0  # A worker may be lost twice in one step.
 
 
+@pytest.mark.same_step
 def test_a_crash_in_autoreset_keeps_a_final_observation_of_another_dtype(face):
     class Narrow(envs.Counter):
         observation_space = gymnasium.spaces.Box(-9, 9, (3,), np.float32)

@@ -202,12 +202,12 @@ def test_an_env_may_keep_and_edit_its_action():
         assert np.ravel(env.get_attr("kept")).tolist() == [2, 6, 3, 7]
 
 
-@pytest.mark.parametrize("face", [shmvec.ShmVecEnv, shmvec.ShmVectorEnv])
+@pytest.mark.parametrize("kind", [shmvec.ShmVecEnv, shmvec.ShmVectorEnv])
 @pytest.mark.parametrize(
     "actions", [np.ones((2, 2)), np.ones((3, 1)), np.ones(3), [[1, 1], [1, 1], [1]]]
 )
-def test_a_bad_batch_is_refused_before_anything_is_sent(face, actions):
-    with scripted(3, action=spaces.Box(0, 1, (2,)), face=face) as env:
+def test_a_bad_batch_is_refused_before_anything_is_sent(kind, actions):
+    with scripted(3, action=spaces.Box(0, 1, (2,)), face=kind) as env:
         env.step(np.zeros((3, 2)))
         with pytest.raises(shmvec.SpaceMismatchError, match="expected"):
             env.step(actions)
