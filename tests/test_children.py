@@ -63,15 +63,6 @@ def test_under_fork_factories_are_not_pickled_and_otherwise_the_error_says_so():
         shmvec.ShmVecEnv(fns)
 
 
-def test_a_descriptors_number_names_nothing_of_ours():
-    def targets(_env):
-        links = (f"/proc/self/fd/{fd}" for fd in range(200))
-        return [os.readlink(link) for link in links if os.path.lexists(link)]
-
-    with shmvec.ShmVectorEnv([envs.Counter]) as env:
-        assert not [x for x in env.call("run", targets)[0] if "shmvec" in x and "memfd" in x]
-
-
 def test_closed_standard_streams_do_not_become_the_ring(tmp_path):
     code = """
         import os, shmvec

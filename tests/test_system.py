@@ -1,6 +1,10 @@
 """The promises that rest on the operating system. These run on every one."""
 
+import contextlib
+import ctypes
 import functools
+import os
+import stat
 import subprocess
 import sys
 
@@ -35,6 +39,29 @@ def test_a_crash_is_named_restarted_and_replayed(tmp_path):
     assert all(x in failure for x in ("env 1", envs.SEGFAULT, "the crashing line"))
     replay = run_python("-m", "shmvec.replay", *tmp_path.glob("*.replay"))
     assert replay.returncode not in (0, 1, 2) and "at step 2" in replay.stdout
+
+
+def test_an_exit_is_not_taken_for_a_crash_that_was_handled():
+    def fault():
+        if envs.WINDOWS:
+            with pytest.raises(OSError, match="access violation"):
+                ctypes.string_at(1)
+        os._exit(-1)
+
+    with shmvec.ShmVectorEnv(envs.counters(1, 0, fault=fault)) as env:
+        env.reset()
+        with pytest.raises(shmvec.WorkerDiedError, match="exited with code") as caught:
+            env.step([0])
+    assert caught.value.stack is None
+
+
+def test_a_descriptors_number_from_the_trainer_names_nothing_of_shmvecs():
+    def is_a_file(fd):
+        with contextlib.suppress(OSError):
+            return stat.S_ISREG(os.fstat(fd).st_mode)
+
+    with shmvec.ShmVectorEnv([envs.Counter]) as env:
+        assert env.apply(lambda _: list(filter(is_a_file, range(3, 200))))[0] == []
 
 
 def test_a_hang_that_holds_the_gil_shows_its_line():

@@ -11,12 +11,15 @@ from shmvec import _os
 from shmvec._blocks.faults import OWN_FOLDERS
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_CRASH = re.compile("Fatal Python error|Windows fatal exception")
+_FATAL_ERROR = re.compile("Fatal Python error")
+_CRASH = re.compile("Fatal Python error|Windows fatal exception")  # Handled ones are listed too.
+_LONGEST = 1 << 20
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
 
 def _text(file: _os.SharedFile) -> str:
-    dump = file.read(1 << 20, 0).decode(errors="replace").replace("\r", "")
+    tail = file.read(_LONGEST, max(file.size - _LONGEST, 0))
+    dump = tail.decode(errors="replace").replace("\r", "")
     return _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), dump)  # faulthandler's escapes.
 
 
@@ -27,13 +30,13 @@ def live_stack(file: _os.SharedFile, ask: Callable[[], None]) -> str | None:
     if _os.poll(lambda: _text(file), 0.5):
         while text != (text := _text(file)):  # It is written a few bytes at a time.
             time.sleep(0.01)
-    return next(
-        filter(None, map(_format, reversed(text.split("\n\n")))), None
-    )  # The main thread's.
+    main_first = reversed(text.split("\n\n"))
+    return next(filter(None, map(_format, main_first)), None)
 
 
-def crash_stack(file: _os.SharedFile) -> str | None:
-    _, *crashes = _CRASH.split(_text(file))  # Windows also lists those that were handled.
+def crash_stack(file: _os.SharedFile, exit_code: int) -> str | None:
+    heading = _CRASH if _os.killer_of(exit_code) else _FATAL_ERROR
+    _, *crashes = heading.split(_text(file))
     threads = crashes[-1].split("\n\n") if crashes else []
     crashed = [x for x in threads if x.startswith(("Current thread", "Stack"))]
     main = [x for x in reversed(threads) if any(folder in x for folder in OWN_FOLDERS)]

@@ -111,7 +111,7 @@ class Watch:
             phase,
             exit_code=handle.process.exitcode,
             memory=max(handle.memory, handle.process.peak_memory) or None,
-            stack=crash_stack(handle.stacks),
+            stack=crash_stack(handle.stacks, handle.process.exitcode or 0),
             was_orphaned=handle.process.orphaned,
             out_of_memory=handle.oom_kills not in (None, _os.out_of_memory_kills()),
         )

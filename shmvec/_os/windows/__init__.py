@@ -46,7 +46,7 @@ class Inheritance:
 
 
 def killer_of(exit_code: int) -> str | None:
-    if exit_code < 0x80000000:
+    if not 0x80000000 <= exit_code < 0xFFFF0000:  # Above lie exit(-1) and its like.
         return None
     name = f" ({_EXCEPTIONS[exit_code]})" if exit_code in _EXCEPTIONS else ""
     return f"exception 0x{exit_code:08X}{name}"

@@ -68,6 +68,7 @@ def _listen(nudges: Semaphore, last_words: Semaphore) -> None:
             signal.raise_signal(signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     _thread.start_new_thread(relay, ())
     registration = ctypes.byref(ctypes.c_void_p())
     raise_signal = ctypes.CDLL("ucrtbase")["raise"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _winapi
 import contextlib
+import itertools
 import mmap
 import msvcrt
 import os
@@ -17,13 +18,18 @@ from numpy.typing import NDArray
 _NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED
 _SHARE_ALL = 7
 _DISK_FULL = 112
+# Far above the trainer's descriptors, so that a number that came along in a factory names nothing.
+_high_numbers = itertools.count(4096)
 
 
 def open_shared(path: str, flags: int = 0) -> int:
-    """Not as temporary: closing such a handle would keep the next worker from opening the file."""
+    """In a worker. Not as temporary: closing that would keep the next worker from opening it."""
     access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE
     handle = _winapi.CreateFile(path, access, _SHARE_ALL, 0, _winapi.OPEN_EXISTING, 0, 0)
-    return msvcrt.open_osfhandle(handle, flags | os.O_NOINHERIT)
+    low = msvcrt.open_osfhandle(handle, flags | os.O_NOINHERIT)
+    high = os.dup2(low, next(_high_numbers), inheritable=False)
+    os.close(low)
+    return high
 
 
 class SharedFile:

@@ -6,6 +6,7 @@ trainer does, and a worker that finds the job gone ends itself.
 
 from __future__ import annotations
 
+import _winapi
 import contextlib
 import ctypes
 import dataclasses
@@ -69,6 +70,8 @@ class Process:
         self._child = subprocess.Popen(
             [*command, self._order.path],
             stdin=subprocess.DEVNULL,
+            stdout=None if sys.__stdout__ else subprocess.DEVNULL,  # pythonw has neither.
+            stderr=None if sys.__stderr__ else subprocess.DEVNULL,
             env=environ,
             creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Out of reach of Ctrl-C.
         )
@@ -98,8 +101,9 @@ class Process:
         if job is not None:
             api.end_job(job, _KILLED)
         if self._child is not None:
+            # Popen.kill would take one that is still ending for one that has ended.
             with contextlib.suppress(OSError):
-                self._child.kill()
+                _winapi.TerminateProcess(self._child._handle, _KILLED)  # type: ignore[attr-defined]
 
     terminate = kill
 
