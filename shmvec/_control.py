@@ -58,8 +58,9 @@ class Control:
             function: It gets what the factory returned, so the outermost wrapper.
             *columns: Each has one item for each chosen env.
             indices: The envs; by default all.
-            keep: Repeat the call after a restart, on spares, and in a replay. It replaces the call
-                that was last kept of the same function, or under the same name if this is a string.
+            keep: Repeat the call after a restart, on spares, in a replay, and before a checkpoint's
+                attributes are loaded. In those envs it replaces the call that was last kept of the
+                same function, or under the same name if this is a string.
         """
         if not callable(function):
             raise TypeError(f"apply takes a function of an env, not {function!r}")

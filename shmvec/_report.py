@@ -203,8 +203,9 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
         return "These envs are too cheap to gain from processes. workers=0 drops the timeouts too."
     if in_lock_step and shares["waiting"] > 0.3:
         return "Steps are so short that waking workers weighs. Use more envs, or rollout()."
-    if shares["waiting"] > 0.5:
+    in_envs = shares["steps"] + shares["resets"]
+    if shares["waiting"] > max(in_envs, shares["trainer"]):
         return "Workers are often idle. Give each call more to do: more envs or more steps."
-    if shares["trainer"] > 0.5:
-        return "Most of the time is the trainer's own, which no setting of shmvec shortens."
-    return "Most of the time is the envs' own. Only more cores or a faster env will help."
+    if shares["trainer"] > in_envs:
+        return "The largest share is the trainer's own, which no setting of shmvec shortens."
+    return "The largest share is the envs' own. Only more cores or a faster env will help."

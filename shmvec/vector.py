@@ -318,6 +318,11 @@ def make_vec(
         raise ValueError(
             f"shmvec always runs envs in workers; use gymnasium.make_vec for {vectorization_mode!r}"
         )
+    if not isinstance(id, (str, EnvSpec)):
+        raise TypeError(
+            f"make_vec takes an id or an EnvSpec, not {id!r}. "
+            "For a class or a factory, use ShmVectorEnv([factory] * num_envs)."
+        )
     # The public `gymnasium.spec` takes neither "module:Env-v0" nor an id without a version.
     spec = copying.deepcopy(id if isinstance(id, EnvSpec) else _find_spec(id))
     # The spec of a vector env carries the arguments that made it.

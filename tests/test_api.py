@@ -71,7 +71,8 @@ def describe_module(module):
         if not inspect.isclass(thing):
             yield name + signature(thing)
             continue
-        bases = [x.__name__ for x in thing.__bases__ if not x.__module__.startswith("shmvec._")]
+        names = [x.__name__ for x in thing.__bases__ if not x.__module__.startswith("shmvec._")]
+        bases = [name for name in names if not name.startswith("_")]
         yield f"class {name}({', '.join(bases)})"
         if dataclasses.is_dataclass(thing):
             fields = [x.name for x in dataclasses.fields(thing) if not x.name.startswith("_")]

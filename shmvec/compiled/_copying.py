@@ -44,7 +44,8 @@ class Copier:
     def function(self, given: Any) -> Any:
         plain = getattr(given, "py_func", given)
         if plain not in self._copies:
-            code, scope = plain.__code__, {"__name__": plain.__module__}
+            code = plain.__code__
+            scope = {"__name__": plain.__module__, "__builtins__": plain.__builtins__}
             cells = tuple(types.CellType() for _ in code.co_freevars)
             copy = types.FunctionType(code, scope, plain.__name__, plain.__defaults__, cells)
             setattr(copy, OPTIONS, _options_of(given))

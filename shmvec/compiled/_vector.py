@@ -114,7 +114,6 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
                 seeds, seeded = np.where(seeded, seeds, fresh), lanes
             obs = self._lanes.reset(lanes, seeds, seeded & lanes, params)
             self._is_ready = True
-            self._usage.begin()
             return obs, {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -129,6 +128,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         start = perf_counter()
         step = self._lanes.step(self._checked(actions))
         self._usage.waited += perf_counter() - start
+        self._usage.begin()  # Only now, as the first step compiles.
         self._steps += 1
         return step
 
@@ -213,7 +213,6 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             for name in self._definition.params or {}:  # For restarts.
                 self.set_attr(name, snapshot["params"][name])
             self._is_ready = True
-            self._usage.begin()
             return obs
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:
@@ -223,7 +222,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         return {"envs": [], "workers": []}
 
     def report(self) -> Report:
-        """Where the time has gone since the first reset, and the change that would help most."""
+        """Where the time has gone since the first step, and the change that would help most."""
         if isinstance(self._lanes, WorkerLanes):
             return report(self._lanes.engine, "lanes")
         return report_of_lanes(self.num_envs, self._steps, self._usage)

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._control import Indices, chosen
 from shmvec._engine import Lazy, Rollout
+from shmvec.sb3._wrapped import _Innermost
 
 
 def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
@@ -31,7 +32,7 @@ def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
     return Adapter(env)
 
 
-class Adapter(VecEnv):
+class Adapter(_Innermost):
     def __init__(self, env: Any) -> None:
         self.vector_env = env
         self._start = time.time()

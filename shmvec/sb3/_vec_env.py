@@ -30,6 +30,7 @@ from shmvec._engine import (
 from shmvec._sb3_hook import SB3Hook
 from shmvec.errors import ShmVecError
 from shmvec.options import _lists_options
+from shmvec.sb3._wrapped import _Innermost
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -46,7 +47,7 @@ _STEP = Phase.STEP
 
 
 @_lists_options
-class ShmVecEnv(Evaluations, _Base):  # type: ignore[override]
+class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
     """An SB3 vec env in worker processes: a drop-in for `SubprocVecEnv`.
 
     Args:

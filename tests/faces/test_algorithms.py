@@ -183,6 +183,8 @@ def test_evaluate_takes_a_model_with_its_normalization(algorithm):
     settings = SMALL if algorithm is stable_baselines3.PPO else {"learning_starts": 20}
     model = algorithm("MlpPolicy", VecNormalize(make()), **settings).learn(24)
     with make(1, vec_env_cls=ShmVecEnv) as env:
+        with pytest.raises(AttributeError, match="would skip the vec wrappers"):
+            VecNormalize(env).evaluate(model, [5])
         [found] = env.evaluate(model, [5]).returns
     reference, total = gymnasium.make("Pendulum-v1"), 0
     obs = reference.reset(seed=5)[0]

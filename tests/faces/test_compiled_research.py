@@ -99,6 +99,21 @@ def test_helpers_keep_their_signatures_and_arrays_are_read_once():
     assert env.reset() and env.step([0])[1] == 2
 
 
+def test_plain_python_can_be_the_first_to_call_a_method_that_numpy_imports_late():
+    code = """if True:
+        from gymnasium.spaces import Discrete
+        from shmvec import compiled
+        env = compiled.make(compiled.Env(
+            reset=lambda state, obs, rng: None,
+            step=lambda state, action, obs, rng: (state.sum() + 3, False),
+            state_size=2, observation_space=Discrete(1), action_space=Discrete(1),
+        ))
+        env.reset()
+        print(env.step(0)[1])
+    """
+    assert run_python("-c", code).stdout.strip() == "3.0"
+
+
 def test_it_runs_with_the_jit_disabled():
     code = "import shmvec.compiled as c; e = c.make_vec('Acrobot-v1', 2); e.reset(seed=0); "
     code += "print(e.step([0, 1])[0].round(5))"

@@ -176,3 +176,8 @@ def test_max_concurrency_holds():
         for _ in range(3):
             info = env.step(np.zeros(5, int))[4]
             assert max(((info["start"] <= t) & (t < info["end"])).sum() for t in info["start"]) <= 2
+
+
+def test_make_vec_points_a_factory_to_the_class():
+    with pytest.raises(TypeError, match=r"use ShmVectorEnv\(\[factory\]"):
+        shmvec.make_vec(envs.Counter, 2)
