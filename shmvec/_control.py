@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from shmvec._engine import Engine, calls, checkpoints
@@ -31,15 +31,13 @@ class Control:
     _engine: Engine
     _kind = "gymnasium"
 
-    @contextlib.contextmanager
-    def _idle(self) -> Iterator[None]:
+    def _turn(self) -> threading.RLock:
+        """The lock itself: an interrupt could leave it held by a context manager in Python."""
         if self._engine.turn._is_owned():  # type: ignore[attr-defined]
             raise ShmVecError(
                 "this env is in the middle of another call. In a signal handler, only set a flag."
             )
-        with self._engine.turn:
-            self._before_call()
-            yield
+        return self._engine.turn
 
     def _before_call(self) -> None:
         if self._engine.awaited is not None:
@@ -70,7 +68,8 @@ class Control:
             (env, (calls.apply, function, *items)) for env, *items in zip(envs, *lists, strict=True)
         ]
         name = f"apply {keep if isinstance(keep, str) else _name_of(function)}" if keep else None
-        with self._idle():
+        with self._turn():
+            self._before_call()
             return self._engine.call_each(orders, name)
 
     def state_dict(self, *, allow_new_episodes: bool = False) -> dict[str, Any]:
@@ -80,7 +79,8 @@ class Control:
             allow_new_episodes: An env that can't be saved exactly is a `CheckpointError`. With
                 this, its episode is instead truncated at the first step after loading.
         """
-        with self._idle():
+        with self._turn():
+            self._before_call()
             return checkpoints.save(
                 self._engine, pooled=self._kind == "pool", allow_new_episodes=allow_new_episodes
             )
@@ -91,7 +91,8 @@ class Control:
         The number of workers may differ. A state that is foreign, damaged, or from other envs is a
         `CheckpointError`, and changes nothing. Like any pickle it runs code, so it must be trusted.
         """
-        with self._idle():
+        with self._turn():
+            self._before_call()
             return checkpoints.load(self._engine, state, pooled=self._kind == "pool")
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:

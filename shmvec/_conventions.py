@@ -88,7 +88,8 @@ class Attributes(Control):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env. An attribute that isn't callable is returned."""
-        with self._idle():
+        with self._turn():
+            self._before_call()
             self._send_call(name, args, kwargs)
             return self._collect_call()
 
@@ -106,7 +107,8 @@ class Attributes(Control):
                 f"Got `{len(values)}` values for {count} environments."
             )
         orders = {env: (calls.set_on_owner, name, value) for env, value in enumerate(values)}
-        with self._idle():
+        with self._turn():
+            self._before_call()
             self._engine.send_call(orders, keep_as=name)
             self._collect_call()
 
@@ -122,7 +124,8 @@ class Rollouts(Control):
         `policy(obs)` returns actions, or a tuple of them and a dict of further arrays. It must be
         picklable. The result is what so many calls of `step` would give, and `step` can go on.
         """
-        with self._idle():
+        with self._turn():
+            self._before_call()
             result, frames = rollout(self._engine, policy, steps, self._infos)
             self._after_rollout(frames)
             return result
