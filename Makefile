@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 LOCAL := -n 3 --dist worksteal -m "not slow" --ignore tests/test_cluster.py --ignore tests/test_recipes.py
 # What needs no simulator.
-CORE := -n 3 --dist worksteal -m "not slow and not linux" -k "not (MiniGrid or HalfCheetah)" \
+CORE := -n 3 --dist worksteal -m "not slow and not linux" -k "not HalfCheetah" \
 	tests/test_system.py tests/test_api.py tests/memory \
 	tests/failures/test_restart.py $(patsubst %,tests/faces/test_%.py,algorithms asyncio compiled control pool rollouts)
 # Modules are compiled on first use, which is quicker than pip compiling them all.

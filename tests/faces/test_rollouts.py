@@ -58,7 +58,10 @@ class Wordy(envs.Counter):
         CARTPOLE,
         Wordy,
         envs.Image,
-        functools.partial(gymnasium.make, "minigrid:MiniGrid-Fetch-5x5-N2-v0", max_steps=7),
+        pytest.param(
+            functools.partial(gymnasium.make, "minigrid:MiniGrid-Fetch-5x5-N2-v0", max_steps=7),
+            marks=pytest.mark.linux,
+        ),
     ],
     ids=["CartPole", "Wordy", "Image", "MiniGrid"],
 )

@@ -14,7 +14,7 @@ import pytest
 
 import shmvec
 from shmvec import _os
-from tests import envs, packing_envs
+from tests import envs
 from tests.helpers import handling, run_python, script, wait_until
 
 
@@ -112,6 +112,8 @@ def test_what_an_env_starts_in_a_step_gets_every_core(per_core, pause):
 
 @pytest.mark.linux
 def test_a_worker_that_keeps_its_core_for_steps_leaves_it_for_a_call():
+    from tests import packing_envs  # It needs OpenCV.
+
     cores = os.sched_getaffinity(0)
     with shmvec.ShmVecEnv([packing_envs.Plain] * 2 * len(cores)) as env:
         env.reset(), env.set_attr("look", functools.partial(os.sched_getaffinity, 0))
