@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 from shmvec._engine import needs_reset
 from shmvec.compiled._definition import Env, info_dtype, lane_dtype, mask_size
 from shmvec.compiled._kernels import entry_point, loops_for
-from shmvec.compiled._loops import LOST, RESET_DUE, Loops
+from shmvec.compiled._loops import LOST, NOTED, RESET_DUE, Loops
 from shmvec.compiled._python import python_loops
 from shmvec.compiled._random import scramble
 from shmvec.errors import EnvError
@@ -56,7 +56,7 @@ class Lanes:
         lanes = np.zeros(count, lane_dtype(env))
         for name, default in (env.params or {}).items():
             lanes["params"][name] = default
-        self._before = np.zeros(3 + lanes.dtype["state"].itemsize // 8, np.uint64)
+        self._before = np.zeros(1 + NOTED * (2 + lanes.dtype["state"].itemsize // 8), np.uint64)
         self.allocate(lanes)
 
     def allocate(self, snapshot: Any) -> None:
@@ -184,9 +184,10 @@ class Lanes:
         twin._is_twin = True
         twin.params[0] = params[lane]
         twin._ages[0] = self._ages[lane]
-        twin._rng[0] = self._before[1]
+        place = lane % NOTED
+        twin._rng[0] = self._before[1 + place]
         state = twin.state.reshape(-1).view(np.uint8)
-        state[:] = self._before[2:].view(np.uint8)[: len(state)]
+        state[:] = self._before[1 + NOTED :].view(np.uint8)[place * len(state) :][: len(state)]
         return twin
 
     def close(self, timeout: float | None = None) -> None:

@@ -13,6 +13,9 @@ from shmvec.compiled._definition import Env, info_dtype, lane_dtype
 RESET_DUE, LOST = -1, -2
 """In place of an age. A lost lane's next step is the truncation of an episode that it never had."""
 
+NOTED = 64
+"""How many lanes a step notes at a time. One by one, or all at once, it is a tenth slower."""
+
 ARGUMENTS = {
     "reset": (("state", "obs", "rng"), ("params",)),
     "step": (("state", "action", "obs", "rng"), ("params", "info")),
@@ -42,29 +45,33 @@ def taking_all(function: Any, name: str) -> Any:
 
 
 def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: Any) -> Loops:
-    """Each loop notes the lane that it is in, and that lane's state and generator before the call.
+    """Each loop notes the lane that it is in, and that lane's generator and state before the call.
     So after an error the call can be made again in Python, which tells the line.
+
+    `before` has the lane's number, NOTED generators, and NOTED states. Lane i's are at i % NOTED.
     """
     reset, step, mask = (functions.get(name) for name in ("reset", "step", "action_mask"))
     assert reset is not None and step is not None
     same_step, next_step = mode is AutoresetMode.SAME_STEP, mode is AutoresetMode.NEXT_STEP
     state_bytes, obs_bytes = (lane_dtype(env)[name].itemsize for name in ("state", "obs"))
+    state_shape, obs_shape = (lane_dtype(env)[name].shape for name in ("state", "obs"))
     info_bytes, has_infos = info_dtype(env).itemsize, bool(env.infos)
     rows, raw, clear, move = tools.rows, tools.raw, tools.clear, tools.move
 
     @tools.inline  # type: ignore[untyped-decorator]
-    def note(before: Any, raw_before: Any, raw_state: Any, rng: Any, i: int) -> None:
-        before[0] = i
-        before[1] = rng[i, 0]
-        move(raw_before, 16, raw_state, i * state_bytes, state_bytes)
+    def note(before: Any, state: Any, rng: Any, first: int, count: int) -> None:
+        place, states_start = first % NOTED, 8 * (1 + NOTED)
+        before[0] = first
+        move(raw(before), 8 * (1 + place), raw(rng), 8 * first, 8 * count)
+        to, size = states_start + place * state_bytes, count * state_bytes
+        move(raw(before), to, raw(state), first * state_bytes, size)
 
     def reset_lanes(
         before: Any, state: Any, rng: Any, params: Any, ages: Any, obs: Any, chosen: Any
     ) -> None:
-        raw_before, raw_state, raw_obs = raw(before), raw(state), raw(obs)
-        states, seen, given = rows(state), rows(obs), rows(params)
+        raw_obs, states, seen, given = raw(obs), rows(state), rows(obs), rows(params)
         for i in chosen:
-            note(before, raw_before, raw_state, rng, i)
+            note(before, states, rng, i, 1)
             clear(raw_obs, i * obs_bytes, obs_bytes)
             reset(states[i], seen[i], rng[i], given[i])
             ages[i] = 0
@@ -74,17 +81,21 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
         infos: Any, final: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any,
     ) -> int:  # fmt: skip
         """Return how many episodes ended."""
-        raw_before, raw_state, raw_obs = raw(before), raw(state), raw(obs)
-        raw_infos, raw_final = raw(infos), raw(final)
+        raw_obs, raw_infos, raw_final = raw(obs), raw(infos), raw(final)
         states, seen, given, told = rows(state), rows(obs), rows(params), rows(infos)
-        rng, actions = rows(rng), rows(actions)
+        before, rng, actions = rows(before), rows(rng), rows(actions)
+        # Knowing the shapes, the compiler drops the checks of constant indices.
+        assert states.shape[1:] == state_shape
+        assert seen.shape[1:] == obs_shape
+        assert rng.shape[1] == 1
         ended = 0
         for i in range(len(ages)):
-            note(before, raw_before, raw_state, rng, i)
+            if i % NOTED == 0:
+                note(before, states, rng, i, min(NOTED, len(ages) - i))
+            before[0] = i
             if has_infos:
                 clear(raw_infos, i * info_bytes, info_bytes)
             age, over, cut = ages[i], False, False
-            rewards[i] = 0.0
             if age >= 0:
                 clear(raw_obs, i * obs_bytes, obs_bytes)
                 result = step(states[i], actions[i], seen[i], rng[i], given[i], told[i])
@@ -94,8 +105,14 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
                 cut = age >= limit or (len(result) == 3 and bool(result[-1]))
                 if has_infos:
                     told[i]._stepped = True
-            elif age == LOST:
-                age, cut = 0, True
+                if not (over or cut):  # The usual case.
+                    terminated[i] = truncated[i] = False
+                    ages[i] = age
+                    continue
+            else:
+                rewards[i] = 0.0
+                if age == LOST:
+                    age, cut = 0, True
             terminated[i] = over
             truncated[i] = cut
             ended += over or cut
@@ -110,9 +127,9 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
         return ended
 
     def mask_lanes(before: Any, state: Any, rng: Any, params: Any, masks: Any) -> None:
-        raw_before, raw_state, states, given = raw(before), raw(state), rows(state), rows(params)
+        states, given = rows(state), rows(params)
         for i in range(len(masks)):
-            note(before, raw_before, raw_state, rng, i)
+            note(before, states, rng, i, 1)
             mask(states[i], masks[i], given[i])  # type: ignore[misc]
 
     return Loops(reset_lanes, step_lanes, mask_lanes)

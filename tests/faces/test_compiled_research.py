@@ -74,6 +74,22 @@ def test_a_stray_index_in_a_helper_names_the_lane_and_the_line():
             env.step([0] * 4)
 
 
+def test_the_line_is_found_from_the_state_and_generator_of_a_late_lane():
+    def reset(state, obs, rng):
+        state[0] = rng[0] % np.uint64(1000)
+
+    def step(state, action, obs, rng):
+        is_own = state[0] == rng[0] % np.uint64(1000) and state[0] != 0
+        state[0] = -compiled.uniform(rng)
+        helpers.poke(state, 9 * action * is_own)
+        return 0.0, False
+
+    with compiled.make_vec(dataclasses.replace(COUNT, reset=reset, step=step), 200) as env:
+        env.reset(seed=0)
+        with pytest.raises(IndexError, match=r"(?s)lane 197 .*the straying line"):
+            env.step(np.arange(200) == 197)
+
+
 def test_a_global_generator_is_refused_under_any_name_at_any_depth():
     def inner():
         return rand()
