@@ -78,6 +78,7 @@ def plot(path: Path, runs: list[dict[str, Any]]) -> None:
             axes.barh(names, rates, color=colours), [f"{x:.2f}" for x in rates], padding=3
         )
         axes.set(xticks=[], xlim=(0, max(rates) * 1.2))
-        axes.set_title(f"{run['title']}: speed, with {run['subject']} as 1", loc="left", size=10)
+        axes.set_title(f"{run['title']} ({run['subject']} = 1)", loc="left", size=10)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Relative speed", size=11)
     figure.savefig(path, dpi=90)
