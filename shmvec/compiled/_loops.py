@@ -71,7 +71,7 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
     ) -> None:
         raw_obs, states, seen, given = raw(obs), rows(state), rows(obs), rows(params)
         for i in chosen:
-            note(before, states, rng, i, 1)
+            note(before, state, rng, i, 1)
             clear(raw_obs, i * obs_bytes, obs_bytes)
             reset(states[i], seen[i], rng[i], given[i])
             ages[i] = 0
@@ -85,13 +85,13 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
         states, seen, given, told = rows(state), rows(obs), rows(params), rows(infos)
         before, rng, actions = rows(before), rows(rng), rows(actions)
         # Knowing the shapes, the compiler drops the checks of constant indices.
-        assert states.shape[1:] == state_shape
-        assert seen.shape[1:] == obs_shape
+        assert state.shape[1:] == state_shape
+        assert obs.shape[1:] == obs_shape
         assert rng.shape[1] == 1
         ended = 0
         for i in range(len(ages)):
             if i % NOTED == 0:
-                note(before, states, rng, i, min(NOTED, len(ages) - i))
+                note(before, state, rng, i, min(NOTED, len(ages) - i))
             before[0] = i
             if has_infos:
                 clear(raw_infos, i * info_bytes, info_bytes)
@@ -129,7 +129,7 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
     def mask_lanes(before: Any, state: Any, rng: Any, params: Any, masks: Any) -> None:
         states, given = rows(state), rows(params)
         for i in range(len(masks)):
-            note(before, states, rng, i, 1)
+            note(before, state, rng, i, 1)
             mask(states[i], masks[i], given[i])  # type: ignore[misc]
 
     return Loops(reset_lanes, step_lanes, mask_lanes)
