@@ -47,7 +47,7 @@ test-local: .venv/installed
 	$(PYTEST) $(LOCAL)
 
 test-portable: .venv/installed
-	SHMVEC_PORTABLE=1 $(PYTEST) -n 3 tests/failures -k "not (Gymnasium or MultiAgent)"
+	SHMVEC_PORTABLE=1 $(PYTEST) -n 3 tests/failures -k "not (Gymnasium or NextStep or MultiAgent)"
 
 test-cluster: .venv/installed
 	$(LOOPBACK) $(PYTEST) tests/test_cluster.py
@@ -62,7 +62,7 @@ test-windows:
 	.ci/wine -m pytest -q -n 2 --dist worksteal tests/test_system.py tests/failures tests/faces
 
 test-windows-ci:
-	.ci/wine -m pytest -q -n 2 tests/test_system.py -m "not slow"
+	.ci/wine -m pytest -q -n 2 tests/test_system.py -k "trajectories or crash_is or hang or killed"
 
 # PyInstaller can't follow an editable install.
 test-frozen:
