@@ -173,6 +173,7 @@ def run(faults: int, seed: int, pool: bool) -> collections.Counter[str]:
             for thread in threads:
                 thread.start()
             while checker.counts["faults"] < faults:
+                assert all(thread.is_alive() for thread in threads), "a thread has failed"
                 for _ in range(20):
                     obs = (_pool_turn if pool else _turn)(env, checker, chance, sent)
                 if chance.random() < 0.3 or not checker.counts["forks"]:
@@ -237,5 +238,6 @@ if __name__ == "__main__":
     run(1, arguments.seed, arguments.pool)
     before = held()
     print(dict(run(arguments.faults, arguments.seed, arguments.pool)))
-    assert held() == before, f"a leak: {before} became {held()}"
+    after = held()
+    assert after == before, f"a leak: {before} became {after}"
     print("Every row was right, and nothing leaked.")

@@ -39,9 +39,10 @@ class Control:
             )
         return self._engine.turn
 
-    def _before_call(self) -> None:
+    def _before_call(self, method: str) -> None:
         if self._engine.awaited is not None:
-            raise ShmVecError(f"wait for the pending {self._engine.awaited.label} first")
+            pending = self._engine.awaited.label
+            raise ShmVecError(f"wait for the pending {pending} before {method}()")
 
     def apply(
         self,
@@ -69,7 +70,7 @@ class Control:
         ]
         name = f"apply {keep if isinstance(keep, str) else _name_of(function)}" if keep else None
         with self._turn():
-            self._before_call()
+            self._before_call("apply")
             return self._engine.call_each(orders, name)
 
     def state_dict(self, *, allow_new_episodes: bool = False) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class Control:
                 this, its episode is instead truncated at the first step after loading.
         """
         with self._turn():
-            self._before_call()
+            self._before_call("state_dict")
             return checkpoints.save(
                 self._engine, pooled=self._kind == "pool", allow_new_episodes=allow_new_episodes
             )
@@ -92,7 +93,7 @@ class Control:
         `CheckpointError`, and changes nothing. Like any pickle it runs code, so it must be trusted.
         """
         with self._turn():
-            self._before_call()
+            self._before_call("load_state_dict")
             return checkpoints.load(self._engine, state, pooled=self._kind == "pool")
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:

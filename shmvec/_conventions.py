@@ -89,7 +89,7 @@ class Attributes(Control):
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env. An attribute that isn't callable is returned."""
         with self._turn():
-            self._before_call()
+            self._before_call("call")
             self._send_call(name, args, kwargs)
             return self._collect_call()
 
@@ -108,7 +108,7 @@ class Attributes(Control):
             )
         orders = {env: (calls.set_on_owner, name, value) for env, value in enumerate(values)}
         with self._turn():
-            self._before_call()
+            self._before_call("set_attr")
             self._engine.send_call(orders, keep_as=name)
             self._collect_call()
 
@@ -125,7 +125,7 @@ class Rollouts(Control):
         picklable. The result is what so many calls of `step` would give, and `step` can go on.
         """
         with self._turn():
-            self._before_call()
+            self._before_call("rollout")
             result, frames = rollout(self._engine, policy, steps, self._infos)
             self._after_rollout(frames)
             return result

@@ -135,7 +135,7 @@ class ShmEnvPool(Attributes, Closing):
             raise MisuseError(f"min_size must be from 1 to {self.batch_size}, not {min_size!r}")
         return int(min_size)
 
-    def _before_call(self) -> None:
+    def _before_call(self, method: str) -> None:
         self._pool.catch_up(receiving=False)
 
     def load_state_dict(self, state: dict[str, Any]) -> Any:

@@ -140,7 +140,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         a reset of all envs gives a working env again.
         """
         with self._engine.turn:
-            self._expect_idle("reset_async")
+            self._before_call("reset_async")
             try:
                 self.reset_async(seed, options)
                 return self.reset_wait()
@@ -151,7 +151,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         """Start a `reset`, whose result `reset_wait` returns."""
         seeds = spread_seed(seed, self.num_envs)
         with self._engine.turn:
-            self._expect_idle("reset_async")
+            self._before_call("reset_async")
             envs, options = split_reset_mask(options, self.num_envs)
             self._engine.send_reset({env: {"seed": seeds[env], "options": options} for env in envs})
             self._engine.awaited = Phase.RESET
@@ -171,13 +171,13 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         return self._engine.collect(self._step_result, self._send_step, actions)
 
     def _send_step(self, actions: Any) -> None:
-        self._expect_idle("step")
+        self._before_call("step")
         self._engine.send_step(actions)
 
     def step_async(self, actions: Any) -> None:
         """Start a `step`, whose result `step_wait` returns."""
         with self._engine.turn:
-            self._expect_idle("step_async")
+            self._before_call("step_async")
             self._engine.send_step(actions)
             self._engine.awaited = Phase.STEP
 
@@ -197,15 +197,10 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
     def _infos(self, batch: Batch) -> Any:
         return batch_infos(batch, same_step=self._same_step)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, and return the results. Other attributes are just read."""
-        self._expect_idle("call")
-        return super().call(name, *args, **kwargs)
-
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Start a `call`, whose results `call_wait` returns."""
         with self._engine.turn:
-            self._expect_idle("call_async")
+            self._before_call("call_async")
             self._send_call(name, args, kwargs)
             self._engine.awaited = Phase.CALL
 
@@ -218,11 +213,6 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         with self._engine.turn:
             self._wait(Phase.CALL, timeout)
             return self._collect_call()
-
-    def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute of every env. A list or tuple has one value for each."""
-        self._expect_idle("set_attr")
-        super().set_attr(name, values)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -250,7 +240,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
             )
             warnings.warn(message, stacklevel=3)
 
-    def _expect_idle(self, method: str) -> None:
+    def _before_call(self, method: str) -> None:
         if self._engine.awaited is not None:
             name = self._engine.awaited.label
             message = (
