@@ -9,6 +9,8 @@ class _Innermost(VecEnv):
     def getattr_depth_check(self, name: str, already_found: bool) -> str | None:
         """What a vec wrapper asks before it hands out one of this env's attributes."""
         if name in ("rollout", "evaluate"):
+            if already_found:  # A wrapper has its own.
+                return None
             raise AttributeError(
                 f"{name}() runs where the envs are, so it would skip the vec wrappers. Call it on "
                 "env.unwrapped. An SB3 model brings along the VecNormalize that it has as its env."

@@ -185,6 +185,9 @@ def test_evaluate_takes_a_model_with_its_normalization(algorithm):
     with make(1, vec_env_cls=ShmVecEnv) as env:
         with pytest.raises(AttributeError, match="would skip the vec wrappers"):
             VecNormalize(env).evaluate(model, [5])
+        middle = VecNormalize(env)
+        middle.evaluate = "its own"
+        assert VecNormalize(middle).evaluate == "its own"
         [found] = env.evaluate(model, [5]).returns
     reference, total = gymnasium.make("Pendulum-v1"), 0
     obs = reference.reset(seed=5)[0]
