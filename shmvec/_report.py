@@ -153,9 +153,8 @@ def counted(count: int, thing: str) -> str:
 
 
 def _apart(engine: Engine) -> str | None:
-    for env, description in sorted(engine.parts.scheduler.descriptions.items()):
-        if description.apart_because is not None:
-            return f"env {env} can't share one: {description.apart_because or 'it says so'}"
+    for env, apart in sorted(engine.parts.scheduler.apart.items()):
+        return f"env {env} can't share one: {apart.reason or 'it says so'}"
     return None
 
 

@@ -19,9 +19,9 @@ import numpy as np
 
 from shmvec._blocks.build import make_env
 from shmvec._blocks.finite import FiniteCheck
+from shmvec._packing.registry import adopt_registry
 from shmvec._replay import tape
 from shmvec._replay.file import Replay, unpickle
-from shmvec._runners.context import adopt_registry
 from shmvec._sb3_hook import SB3Hook
 from shmvec._sb3_hook.monitors import protect
 from shmvec.errors import ShmVecError
@@ -40,7 +40,7 @@ class _Player:
     def play(self) -> None:
         replay = self._replay
         sys.path += [entry for entry in replay.path if entry not in sys.path]
-        adopt_registry(replay.registry, unpickle)
+        adopt_registry(replay.registry, load=unpickle)
         hook = SB3Hook() if replay.hook is None else unpickle(replay.hook)
         with protect(replay.memo or []):  # The run's own logs stay as they are.
             self._env = make_env(unpickle(replay.factory), hook, None, batched=replay.batched)

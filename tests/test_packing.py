@@ -1,88 +1,272 @@
-"""Envs share a process only on evidence."""
+"""Envs that share a process give the results of a process each, or stay apart with a reason."""
 
 import ctypes.util
-import os
-import time
+import functools
+import importlib
+import itertools
+import sys
 import warnings
 
 import gymnasium
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import shmvec
-from shmvec._blocks.packing import Packing
 from shmvec._os import usable_cores
-from tests import packing_envs
-from tests.helpers import assert_same, run_python, script
-from tests.packing_envs import SAFE, UNSAFE
+from tests import leaks
+from tests.helpers import assert_same, run_python
 
-COUNT = 2 * usable_cores()
-
-
-def by_name(name):
-    """So that workers take the factory from its module, with the globals that envs would share."""
-    return lambda: packing_envs.SAFE[name]()
+CORES = usable_cores()
+COUNT = 2 * CORES + 1
+ALL = [*leaks.COPIED.values(), *leaks.ONLY_IN_MODULES.values()]
+_numbers = itertools.count()
 
 
-def trajectory(fns, **options):
+@pytest.fixture(scope="module")
+def write(tmp_path_factory):
+    """Writes a module that workers can import, and returns its name."""
+    folder = tmp_path_factory.mktemp("envs")
+    leaks.write_siblings(folder)
+
+    def write(code):
+        name = f"generated{next(_numbers)}"
+        (folder / f"{name}.py").write_text(code)
+        importlib.invalidate_caches()
+        return name
+
+    sys.path.insert(0, str(folder))
+    yield write
+    sys.path.remove(str(folder))
+
+
+def maker(module, name="Leaky"):
+    """A factory that leaves the module out of this process."""
+    return functools.partial(gymnasium.make, _spec(module, name))
+
+
+def _spec(module, name):
+    entry_point = f"{module}:{name}"
+    return gymnasium.envs.registration.EnvSpec("Made-v0", entry_point, disable_env_checker=True)
+
+
+def trajectory(fns, steps=8, **options):
     with shmvec.ShmVectorEnv(fns, **options) as env:
-        env.action_space.seed(0)
         first = env.reset(seed=0)[0]
-        steps = [env.step(env.action_space.sample())[:4] for _ in range(40)]
-        return len(env.processes), [first, steps]
+        rest = [env.step(np.zeros(len(fns), int))[:4] for _ in range(steps)]
+        return len(env.processes), [first, rest]
 
 
-@pytest.mark.parametrize("name", SAFE)
-def test_what_keeps_to_itself_is_packed_and_changes_no_result(name):
-    workers, packed = trajectory([by_name(name)] * COUNT)
-    assert workers == usable_cores()
-    assert_same(packed, trajectory([by_name(name)] * COUNT, workers="per_env")[1])
+def assert_packs_exactly(fns, **options):
+    workers, packed = trajectory(fns, **options)
+    assert workers == CORES
+    assert_same(packed, trajectory(fns, workers="per_env", **options)[1])
 
 
-@pytest.mark.parametrize("name", UNSAFE)
-def test_what_may_not_is_kept_apart_with_its_reason(name, monkeypatch):
-    factory, text = UNSAFE[name]
-    monkeypatch.chdir(os.getcwd()), monkeypatch.setenv("PORT", "0")
-    packing = Packing()
-    reasons = [packing.try_out(factory, factory)[1] for _ in range(2)]
-    assert text in (reasons[0] or reasons[1] or "packed")
+@settings(max_examples=6)
+@given(st.lists(st.sampled_from(ALL), min_size=1, max_size=4, unique=True))
+def test_generated_envs_that_leak_are_packed_exactly(write, chosen):
+    module = write(leaks.source(chosen))
+    assert_packs_exactly([lambda: importlib.import_module(module).Leaky()] * COUNT)
 
 
-@pytest.mark.parametrize("name", ["np.random", "a global that is held", "a factory that counts"])
-def test_such_envs_get_a_process_each(name):
-    assert trajectory([lambda: packing_envs.UNSAFE[name][0]()] * COUNT)[0] == COUNT
+def life_of(factory, **options):
+    """Steps, calls, a rebuilt env, a rollout, an evaluation, and new workers."""
+    actions, seen = np.zeros(COUNT, int), []
+    with shmvec.ShmVectorEnv([factory] * COUNT, on_failure="restart", **options) as env:
+        seen += [env.reset(seed=0)[0], env.call("observe")]
+        env.apply(lambda own: np.random.seed(5), indices=[1])
+        seen += [env.step(actions)[:4] for _ in range(5)]
+        seen += [env.step(2 * (np.arange(COUNT) == 1))[:4], env.step(actions)[:4]]
+        seen.append(env.rollout(lambda obs: np.zeros(len(obs), int), 5).obs)
+        for process in env.processes:
+            process.kill(), process.join()
+        seen += [env.step(actions)[:4] for _ in range(4)]
+        return len(env.processes), seen
 
 
-def test_a_scripts_own_classes_are_judged_alike(tmp_path):
-    code = f"""
-        import shmvec
-        {open(packing_envs.__file__).read().replace(chr(10), chr(10) + " " * 8)}
-        for factory in (Elaborate, cleanrl_control, ClassList, UNSAFE["a mutable global"][0]):
-            with shmvec.ShmVectorEnv([factory] * {COUNT}) as env:
-                print(len(env.processes))
-    """  # noqa: SIM115
-    result = run_python(script(tmp_path, code))
-    assert result.stdout.split() == [str(x) for x in [usable_cores()] * 2 + [COUNT] * 2], result
+def test_every_leak_stays_private_through_calls_restarts_and_rollouts(write):
+    module = write(leaks.source(ALL))
+
+    def factory():
+        return importlib.import_module(module).Leaky()
+
+    workers, packed = life_of(factory)
+    assert workers == CORES
+    assert_same(packed, life_of(factory, workers="per_env")[1])
 
 
-def notices(fns, **options):
+COMPARISON = """
+import shmvec
+
+def run(factory, **options):
+    with shmvec.ShmVectorEnv([factory] * COUNT, context=METHOD, **options) as env:
+        seen = [env.reset(seed=0)[0].tolist()]
+        env.set_attr("order", Order(7))
+        for _ in range(3):
+            obs, rewards, _, _, info = env.step(np.zeros(COUNT, int))
+            assert all(rewards) and {*map(type, info["order"]), type(env.get_attr("order")[-1])} == {Order}
+            assert all(colour is Colour.RED for colour in info["colour"])
+            seen.append(obs.tolist())
+        return len(env.processes), seen
+
+if __name__ == "__main__":
+    gymnasium.register("Leaky-v0", Leaky, disable_env_checker=True)
+    for factory in FACTORIES:
+        (workers, packed), (_, apart) = run(factory), run(factory, workers="per_env")
+        print(workers, packed == apart)
+"""  # noqa: E501
+METHODS = [None, "spawn"] if sys.platform == "win32" else [None, "fork", "forkserver", "spawn"]
+
+
+def compare(folder, code, method, factories="[Leaky]", as_file=True):
+    leaks.write_siblings(folder)
+    code += f"\nCOUNT, METHOD, FACTORIES = {COUNT}, {method!r}, {factories}\n{COMPARISON}"
+    (folder / "train.py").write_text(code)
+    result = run_python(*(["train.py"] if as_file else ["-c", code]), cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("place", ["script", "package"])
+def test_every_start_method_packs_exactly(tmp_path, place, method):
+    code = leaks.source(list(leaks.COPIED.values()))
+    if place == "package":
+        (tmp_path / "package.py").write_text(leaks.source(ALL))
+        code = "from package import *"
+    assert compare(tmp_path, code, method) == [str(CORES), "True"]
+
+
+def test_a_notebooks_class_is_copied_also_through_the_registry(tmp_path):
+    code = leaks.source(list(leaks.COPIED.values()))
+    factories = "[Leaky, lambda: gymnasium.make('Leaky-v0').unwrapped]"
+    assert compare(tmp_path, code, None, factories, as_file=False) == [str(CORES), "True"] * 2
+
+
+@pytest.mark.parametrize("method", METHODS[1:3])
+def test_a_module_that_the_script_has_configured_is_not_imported_anew(tmp_path, method):
+    (tmp_path / "package.py").write_text(leaks.source([leaks.COPIED["a list"]]))
+    code = "from package import *\nSEEN.append('configured')"
+    assert compare(tmp_path, code, method) == [str(COUNT), "True"]
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("name", leaks.APART)
+def test_what_cannot_be_copied_stays_apart_with_its_reason(write, name):
+    module = write(leaks.source([leaks.APART[name]]))
+    with shmvec.ShmVectorEnv([maker(module)] * (CORES + 1)) as env:
+        assert len(env.processes) == CORES + 1
+        assert leaks.APART[name][2] in env.report().placement
+        assert not any(worker["restarts"] for worker in env.stats()["workers"])
+
+
+@pytest.mark.parametrize(
+    "statement, text",
+    [("os.environ.update(PORT='1')", "PORT"), ("getattr(os, 'ch' + 'dir')('..')", "folder")],
+)
+def test_a_factory_that_changes_the_process_stays_apart(write, statement, text):
+    module = write(f"{leaks.source([])}\ndef make():\n    {statement}\n    return Leaky()")
+    with shmvec.ShmVectorEnv([maker(module, "make")] * COUNT) as env:
+        assert len(env.processes) == COUNT and text in env.report().placement
+
+
+def acrobot(torque):
+    env = gymnasium.make("Acrobot-v1")
+    if torque:
+        gymnasium.envs.classic_control.AcrobotEnv.AVAIL_TORQUE[0] = torque
+    return env
+
+
+@pytest.mark.parametrize("changers", [range(99), [0], [1]])
+def test_a_trusted_packages_constants_are_each_envs_own(changers):
+    code, variables = acrobot.__code__, {"gymnasium": gymnasium, "__name__": "__main__"}
+    by_value = type(acrobot)(code, variables)
+    fns = [functools.partial(by_value, (i + 2.0) * (i in changers)) for i in range(COUNT)]
+    assert_same(trajectory(fns)[1], trajectory(fns, workers="per_env")[1])
+
+
+def test_envs_of_several_kinds_share_a_process(write):
+    code = """
+import gymnasium
+class Stronger(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(gymnasium.make("Acrobot-v1"))
+    def step(self, action):
+        self.unwrapped.AVAIL_TORQUE[0] *= 1.1
+        return self.env.step(action)
+"""
+    module, plain = write(code), functools.partial(gymnasium.make, "Acrobot-v1")
+    assert_packs_exactly([plain, lambda: importlib.import_module(module).Stronger(), plain] * CORES)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("kind", ["own", "third-party"])
+def test_real_envs_are_packed_exactly(kind):
+    from tests import packing_envs
+
+    names = list(packing_envs.SAFE)
+    for name in names[:6] if kind == "own" else names[6:]:
+        fns = [lambda name=name: importlib.import_module("tests.packing_envs").SAFE[name]()] * COUNT
+        seen = []
+        for workers in ("auto", "per_env"):
+            with shmvec.ShmVectorEnv(fns[: CORES + 1], workers=workers) as env:
+                assert workers == "per_env" or len(env.processes) == CORES, env.report().placement
+                env.action_space.seed(0)
+                first = env.reset(seed=0)[0]
+                seen.append([first, [env.step(env.action_space.sample())[:4] for _ in range(30)]])
+        assert_same(*seen, name)
+
+
+def test_each_envs_generators_are_saved_and_can_move_to_other_workers(write):
+    module = write(leaks.source([leaks.COPIED["numpy's cached normal"], leaks.COPIED["random"]]))
+    make = functools.partial(shmvec.ShmVectorEnv, [maker(module)] * COUNT)
+    actions = np.zeros(COUNT, int)
+    with make() as env, make(workers="per_env") as apart, make() as again, make(workers=1) as one:
+        env.reset(seed=0)
+        apart.load_state_dict(env.state_dict())
+        again.load_state_dict(apart.state_dict())
+        with pytest.raises(shmvec.CheckpointError, match="same `workers`"):
+            one.load_state_dict(env.state_dict())
+        expected = env.step(actions)[0]
+        assert_same([apart.step(actions)[0], again.step(actions)[0]], [expected] * 2)
+
+
+def notices(fns, steps=220, **options):
     with warnings.catch_warnings(record=True) as caught, shmvec.ShmVectorEnv(fns, **options) as env:
         warnings.simplefilter("always")
         env.reset()
-        for _ in range(220):
+        for _ in range(steps):
             env.step(np.zeros(len(fns), int))
     return [str(warning.message) for warning in caught]
 
 
-def test_envs_that_compute_in_a_process_each_get_one_notice():
-    [notice] = notices([packing_envs.ClassList] * COUNT)
-    assert "ClassList.seen" in notice and 'workers="cores"' in notice
+def test_a_change_to_the_process_that_no_name_shows_is_warned_of(write):
+    module = write(leaks.source([("", "getattr(np, 'set' + 'err')(over='ignore')")]))
+    [notice] = notices([maker(module)] * COUNT, 1)
+    assert "numpy's handling of errors" in notice and "per_env" in notice
 
 
-def test_there_is_no_notice_if_they_wait_or_the_user_has_chosen():
-    assert not notices([packing_envs.rewarded(lambda self: time.sleep(1e-4) or 0)] * COUNT)
-    assert not notices([packing_envs.Refusing] * COUNT)
-    assert not notices([packing_envs.ClassList] * COUNT, workers="per_env")
+def test_envs_that_compute_in_a_process_each_get_one_notice(write):
+    factory = maker(write(leaks.source([("", "os.getpid()")])))
+    [notice] = notices([factory] * COUNT)
+    assert "os.getpid" in notice and 'workers="cores"' in notice
+    assert not notices([factory] * COUNT, workers="per_env")
+
+
+def test_there_is_no_notice_if_they_wait_or_say_so_themselves(write):
+    assert not notices([maker(write(leaks.source([("", "time.sleep(1e-4)")])))] * COUNT)
+    refusing = leaks.source([("", "pass")]) + "Leaky.metadata['shmvec_packable'] = False"
+    assert not notices([maker(write(refusing))] * COUNT)
+
+
+@pytest.mark.parametrize("options", [{"workers": "cores"}, {}])
+def test_forced_packing_and_a_declaration_leave_globals_shared(write, options):
+    code = leaks.source([leaks.COPIED["a global"]])
+    code += "" if options else "Leaky.metadata['shmvec_packable'] = True"
+    workers, (first, _) = trajectory([maker(write(code))] * 2 * CORES, 0, **options)
+    assert workers == CORES and first[:2, 0].tolist() == [1, 2]
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")

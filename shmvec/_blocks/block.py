@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from shmvec import _os
-from shmvec._blocks import resuming
+from shmvec._blocks import calls, resuming
 from shmvec._blocks.env import Env, State
 from shmvec._blocks.faults import Outgrown
 from shmvec._blocks.output import Output
@@ -65,6 +65,7 @@ class Block(Roster):
         if row == HISTORY - 1:
             counters.add_up_history(len(envs))
             self._count_down(HISTORY)
+            self.audit(Phase.STEP)
 
     # What differs between envs of one row and batched ones.
 
@@ -133,6 +134,7 @@ class Block(Roster):
             else:
                 with self._calling(env.index, Phase.RESET):
                     self._obey_reset(env, orders.get(env.index), slot)
+        self.audit(Phase(phase))
 
     def _step_some(self, envs: list[Env], orders: dict[int, Any], slot: int) -> None:
         fit, actions = [], []
@@ -159,6 +161,7 @@ class Block(Roster):
     def repeat_rebuilt(self, slot: int) -> None:
         """Put the last observations of lost envs where a policy looks."""
         for env in self._in_order:
+            self.enter_scope(env.index)
             if env.build is not None:
                 self._repeat_observation(env, slot)
             elif self.is_batched:  # Lanes may have been rebuilt too.
@@ -166,6 +169,7 @@ class Block(Roster):
 
     def _evaluate(self, env: Env, episode: Episode) -> None:
         try:
+            self.enter_scope(env.index)
             played = play_episode(self, env, episode, self._ring)
             self.report.answers[env.index] = self.serializer.dump_result(played, "the last info")
         except BaseException as error:
@@ -181,6 +185,7 @@ class Block(Roster):
             counters.busy_time[env.k] += end - began[env.k]
             end = began[env.k]
         self._count_down(1)
+        self.audit(Phase.STEP)
 
     def _obey_reset(self, env: Env, order: Any, slot: int) -> None:
         if order is None:
@@ -229,9 +234,10 @@ class Block(Roster):
             if env.recorder is not None:
                 env.recorder.note_call(call)
             function, *arguments = call.call.open("the call's arguments")
+            if call.keep_as is not None or function is calls.apply:
+                self.note_users_code()
             result = function(env.own, *arguments)
-            if call.keep_as is not None:  # What was seen of the env may no longer hold.
-                self.starts_nothing = False
+            if call.keep_as is not None:
                 env.extra = self._spec.hook.extra(env.own)
             self.report.answers[env.index] = self.serializer.dump_result(result, "the result")
 
@@ -242,6 +248,7 @@ class Block(Roster):
             began[env.k] = perf_counter()
             try:
                 if env.extra is not None and env.build is None:
+                    self.enter_scope(env.index)
                     extras.write(env.k, env.extra())
                     continue
             except Exception:
@@ -292,8 +299,10 @@ class Block(Roster):
             arguments["seed"] = build.seed
         env.build = env.held = None
         env.resets_plainly = env.options is None and limit is None and not self._spec.has_spares
-        if self.home.generators is not None:
-            self.home.generators.seed(arguments.get("seed"))
+        if env.scope is not None and arguments.get("seed") is not None:
+            for scope in dict.fromkeys([self.policy_scope, env.scope]):
+                scope.enter()  # type: ignore[union-attr]
+                scope.seeding.seed(arguments["seed"])  # type: ignore[union-attr]
         obs, info = env.player.reset(**arguments)
         if build is not None and build.failure is not None:
             info = self._with_failure(info, build.failure)

@@ -49,6 +49,8 @@ class Env:
     held: Any = None
     """As a spare, the result of the reset that it has made ahead."""
     recorder: Any = None
+    scope: Any = None
+    """Its modules and global generators. It is None in the trainer, where they are the user's."""
 
 
 class WaitWatch:

@@ -19,7 +19,7 @@ from shmvec.errors import (
 
 OWN_FOLDERS = tuple(
     os.path.join(os.path.dirname(os.path.dirname(__file__)), name)
-    for name in ("_blocks", "_replay", "_runners", "_sb3_hook")
+    for name in ("_blocks", "_packing", "_replay", "_runners", "_sb3_hook")
 )
 """Frames in these are left out of the stacks that users see."""
 

@@ -23,10 +23,13 @@ class PlainBlock(Block):
     def _step(self, envs: Sequence[Env], actions: Any, slot: int, began: Any) -> None:
         # The hot loop. What is usual stands here in line, and all else is a call.
         rewards, marks, pack_info, rows = self._hot[slot]
+        switches = self.switches
         for env, action in zip(envs, actions):  # noqa: B905
             k = env.k
             began[k] = perf_counter()
             try:
+                if switches:
+                    env.scope.enter()
                 obs, reward, terminated, truncated, info = env.step(action)
                 try:
                     rewards[k] = reward

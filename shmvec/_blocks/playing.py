@@ -91,12 +91,16 @@ class Roller:
                 array[:] = first[own]
         if unfinished is None:
             block.repeat_rebuilt(slot)
+        scope = block.policy_scope
+        enter_scope = scope.enter if scope else bool
         with _loading(block, 0):
+            enter_scope()
             policy = self._resident.update(roll.policy)
         getattr(policy, "_shmvec_begin", lambda *_: None)(self._rows.start, roll.start)
         self._forms_logged = 0
         track, decision = None, roll.pending
         for step in range(roll.steps - roll.start):
+            enter_scope()
             decision = decision or decide(policy, self._observe(arrays), actions, len(self._rows))
             track = track or TrackWriter(
                 block.home.track, roll.steps - roll.start, results, decision
@@ -157,7 +161,7 @@ def play_episode(block: Block, env: Env, episode: Episode, ring: Ring) -> tuple[
     seen, acted, began = ring.spec.observation, ring.spec.action, block.counters.began
     with _loading(block, env.k):
         policy = episode.policy.open("the policy")
-    if block.home.generators is not None and (torch := sys.modules.get("torch")):
+    if env.scope is not None and (torch := sys.modules.get("torch")):
         torch.manual_seed(episode.seed % 2**63)
     began[Phase.RESET][env.k] = perf_counter()
     obs, info = block.reset_env(env, {"seed": episode.seed})

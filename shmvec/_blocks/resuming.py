@@ -15,11 +15,11 @@ from shmvec.errors import SerializationError
 
 if TYPE_CHECKING:
     from shmvec._blocks.block import Block
+    from shmvec._packing.scopes import Scope
 
 
 def save(block: Block, env: Env) -> dict[str, Any]:
     """An env with no "data" can only start again."""
-    generators = block.home.generators
     saved = {
         "layers": saving.describe(env.own),
         "python": None,
@@ -29,7 +29,8 @@ def save(block: Block, env: Env) -> dict[str, Any]:
         "was_reset": env.build is None or env.build.ending is not None,
         "block": block.indices,
         "seed": env.build and env.build.seed,
-        "generators": generators and generators.get_state(),
+        "generators": _generators(block.policy_scope),
+        "own_generators": None if env.scope is block.policy_scope else _generators(env.scope),
     }
     try:
         return saved if env.build is not None else saved | saving.save(env.own)
@@ -37,11 +38,20 @@ def save(block: Block, env: Env) -> dict[str, Any]:
         return saved | {"obstacle": str(error).partition(". Create it")[0]}
 
 
+def _generators(scope: Scope | None) -> dict[str, Any] | None:
+    """This leaves the scope current."""
+    if scope is None:
+        return None
+    scope.enter()
+    return scope.seeding.get_state()
+
+
 def restore(block: Block, env: Env, order: Restore, slot: int) -> None:
     saved, rows = order.saved, order.rows.open("the saved observation")
     if order.kept_calls and env.build is not None:  # They may expect an env in mid-episode.
         env.own.reset(seed=order.new_seed)
     for call in order.kept_calls:
+        block.note_users_code()
         function, *arguments = call.call.open("a kept call")
         function(env.own, *arguments)
     env.options = order.kept_options
@@ -56,8 +66,12 @@ def restore(block: Block, env: Env, order: Restore, slot: int) -> None:
         if env.recorder is not None:
             loading = Call(Sealed(pickle.dumps((saving.load, saved["data"]))))
             env.recorder.begin_with(order.kept_calls, loading)
-    if block.home.generators is not None and saved["generators"] is not None:
-        block.home.generators.set_state(saved["generators"])
+    # If the env and the policy have one scope now, it gets the state that the env was using.
+    states = saved["generators"], saved.get("own_generators") or saved["generators"]
+    for scope, generators in zip((block.policy_scope, env.scope), states, strict=True):
+        if scope is not None and generators is not None:
+            scope.enter()
+            scope.seeding.set_state(generators)
     block.enter(env, state)
     env.latest = [row["obs"] for row in rows] if block.is_batched else rows[0]["obs"]
     for k, row in enumerate(rows, env.k * len(rows)):

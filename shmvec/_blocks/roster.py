@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import bdb
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,11 +20,11 @@ from shmvec._blocks.build import Budget, describe, make_env
 from shmvec._blocks.env import Env, State, WaitWatch
 from shmvec._blocks.faults import Abandoned, Outgrown, portable_error
 from shmvec._blocks.finite import FiniteCheck
-from shmvec._blocks.generators import GlobalGenerators
-from shmvec._blocks.packing import Packing
 from shmvec._memory.counters import Counters
-from shmvec._memory.messages import BlockSpec, Build, Fault, Phase, Report
-from shmvec._memory.serial import Serializer
+from shmvec._memory.messages import Apart, BlockSpec, Build, Fault, Phase, Report
+from shmvec._memory.serial import Parcel, Serializer
+from shmvec._packing import Packer, Placed, apart_notice
+from shmvec._packing.scopes import Scope, Scopes
 from shmvec._replay.recorder import Recorder
 from shmvec._replay.tape import Tape
 from shmvec.errors import EnvError
@@ -41,7 +42,7 @@ class Home:
     report: Report = dataclasses.field(default_factory=Report)
     factories: Sequence[Callable[[], Any]] = ()
     """Those that a fork of the trainer has inherited."""
-    generators: GlobalGenerators | None = None
+    scopes: Scopes | None = None
     """None in the trainer, whose generators and interrupts are the user's."""
     is_closing: Callable[[], object] = bool
     shift: int = 0
@@ -65,6 +66,11 @@ class Roster(abc.ABC):
         self.serializer = Serializer(spec.serializer)
         self._next_step = spec.autoreset is AutoresetMode.NEXT_STEP
         self._envs: dict[int, Env] = {}
+        self._packer: Packer | None = None
+        self._scopes: dict[int, Scope] = {}  # Those that the packer has made.
+        self.switches = False
+        """Each env's scope has to be entered before its step."""
+        self._audits: collections.Counter[Phase] = collections.Counter()
 
     @abc.abstractmethod
     def enter(self, env: Env, state: State) -> None: ...
@@ -78,55 +84,96 @@ class Roster(abc.ABC):
         return None if index is None else index + self.home.shift
 
     def build(self, builds: dict[int, Build], *, only_if_packable: bool = False) -> None:
-        factories = {}
-        # All are unpickled first, because unpickling a script's class resets its class attributes.
-        for index, build in builds.items():
-            with self._calling(index, Phase.START):
-                parcel = build.factory
-                inherited = self.home.factories
-                factories[index] = parcel.open("the factory") if parcel else inherited[index]
-        packing = Packing() if only_if_packable else None
-        budget = None if self._envs else Budget(self._spec.envs_on_machine)
+        """With `only_if_packable`, stop at an env that can't share a process, and keep no other."""
+        inherited, scopes = self.home.factories, self.home.scopes
+        factories = {index: build.factory or inherited[index] for index, build in builds.items()}
+        is_new = not self._envs and not self._scopes
+        if is_new and scopes is not None and self._spec.copies_code and len(self.indices) > 1:
+            self._packer = Packer(scopes, factories)
+        budget = Budget(self._spec.envs_on_machine) if is_new else None
         for index, build in builds.items():
             if self.report.faults or index not in self.indices:
-                break
+                if build.factory is not None:
+                    build.factory.discard()
+                continue
             with self._calling(index, Phase.START):
-                self._build_one(index, factories.pop(index), build, packing)
-                if budget is not None:
+                self._build_one(index, factories[index], build, may_refuse=only_if_packable)
+                if budget is not None and index in self.report.descriptions:
                     budget.note(self.report.descriptions[index].rows)
-        self.starts_nothing = packing is not None and packing.all_start_nothing
+        if is_new and (packer := self._packer) is not None:
+            self.starts_nothing = packer.starts_nothing
+            self.switches = packer.needs_switching
         self._in_order = [self._envs[index] for index in sorted(self._envs)]
 
-    def _build_one(self, index: int, factory: Any, build: Build, packing: Packing | None) -> None:
-        spec = self._spec
+    def _build_one(self, index: int, factory: Any, build: Build, *, may_refuse: bool) -> None:
+        spec, packer = self._spec, self._packer
         self._close_env(index)
-        make = functools.partial(make_env, factory, spec.hook, build.memo, batched=spec.batched)
-        own, reason = packing.try_out(factory, make) if packing else (make(), None)
-        if reason is not None:
-            for other in list(self._envs):  # They are built again in another worker.
-                self._close_env(other)
-            self.indices = range(index, index + 1)
-            build = dataclasses.replace(build, apart_because=reason or None)
+        make = functools.partial(make_env, hook=spec.hook, memo=build.memo, batched=spec.batched)
+        if packer is None:
+            own = make(factory.open("the factory") if isinstance(factory, Parcel) else factory)
+        elif index in self._scopes:  # As in a process of its own, its modules outlast the env.
+            own = make(packer.open(index))
+        else:
+            placed = packer.build(index, make, may_refuse=may_refuse)
+            own, self._scopes[index] = placed.env, placed.scope
+            if placed.reason is not None:
+                self._keep_apart(index, placed)
+                if placed.is_spoiled:
+                    return
+                build = dataclasses.replace(build, apart_because=placed.reason or None)
         env = self._envs[index] = self._install(index, own, build)
         for call in build.kept_calls:
+            self.note_users_code()
             function, *arguments = call.call.open("a kept call")
             function(own, *arguments)
         description = describe(own, self.serializer, batched=spec.batched)
         description.memo = spec.hook.memo(own)
         description.has_extra = env.extra is not None
-        description.apart_because = reason
+        description.has_own_generators = env.scope is not self.policy_scope
+        description.may_draw = packer is not None and index in packer.drawing
         self.report.descriptions[index] = description
+
+    def _keep_apart(self, index: int, placed: Placed) -> None:
+        """The other envs are built again in other workers."""
+        if placed.is_spoiled and placed.env is not None:
+            with contextlib.suppress(Exception):
+                placed.env.close()
+        for other in list(self._envs):
+            self._close_env(other)
+        self.indices = range(index, index + 1)
+        self._packer = None
+        self.report.apart[index] = Apart(placed.reason or "", placed.is_spoiled)
+
+    @property
+    def policy_scope(self) -> Scope | None:
+        """Where a rollout's policy runs: beside the envs, unless they have scopes of their own."""
+        if self._packer is not None:
+            return self._packer.policy_scope
+        return self.home.scopes.first if self.home.scopes else None
+
+    def note_users_code(self) -> None:
+        """A call may have given an env code that was not there when the env was examined."""
+        self.starts_nothing = False
+        self.switches = self._packer is not None
+
+    def audit(self, occasion: Phase) -> None:
+        """Warn if the envs are seen to affect each other. It looks less and less often."""
+        self._audits[occasion] += 1
+        is_due = self._audits[occasion].bit_count() == 1
+        if is_due and self._packer is not None and (warning := self._packer.audit()):
+            self.report.notices["sharing"] = warning
 
     def _install(self, index: int, own: Any, build: Build) -> Env:
         k = index - self.indices.start
         env = Env(index, k, own, own, build, build.kept_options, self._spec.hook.extra(own))
+        env.scope = self._scopes.get(index) or self.policy_scope
         if self.home.tape is not None:
             tape = Tape(self.home.tape, k)
             env.player = env.recorder = Recorder(own, tape, self.serializer, build.kept_calls)
         if self._spec.check_finite:
             env.player = FiniteCheck(env.player, own.observation_space, batched=self._spec.batched)
         if build.apart_because is not None:
-            notice = Packing.notice(index, build.apart_because)
+            notice = apart_notice(index, build.apart_because)
             tell = functools.partial(self.report.notices.update, packing=notice)
             env.player = WaitWatch(env.player, tell)
         if build.ending is None:
@@ -149,14 +196,20 @@ class Roster(abc.ABC):
         if (env := self._envs.pop(index, None)) is not None:
             env.step = None  # A stand-in refers back to it.
             try:
+                self.enter_scope(index)
                 env.own.close()
             except Exception as error:
                 LOG.warning("env %d raised %s in close()", index, repr(error))
+
+    def enter_scope(self, index: int) -> None:
+        if index in self._scopes:
+            self._scopes[index].enter()
 
     @contextlib.contextmanager
     def _calling(self, index: int, phase: Phase) -> Iterator[None]:
         self.counters.began[phase][index - self.indices.start] = perf_counter()
         try:
+            self.enter_scope(index)
             yield
         except BaseException as error:
             self._fault(index, error, phase)
@@ -164,7 +217,7 @@ class Roster(abc.ABC):
     def _fault(
         self, index: int, error: BaseException, phase: Phase | None = None, *, counted: bool = True
     ) -> None:
-        in_trainer = self.home.generators is None
+        in_trainer = self.home.scopes is None
         is_interrupt = isinstance(error, bdb.BdbQuit) or not isinstance(error, Exception)
         if isinstance(error, Abandoned) or (in_trainer and is_interrupt):
             raise error

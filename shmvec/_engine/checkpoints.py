@@ -156,19 +156,33 @@ def _order(engine: Engine, env: int, saved: dict[str, Any]) -> Restore:
 
 
 def _try_out(engine: Engine, orders: dict[int, Restore]) -> None:
-    blocks = [] if engine.options.workers == 0 else engine.parts.scheduler.blocks
     for env, order in orders.items():
-        generators, block = order.saved["generators"], order.saved["block"]
-        if generators and generators["in_use"] and block not in blocks:
+        if (envs := _must_share(engine, env, order.saved)) is not None:
             raise CheckpointError(
-                f"env {env}'s worker drew from np.random or random, so it must hold the same envs "
-                f"as before: {block[0]} to {block[-1]}. Pass the same `workers`.",
+                f"env {env} or a policy beside it drew from np.random or random, so exactly envs "
+                f"{envs[0]} to {envs[-1]} must share those again. Pass the same `workers`.",
                 env_index=env,
             )
     trials = [(env, (saving.objection, order.saved)) for env, order in orders.items()]
     for env, objection in enumerate(engine.call_each(trials)):
         if objection is not None:
             raise CheckpointError(f"env {env} can't be loaded: {objection}", env_index=env)
+
+
+def _must_share(engine: Engine, env: int, saved: dict[str, Any]) -> range | None:
+    """Return the envs that shared this one's global generators, if that matters and has changed."""
+    scheduler, alone = engine.parts.scheduler, range(env, env + 1)
+    block = None if engine.options.workers == 0 else next(x for x in scheduler.blocks if env in x)
+    now = scheduler.descriptions[env]
+    own, shared = saved.get("own_generators"), saved["generators"]
+    if own and own["in_use"] and not now.has_own_generators and block != alone:
+        return alone
+    if not (shared and shared["in_use"]):
+        return None
+    if saved["block"] == alone and now.has_own_generators:
+        return None
+    envs_drew = own is None and now.has_own_generators and now.may_draw
+    return saved["block"] if envs_drew or saved["block"] != block else None
 
 
 def _send(engine: Engine, pooled: bool) -> Any:

@@ -108,6 +108,7 @@ class Lifecycle:
             taped,
             has_spares=bool(parsed.spare_envs),
             check_finite=parsed.check_finite,
+            copies_code=parsed.workers == "auto",
         )
         self.autoreset, self.same_step = autoreset, block.same_step
         if block.has_spares and autoreset is AutoresetMode.DISABLED:
@@ -131,7 +132,9 @@ class Lifecycle:
         terms = self._terms
         if terms.start_method == "fork" and self.options.nodes is None and not self._is_inline:
             terms.factories = factories
-            return [Inherited(factory) for factory in factories]
+            distinct = {id(factory): factory for factory in factories}
+            inherited = {key: Inherited(factory) for key, factory in distinct.items()}
+            return [inherited[id(factory)] for factory in factories]
         parcels: dict[int, Parcel] = {}
         for env, factory in enumerate(factories):
             if id(factory) not in parcels:

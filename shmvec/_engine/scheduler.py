@@ -25,7 +25,7 @@ from shmvec._engine.batch import Results
 from shmvec._engine.recovery import Decision, Recovery
 from shmvec._engine.user import Notices, raise_for_user
 from shmvec._memory.channel import NUMBER, RING_BELL
-from shmvec._memory.messages import Description, Phase, Report
+from shmvec._memory.messages import Apart, Description, Phase, Report
 from shmvec._memory.track import Track
 from shmvec._runners.base import LOOK_INTERVAL, Cause, Job, Outcome, Runner, Site
 from shmvec._runners.lockstep import Lockstep
@@ -76,6 +76,8 @@ class Scheduler:
         self.has_rows = False
         """Every env has been reset."""
         self.descriptions: dict[int, Description] = {}
+        self.apart: dict[int, Apart] = {}
+        """The envs that were found unable to share a process."""
         self.usage = Usage()
 
     # Changes.
@@ -163,10 +165,12 @@ class Scheduler:
     # Sending.
 
     def start(self, blocks: list[range], job: Job) -> None:
-        """Add a runner for each block, and have it build its envs from those of `job`."""
+        """Have a new process for each block build its envs from those of `job`."""
+        known = {runner.envs: runner for runner in self._runners}
         queues: dict[Runner, Queue] = {}
         for block in blocks:
-            self._runners.append(runner := self.site.add_runner(block))
+            if (runner := known.get(block)) is None:
+                self._runners.append(runner := self.site.add_runner(block))
             builds = {env: job.builds[env] for env in block}
             queues[runner] = self._numbered([job._replace(builds=builds, fresh=True)])
         self._commit(self._accept, job, queues, ())
@@ -327,6 +331,7 @@ class Scheduler:
             self.results.records.learn(report.forms, report.spills)
         self._ledger.note_built(report.descriptions)
         self.descriptions.update(report.descriptions)
+        self.apart.update(report.apart)
 
     def _decide(self, job: Job, block: range, outcome: Outcome) -> Decision:
         errors = {}

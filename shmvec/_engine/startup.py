@@ -76,6 +76,10 @@ def build_envs(scheduler: Scheduler, ledger: Ledger, workers: int | str) -> list
         if kept.start > block.start:
             others.append(range(block.start, kept.start))
         others += [range(env, env + 1) for env in range(kept.stop, block.stop)]
+    for env, apart in scheduler.apart.items():
+        if apart.needs_new_process:
+            others.append(range(env, env + 1))
+            builds[env] = dataclasses.replace(builds[env], apart_because=apart.reason or None)
     if others:
         scheduler.site.check_room(len(others))
         scheduler.start(others, Job(Phase.START, builds=builds))

@@ -78,6 +78,8 @@ class BlockSpec:
     taped: bool
     has_spares: bool = False
     check_finite: bool = False
+    copies_code: bool = False
+    """Envs that share a process get a private copy of their code, as under `workers="auto"`."""
 
     @property
     def same_step(self) -> bool:
@@ -209,7 +211,20 @@ class Description:
     has_extra: bool = False
     has_reward_vectors: bool = False
     """A guess, which serves until a step shows."""
-    apart_because: str | None = None
+    has_own_generators: bool = False
+    """It shares a process, but not the global generators."""
+    may_draw: bool = False
+    """Its code names a global generator."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Apart:
+    """A worker has met an env that can't share a process, and has given up all its other envs."""
+
+    reason: str
+    """Empty if the env says so itself."""
+    needs_new_process: bool
+    """The worker is no longer like a new process, so it has not kept even this env."""
 
 
 @dataclasses.dataclass
@@ -226,6 +241,7 @@ class Report:
     spills: dict[int, bytes] = dataclasses.field(default_factory=dict)
     answers: dict[int, bytes] = dataclasses.field(default_factory=dict)
     descriptions: dict[int, Description] = dataclasses.field(default_factory=dict)
+    apart: dict[int, Apart] = dataclasses.field(default_factory=dict)
     faults: list[Fault] = dataclasses.field(default_factory=list)
     notices: dict[str, str] = dataclasses.field(default_factory=dict)
     """By topic. The user hears of each topic once."""

@@ -25,7 +25,7 @@ class Weighted(Parcel):
 
     def open(self, what: str, buffers: list[bytearray] | None = None) -> Any:
         buffers = list(map(bytearray, self.weights)) if buffers is None else buffers
-        return Serializer.load(self.skeleton, what, buffers=buffers)
+        return Serializer.load(self.skeleton, what, buffers=buffers, is_policy=True)
 
 
 class Deep(Parcel):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
 import io
 import marshal
+import os
 import pickle
+import pkgutil
 import socket
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
@@ -21,14 +25,48 @@ import cloudpickle
 from shmvec.errors import SerializationError
 
 _HINT = 'Create it inside the env or its factory, leave it out, or try serializer="dill".'
+_FILL_CLASS = "_class_setstate"
 FORK_HINT = (
     'start_method="fork" (context="fork" in ShmVectorEnv) gives workers all that the trainer has '
     "at construction, without pickling it."
 )
 
 
+COPIED_MODULES: set[str] = set()
+"""In a worker: the modules of which each env has its own copy."""
+_policy_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
 def _main_class(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
+
+
+class _Unpickler(pickle.Unpickler):
+    """Leaves a class that is here already as it is.
+
+    cloudpickle sends a script's class by value, and would set all its attributes again whenever
+    it arrives. A call that merely names the class would then undo what the env has kept there.
+    Only a class that has come with a policy is brought up to date, by the next policy.
+    """
+
+    def __init__(self, data: bytes, buffers: Any, *, is_policy: bool) -> None:
+        super().__init__(io.BytesIO(data), buffers=buffers)
+        known = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.values())
+        self._unchanged = known.difference(_policy_classes) if is_policy else known
+        self._is_policy = is_policy
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == _FILL_CLASS and module.startswith("cloudpickle."):
+            return functools.partial(_fill_class, found, self._unchanged, self._is_policy)
+        return found
+
+
+def _fill_class(fill: Any, unchanged: set[type], is_policy: bool, kind: type, state: Any) -> None:
+    if kind not in unchanged:
+        fill(kind, state)
+        if is_policy:
+            _policy_classes.add(kind)
 
 
 def is_handle(value: Any) -> bool:
@@ -89,12 +127,15 @@ def _picklers(name: str) -> tuple[Any, Any]:
     base: Any = _dill_pickler() if name == "dill" else _Cloudpickler
 
     class ForResults(base):  # type: ignore[misc]
-        """Sends the script's classes home by name. By value, they'd overwrite the originals."""
+        """Sends the user's classes home by name, so that the trainer gets its own."""
 
         def reducer_override(self, value: Any) -> Any:
             in_script = isinstance(value, type) and value.__module__ == "__main__"
             if in_script and "<" not in value.__qualname__:
                 return _main_class, (value.__qualname__,)
+            is_copy = isinstance(value, type) and value.__module__ in COPIED_MODULES
+            if is_copy and "<" not in value.__qualname__:  # It may be another env's copy.
+                return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)
             return super().reducer_override(value)
 
     return base, ForResults
@@ -121,6 +162,9 @@ class Parcel:
     def pickled(self, serializer: Serializer) -> bytes:
         return serializer.dump(self._content, "an object")
 
+    def discard(self) -> None:
+        """Called in a worker that turns out not to need this parcel."""
+
 
 class Sealed(Parcel):
     """One that was pickled, so that each env gets a copy of it as it was then."""
@@ -137,6 +181,14 @@ class Sealed(Parcel):
 
 class Inherited(Parcel):
     """A factory that a fork of the trainer has already. It arrives as None."""
+
+    def __init__(self, content: Any) -> None:
+        super().__init__(content)
+        # Pickling gives the script's classes their ids, by which later calls find them in a fork.
+        with contextlib.suppress(Exception), open(os.devnull, "wb") as nowhere:
+            pickler = _Cloudpickler(nowhere, pickle.HIGHEST_PROTOCOL)
+            pickler.reduce_handle = functools.partial(_skip_handle, pickler)  # type: ignore[method-assign]
+            pickler.dump(content)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _nothing, ()
@@ -156,9 +208,16 @@ class _SealedAnew(Parcel):
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return Sealed, (self._seal(self._content),)
+            return _SealedHandles, (self._seal(self._content),)
         except SerializationError as error:  # The trainer has closed its end since.
             return _Spoilt, (str(error),)
+
+
+class _SealedHandles(Sealed):
+    def discard(self) -> None:
+        """The trainer keeps a copy of each descriptor open until it has been fetched."""
+        with contextlib.suppress(SerializationError):
+            self.open("a parcel")
 
 
 class _Spoilt(Parcel):
@@ -221,8 +280,12 @@ class Serializer:
             raise blame(dumps, value, what, error) from error
 
     @staticmethod
-    def load(data: Any, what: str, env: int | None = None, buffers: Any = ()) -> Any:
+    def load(
+        data: Any, what: str, env: int | None = None, buffers: Any = (), *, is_policy: bool = False
+    ) -> Any:
         try:
+            if _FILL_CLASS.encode() in (data := bytes(data)):
+                return _Unpickler(data, buffers, is_policy=is_policy).load()
             return pickle.loads(data, buffers=buffers)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"

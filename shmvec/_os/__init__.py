@@ -4,6 +4,7 @@ import sys
 
 from shmvec._os.common import (
     STATUS_BYTES,
+    memory_at,
     memory_of,
     own_memory_of,
     plug_standard_descriptors,
@@ -39,4 +40,11 @@ times_slept = _system.times_slept
 usable_cores = _system.usable_cores
 yield_core = _system.yield_core
 
-__all__ = ["STATUS_BYTES", "memory_of", "own_memory_of", "plug_standard_descriptors", "poll"]
+__all__ = [
+    "STATUS_BYTES",
+    "memory_at",
+    "memory_of",
+    "own_memory_of",
+    "plug_standard_descriptors",
+    "poll",
+]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
 import os
 import sys
@@ -52,6 +53,11 @@ def own_memory_of(pid: int) -> int:
         return int(psutil.Process(pid).memory_full_info().uss)
     except (psutil.Error, OSError):
         return 0
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """Return a writable view of this process's memory. The caller keeps that memory alive."""
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
 def flush_each_line() -> None:

@@ -150,9 +150,8 @@ class Runner(abc.ABC):
 
     def narrow(self, report: Report) -> None:
         """A worker that met an env which can't be packed has kept that one alone."""
-        for env, description in report.descriptions.items():
-            if description.apart_because is not None:
-                self.envs = range(env, env + 1)
+        for env in report.apart:
+            self.envs = range(env, env + 1)
 
 
 Busy = Mapping[Runner, Sequence[Job]]

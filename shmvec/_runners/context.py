@@ -8,16 +8,12 @@ import os
 import pickletools
 import sys
 import types
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
-from gymnasium.envs import registration
-from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from shmvec import _os
-from shmvec._blocks.packing.factories import is_importing
 from shmvec._memory.messages import TrainerState
 from shmvec._memory.serial import Serializer
 from shmvec._runners.notes import log_levels
@@ -87,8 +83,6 @@ def adopt(trainer: TrainerState, start_method: str | None) -> None:
     sys.argv[:] = trainer.argv
     importlib.invalidate_caches()
     trainer.inheritance.adopt()
-    if start_method != "fork":  # A fork has the registry itself.
-        adopt_registry(trainer.registry)
     if start_method is not None and len(caps) == len(THREAD_VARIABLES):
         import threadpoolctl
 
@@ -97,49 +91,3 @@ def adopt(trainer: TrainerState, start_method: str | None) -> None:
         torch.default_generator.seed()
         if caps and torch.get_num_threads() != 1:
             torch.set_num_threads(1)
-
-
-def adopt_registry(
-    registry: dict[str, bytes | str], load: Callable[[bytes], Any] | None = None
-) -> None:
-    warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
-    specs = {}
-    for name, pickled in registry.items():
-        specs[name] = spec = object.__new__(_LazySpec)
-        named = zip(("namespace", "name", "version"), parse_env_id(name), strict=True)
-        state = object.__getattribute__(spec, "__dict__")
-        state.update(named, id=name, _pickled=pickled, _load=load)
-    gymnasium.registry.update(specs)
-    lasting = _LastingRegistry(gymnasium.registry)
-    lasting.from_trainer = frozenset(specs)
-    gymnasium.registry = gymnasium.envs.registry = registration.registry = lasting  # type: ignore[attr-defined,unused-ignore]
-
-
-class _LastingRegistry(dict[str, EnvSpec]):
-    """A package registers its ids as it is imported, which the trainer had done before it took
-    or changed them.
-    """
-
-    from_trainer: frozenset[str] = frozenset()
-
-    def __setitem__(self, name: str, spec: EnvSpec) -> None:
-        if not (name in self.from_trainer and name in self and is_importing()):
-            super().__setitem__(name, spec)
-
-
-class _LazySpec(EnvSpec):
-    """Unpickled on first use, so that a worker imports the modules of no env but its own."""
-
-    def __getattribute__(self, name: str) -> Any:
-        state = object.__getattribute__(self, "__dict__")
-        if name in ("id", "namespace", "name", "version"):
-            return state[name]
-        pickled, load = state["_pickled"], state["_load"]
-        if isinstance(pickled, str):
-            raise SerializationError(pickled)
-        what = f"the registered spec of {state['id']}"
-        spec = load(pickled) if load else Serializer.load(pickled, what)
-        state.clear()
-        state.update(vars(spec))
-        object.__setattr__(self, "__class__", type(spec))
-        return getattr(self, name)

@@ -59,13 +59,14 @@ class ProcessRunner(Runner):
         self._site = site
         self._starting: Handle | None = None
         self._outcome: tuple[int, Outcome] = 0, SUCCESS
-        self._launches = 0
+        self._restarts = 0
 
     def post(self, job: Job) -> None:
         handle = self.handle
         if handle is None or handle.words[REQUEST] < job.number:
             if job.fresh:
                 handle = self._replace_process()
+                self._restarts += job.phase is not Phase.START
             elif handle is None or not self.is_usable:
                 gone = Failure(Cause.GONE, self.envs[0], job.phase, self.envs)
                 self._outcome = job.number, Outcome(failures=[gone], lost=True)
@@ -113,7 +114,6 @@ class ProcessRunner(Runner):
                 "with `ulimit -n 4096`, or use fewer workers",
             ) from None
         self._watch = Watch(new, site.terms.options, site.absences)
-        self._launches += 1
         self.handle = new
         return new
 
@@ -189,7 +189,7 @@ class ProcessRunner(Runner):
         process = handle.process
         return {
             "envs": env_stats(handle.counters, self.envs),
-            "restarts": self._launches - 1,
+            "restarts": self._restarts,
             "pid": process.pid,
             "node": None,
             "memory": _os.memory_of(process.pid) if process.is_alive() else 0,

@@ -14,7 +14,6 @@ from typing import Any
 from shmvec import _os
 from shmvec._blocks import Block, Home, block_class, identity
 from shmvec._blocks.faults import Abandoned
-from shmvec._blocks.generators import GlobalGenerators
 from shmvec._memory.channel import (
     BACK_SOON,
     CHOSEN_COUNT,
@@ -36,6 +35,8 @@ from shmvec._memory.channel import (
 )
 from shmvec._memory.messages import Report, Request
 from shmvec._memory.ring import Ring
+from shmvec._packing.registry import adopt_registry
+from shmvec._packing.scopes import Scopes
 from shmvec._runners import context
 from shmvec._runners.notes import Forwarder
 
@@ -163,6 +164,10 @@ class _Worker:
             trainer.log_levels
         )
         context.adopt(trainer, start_method)
+        scopes = Scopes(ran_script=start_method is not None)
+        adopt_registry(
+            trainer.registry, lambda: scopes.current.specs, is_fork=start_method == "fork"
+        )
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
         is_closing = functools.partial(self._channel.words.__getitem__, CLOSING)
@@ -172,7 +177,7 @@ class _Worker:
             *files,
             self._report,
             self._factories,
-            GlobalGenerators(),
+            scopes,
             is_closing,
             shift,
         )

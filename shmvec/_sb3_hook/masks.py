@@ -14,7 +14,7 @@ import types
 from typing import Any
 
 from shmvec._blocks.calls import layers
-from shmvec._blocks.packing import trust
+from shmvec._packing.reach import module_of
 
 _BUILTINS = "abs all any bool dict enumerate float int isinstance len list max min range round set"
 _PURE_BUILTINS = {*_BUILTINS.split(), "sorted", "sum", "super", "tuple", "zip"}
@@ -61,7 +61,7 @@ class _Purity:
         if called:
             return all(map(self._of_function, members)) if members else name in _PURE_METHODS
         getters = (x.fget for x in members if isinstance(x, property))
-        from_user = (x for x in getters if not trust.name_of(x).startswith("gymnasium."))
+        from_user = (x for x in getters if not module_of(x).startswith("gymnasium."))
         return all(map(self._of_function, from_user))
 
     def _of_function(self, function: Any) -> bool:
@@ -95,11 +95,10 @@ class _Purity:
         is_local = root in function.__code__.co_varnames + function.__code__.co_freevars
         target = None if is_local else function.__globals__.get(root)
         if isinstance(target, types.ModuleType):
-            name = ".".join([target.__name__, *names])
             callee = getattr(target, names[-1], None)
             writes = names[-1] in _WRITING_NUMPY or len(call.args) > getattr(callee, "nin", 99)
-            is_maths = trust.is_within(name, ("math", "numpy")) and "random" not in names
-            return is_maths and trust.is_stateless(name) and not writes
+            is_maths = target.__name__ in ("math", "numpy") and "random" not in names
+            return is_maths and not names[-1].startswith(("save", "set")) and not writes
         if isinstance(call.func, ast.Attribute):
             changes_its_own = call.func.attr in _LIST_METHODS and _is_among(call.func.value, new)
             return changes_its_own or self.of_attribute(call.func.attr, called=True)

@@ -12,8 +12,8 @@ import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from shmvec._blocks.packing.trust import GLOBAL_GENERATORS
 from shmvec._memory.serial import is_handle
+from shmvec._packing.generators import GLOBAL_GENERATORS
 
 
 def dumps(layers: list[Any], value: Any) -> tuple[bytes, bool]:

@@ -1,0 +1,144 @@
+"""The global generators of a worker, `np.random` and `random`: seeding them, and switching them.
+
+A process has one of each, and libraries such as SciPy hold references to those very objects. So an
+env can't be given other objects. Instead, its state is copied into them before the env runs.
+"""
+
+from __future__ import annotations
+
+import _random
+import functools
+import numbers
+import pickle
+import random
+import struct
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shmvec import _os
+
+NUMPY: Any = np.random.mtrand._rand  # type: ignore[attr-defined,unused-ignore]
+PYTHON: Any = random.random.__self__  # type: ignore[attr-defined,unused-ignore]
+GLOBAL_GENERATORS = (NUMPY, PYTHON)
+
+_STREAM = 0x5EED  # So that they don't repeat the `np_random` that Gymnasium makes of the same seed.
+_SETTERS = {
+    "numpy": (np.random, ("seed", "set_state", "set_bit_generator")),
+    "own": (random, ("seed", "setstate")),
+}
+_KEY_WORDS = 624
+
+
+class Seeding:
+    """Seeds the generators at each seeded reset of an env, until that env's code seeds one itself.
+
+    Its methods act on the global generators, so the env's scope must be the current one.
+    """
+
+    def __init__(self) -> None:
+        NUMPY.seed()  # A fork would repeat its siblings' streams.
+        PYTHON.seed()
+        self.ours = set(_SETTERS)
+        """The generators that the env's code has never seeded."""
+        self._last_seeded: bytes | None = _position()
+
+    def seed(self, seed: Any) -> None:
+        if isinstance(seed, numbers.Integral):
+            states = np.random.SeedSequence([abs(int(seed)), _STREAM]).generate_state(2).tolist()
+            if "own" in self.ours:
+                PYTHON.seed(states[0])
+            if "numpy" in self.ours:
+                NUMPY.seed(states[1])
+            self._last_seeded = _position()
+
+    def get_state(self) -> dict[str, Any]:
+        torch = sys.modules.get("torch")
+        return {
+            "numpy": NUMPY.get_state(legacy=False),
+            "own": PYTHON.getstate(),
+            "torch": torch and torch.get_rng_state().numpy(),
+            "ours": sorted(self.ours),
+            "in_use": _position() != self._last_seeded,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        NUMPY.set_state(state["numpy"])
+        PYTHON.setstate(state["own"])
+        self.ours &= set(state["ours"])
+        self._last_seeded = None if state["in_use"] else _position()
+        if state["torch"] is not None and (torch := sys.modules.get("torch")):
+            torch.set_rng_state(torch.tensor(state["torch"]))
+
+
+def _position() -> bytes:
+    return pickle.dumps((NUMPY.get_state(legacy=False), PYTHON.getstate()))
+
+
+def watch_seeding(on_seed: Callable[[str], None], *, ran_script: bool) -> None:
+    """Patch the functions that seed a generator, so that `on_seed` hears which one was seeded.
+
+    With `ran_script`, code that has imported such a function by name is already loaded, so
+    those names are patched too.
+    """
+    watchers = {}
+    for generator, (module, names) in _SETTERS.items():
+        for name in names:
+            setter = getattr(module, name)
+            watchers[id(setter)] = _watcher(setter, module, functools.partial(on_seed, generator))
+    modules = list(sys.modules.values()) if ran_script else [np.random, random]
+    for module in modules:
+        if type(module) is types.ModuleType:
+            names_and_values = list(vars(module).items())
+            vars(module).update(
+                {name: watchers[id(x)] for name, x in names_and_values if id(x) in watchers}
+            )
+
+
+def _watcher(setter: Any, module: Any, tell: Callable[[], None]) -> Any:
+    @functools.wraps(setter)
+    def watcher(*arguments: Any, **keywords: Any) -> Any:
+        tell()
+        return setter(*arguments, **keywords)
+
+    watcher.__module__ = module.__name__
+    watcher.__qualname__ = watcher.__name__
+    return watcher
+
+
+def state_memory() -> tuple[memoryview, memoryview, memoryview] | None:
+    """Return the memory of numpy's key, of its cached normal, and of `random`'s key.
+
+    Copying that memory is a hundred times as fast as `get_state` and `set_state`. Its layout is not
+    public, so it is compared with what those report. If they disagree, the result is None.
+    """
+    bits = NUMPY._bit_generator
+    if type(bits) is not np.random.MT19937 or (offset := _offset_of_cached_normal()) is None:
+        return None
+    _, key, position, *_ = NUMPY.get_state()
+    numpy_state = struct.pack(f"{_KEY_WORDS}Ii", *key, position)
+    numpy_memory = _os.memory_at(bits.ctypes.state_address, len(numpy_state))
+    *key, position = PYTHON.getstate()[1]
+    python_state = struct.pack(f"i{_KEY_WORDS}I", position, *key)
+    if _random.Random.__basicsize__ < object.__basicsize__ + len(python_state):
+        return None
+    python_memory = _os.memory_at(id(PYTHON) + object.__basicsize__, len(python_state))
+    if numpy_memory != numpy_state or python_memory != python_state:
+        return None
+    _kept_alive.append(bits)  # An env might replace it.
+    return numpy_memory, _os.memory_at(id(NUMPY) + offset, struct.calcsize("id")), python_memory
+
+
+_kept_alive: list[Any] = []
+
+
+def _offset_of_cached_normal() -> int | None:
+    probe: Any = np.random.RandomState(0)
+    normal = 0.123456789
+    probe.set_state((*probe.get_state()[:3], 1, normal))
+    content = _os.memory_at(id(probe), type(probe).__basicsize__).tobytes()
+    offset = content.find(struct.pack("id", 1, normal))
+    return offset if offset >= 0 else None

@@ -1,0 +1,193 @@
+"""Giving each env of a process what a process of its own would have given it.
+
+An env's *scope* holds its copy of its own modules, of the classes that came by value from the
+script, of the Gymnasium specs that it has used, and of the state of the global generators. One
+scope is current at a time. `Scope.enter` makes it so, and comes before every call of the env.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import marshal
+import sys
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import cloudpickle.cloudpickle
+
+from shmvec._memory import serial
+from shmvec._packing import generators, libraries
+from shmvec._packing.generators import PYTHON, Seeding
+
+_MODULES = sys.modules
+_CLOUDPICKLE = vars(cloudpickle.cloudpickle)
+_CLASS_TABLE = "_DYNAMIC_CLASS_TRACKER_BY_ID"  # Where cloudpickle finds a class that it has made.
+
+
+class Scope:
+    def __init__(self, scopes: Scopes, classes: Any) -> None:
+        self._scopes = scopes
+        self._classes = classes
+        self.modules: dict[str, Any] = {}
+        self.names: frozenset[str] = scopes.intern(())
+        """Of the modules. Scopes with equal names have the same object here."""
+        self.specs: dict[str, Any] = {}
+        self.seeding: Seeding
+        self._generators = [memoryview(bytearray(x)) for x in scopes.generator_memory or ()]
+        self._cached_normal: float | None = None
+
+    def enter(self) -> None:
+        # This runs before every step of an env, so it makes no call that it can avoid.
+        scopes = self._scopes
+        before = scopes.current
+        if before is self:
+            return
+        if len(_MODULES) != scopes.module_count:
+            scopes.note_imports()
+        numpy_key, numpy_normal, python_key = scopes.generator_memory  # type: ignore[misc]
+        saved = before._generators
+        saved[0][:] = numpy_key
+        saved[1][:] = numpy_normal
+        saved[2][:] = python_key
+        before._cached_normal = PYTHON.gauss_next
+        numpy_key[:], numpy_normal[:], python_key[:] = self._generators
+        PYTHON.gauss_next = self._cached_normal
+        _MODULES.update(self.modules)
+        if before.names is not self.names:
+            for name in before.names - self.names:
+                _MODULES.pop(name, None)
+            scopes.module_count = len(_MODULES)
+        _CLOUDPICKLE[_CLASS_TABLE] = self._classes
+        scopes.current = self
+
+
+class Scopes:
+    """The scopes of one worker, and which of its modules are private to them.
+
+    Private are the packages that an env's code reaches, and all the user's own files. Any other
+    module stays in `sys.modules` for all scopes.
+    """
+
+    def __init__(self, *, ran_script: bool) -> None:
+        """`ran_script` says that the user's script has run in this process or its parent."""
+        self.ran_script = ran_script
+        self.generator_memory = generators.state_memory()
+        """None if the generators can't be switched. Only `first` can then be used."""
+        self._names: dict[frozenset[str], frozenset[str]] = {}
+        self.inherited = frozenset(_MODULES)
+        """The modules that were loaded before any env."""
+        self._shared = set(_MODULES)
+        self._private_packages: set[str] = set()
+        self.module_count = len(_MODULES)
+        self.loader = _CachingFinder()
+        self.first = self.current = Scope(self, _CLOUDPICKLE[_CLASS_TABLE])
+        self.first.seeding = Seeding()
+        generators.watch_seeding(self._note_seeding, ran_script=ran_script)
+
+    def _note_seeding(self, generator: str) -> None:
+        self.current.seeding.ours.discard(generator)
+
+    def intern(self, names: Iterable[str]) -> frozenset[str]:
+        frozen = frozenset(names)
+        return self._names.setdefault(frozen, frozen)
+
+    def enter_new(self, modules: dict[str, Any] | None = None) -> Scope:
+        """Make a scope and enter it. It starts with these private modules, or with none."""
+        if self.loader not in sys.meta_path:
+            sys.meta_path.insert(0, self.loader)
+        scope = Scope(self, weakref.WeakValueDictionary())
+        scope.modules = dict(modules or {})
+        scope.names = self.intern(scope.modules)
+        scope.enter()
+        scope.seeding = Seeding()
+        return scope
+
+    def make_private(self, packages: set[str]) -> None:
+        """The current scope keeps the loaded copy of these. Others will import their own."""
+        if new := packages - self._private_packages:
+            self._private_packages |= new
+            self._shared -= {name for name in self._shared if libraries.package_of(name) in new}
+        self.note_imports()
+
+    def note_imports(self) -> None:
+        """Give the private modules that have been imported lately to the current scope."""
+        scope = self.current
+        scope.modules = {}
+        for name in _MODULES.keys() - self._shared:
+            if name in self.loader.names or self._becomes_private(name):
+                scope.modules[name] = _MODULES[name]
+                _unbind_from_shared_parent(name, self._shared)
+            else:
+                self._shared.add(name)
+        scope.names = self.intern(scope.modules)
+        self.module_count = len(_MODULES)
+
+    def _becomes_private(self, name: str) -> bool:
+        module, package = _MODULES[name], libraries.package_of(name)
+        if libraries.is_library(name) or libraries.is_native(module):
+            return False  # Native code can't be loaded twice.
+        if package not in self._private_packages:
+            is_alias = libraries.is_library(str(getattr(module, "__name__", name)))
+            if is_alias or package in self.inherited or not libraries.is_users_file(module):
+                return False
+            self._private_packages.add(package)
+            self._shared.discard(package)  # A folder without `__init__.py` has no file to tell by.
+            if package != name and package in _MODULES:
+                self.loader.names.add(package)
+                self.current.modules[package] = _MODULES[package]
+        self.loader.names.add(name)
+        serial.COPIED_MODULES.add(name)
+        return True
+
+
+def _unbind_from_shared_parent(name: str, shared: set[str]) -> None:
+    """`gymnasium.envs.mujoco` is private, but is an attribute of `gymnasium.envs`, which isn't.
+
+    So the parent loses that attribute, and looks it up in `sys.modules` when it is asked for it.
+    """
+    parent, _, child = name.rpartition(".")
+    if parent in shared and libraries.package_of(name) == name:
+        attributes = vars(_MODULES[parent])
+        attributes.pop(child, None)
+        if not isinstance(earlier := attributes.get("__getattr__"), functools.partial):
+            attributes["__getattr__"] = functools.partial(_current_child, parent, earlier)
+
+
+def _current_child(parent: str, otherwise: Any, child: str) -> Any:
+    if f"{parent}.{child}" in _MODULES:
+        return _MODULES[f"{parent}.{child}"]
+    if otherwise is None:
+        raise AttributeError(f"module {parent!r} has no attribute {child!r}")
+    return otherwise(child)
+
+
+class _CachingFinder:
+    """Has the source of a private module read and compiled once, however many copies are made."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        """The modules that are private in any scope."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self.names:
+            return None
+        others = (x for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
+        spec = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
+        if spec is not None and type(spec.loader) is importlib.machinery.SourceFileLoader:
+            spec.loader = _CachingLoader(name, spec.loader.path)
+        return spec
+
+
+class _CachingLoader(importlib.machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> types.CodeType:
+        # Each copy gets new code objects, as Python specialises them for one copy's globals.
+        code: types.CodeType = marshal.loads(_compiled(fullname, self.path))
+        return code
+
+
+@functools.cache
+def _compiled(name: str, path: str) -> bytes:
+    return marshal.dumps(importlib.machinery.SourceFileLoader(name, path).get_code(name))

@@ -1,0 +1,183 @@
+"""Finding out by trying whether an env's code can be copied."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import io
+import logging
+import mmap
+import pickle
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from shmvec._memory.serial import Parcel, Sealed, is_handle
+from shmvec._packing import libraries
+from shmvec._packing.changes import Fingerprint, first_difference
+from shmvec._packing.generators import GLOBAL_GENERATORS
+from shmvec._packing.reach import Reach, is_own, library_attribute, read_code
+from shmvec._packing.scopes import Scopes
+
+LARGEST_COPY = 8 << 20
+"""In bytes. Forks share the trainer's memory, so copies of larger data would be a loss."""
+
+
+class CopyError(Exception):
+    """The text says why the env can't be given a copy."""
+
+
+def import_again(scopes: Scopes, names: Iterable[str], examine: Callable[[Any], Any]) -> Any:
+    """Import these modules in a scope that is thrown away, and return `examine(its modules)`.
+
+    If a library still refers to that copy afterwards, it would mix up the copies of different envs.
+    """
+    home, handlers = scopes.current, _count_log_handlers()
+    trial = scopes.enter_new()
+    try:
+        for name in names:
+            try:
+                importlib.import_module(name)
+            except BaseException as error:
+                raise CopyError(f"{name} can't be imported twice ({error!r:.200})") from None
+        scopes.note_imports()
+        result = examine(trial.modules)
+        scopes.note_imports()
+        remains = _weak_references(trial.modules)
+    finally:
+        home.enter()
+    del trial
+    if _count_log_handlers() > handlers:
+        raise CopyError("each import of its modules adds a log handler")
+    _clear_caches_of_typing()
+    gc.collect()
+    for name, reference in remains:
+        if reference() is not None:
+            raise CopyError(f"importing {name} leaves its code in a library that envs share")
+    return result
+
+
+def _count_log_handlers() -> int:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
+    return sum(not isinstance(handler, logging.NullHandler) for handler in handlers)
+
+
+class _Marker:
+    """It lives for as long as the globals of a module do, and so for as long as any function."""
+
+
+def _weak_references(modules: dict[str, Any]) -> list[tuple[str, weakref.ref[Any]]]:
+    references = []
+    for name, module in modules.items():
+        if isinstance(module, types.ModuleType) and module.__name__ == name:
+            vars(module)["__shmvec_marker__"] = _Marker()
+            values = (x for x in vars(module).values() if type(x) is _Marker or _defines(name, x))
+            references += [(name, weakref.ref(value)) for value in values]
+    return references
+
+
+def _defines(module: str, value: Any) -> bool:
+    return issubclass(type(value), type) and value.__module__ == module
+
+
+def _clear_caches_of_typing() -> None:
+    """They keep the classes in annotations alive, and do no harm."""
+    for clear in getattr(typing, "_cleanups", ()):
+        clear()
+    for module in (typing, sys.modules.get("typing_extensions")):
+        getattr(module, "clear_overloads", bool)()
+
+
+def check_patches(modules: dict[str, Any]) -> None:
+    """A module that patches a library only if that isn't done yet would pass `import_again`."""
+    for name, module in modules.items():
+        get_code = getattr(getattr(module, "__loader__", None), "get_code", None)
+        if libraries.package_of(name) in libraries.TRUSTED or not get_code or not module.__spec__:
+            continue
+        if (code := get_code(module.__spec__.name)) is None:
+            continue
+        top, variables = read_code(code, nested=False), vars(module)
+        called = (variables.get(x) for x in top.names if "patch" in x.lower())
+        inner = (read_code(x.__code__) for x in called if isinstance(x, types.FunctionType))
+        for path in (path for each in (top, *inner) for path in each.stores):
+            if target := library_attribute(path, variables):
+                value = vars(target[0]).get(target[1])
+                if is_own(value) or isinstance(value, list | dict | set):
+                    raise CopyError(f"importing {name} patches {'.'.join(path)}")
+
+
+def follow_late_imports(reach: Reach) -> None:
+    """In a trial's scope: import what the env's functions would import, and search that too."""
+    tried: set[str] = set()
+    while names := sorted(reach.unloaded - tried):
+        tried.update(names)
+        for name in names:
+            with contextlib.suppress(Exception):  # The env would meet the same error.
+                reach.follow_import(name)
+
+
+def check_like_a_new_import(scopes: Scopes, names: list[str]) -> Fingerprint:
+    """For modules that the script has imported, and may have configured since."""
+    own = Fingerprint({name: sys.modules[name] for name in names})
+    if own.size > LARGEST_COPY:
+        raise CopyError(f"{names[0]} holds much data, which separate processes can share")
+    new = import_again(scopes, names, lambda x: Fingerprint({k: x[k] for k in names}).checksums)
+    if name := first_difference(own.checksums, new):
+        raise CopyError(f"{name} has been set, or differs from one import to the next")
+    return own
+
+
+def copy_of_inherited(factory: Any, in_modules: dict[int, Any]) -> Parcel:
+    """Pickle a factory that a fork has inherited, if a copy is as good as the original."""
+    file = _LimitedFile()
+    try:
+        _ExactPickler(file, in_modules).dump(factory)
+    except Exception as error:
+        raise CopyError(f"its factory can't be copied ({error})") from None
+    return Sealed(file.getvalue())
+
+
+class _LimitedFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > LARGEST_COPY:
+            raise pickle.PicklingError("it holds much data, which separate processes can share")
+        return super().write(data)
+
+
+class _ExactPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, in_modules: dict[int, Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._in_modules = in_modules
+
+    def persistent_id(self, value: Any) -> None:
+        is_mutable = isinstance(value, list | dict | set | np.ndarray) or (
+            is_own(value) and not callable(value) and not hasattr(type(value), "__members__")
+        )
+        if is_mutable and id(value) in self._in_modules:
+            raise pickle.PicklingError(f"it shares a {type(value).__name__} with a module")
+        if is_handle(value) or isinstance(value, io.IOBase | mmap.mmap | np.memmap):
+            raise pickle.PicklingError(f"it holds a {type(value).__name__}")
+        if isinstance(value, np.ndarray) and value.base is not None:
+            raise pickle.PicklingError("it holds a view of other memory")
+        if isinstance(value, types.CodeType) and {"globals", "eval", "exec"} & set(value.co_names):
+            raise pickle.PicklingError(f"{value.co_name}() looks names up in the script")
+        if isinstance(value, types.ModuleType) and value.__name__ in ("__main__", "pickle"):
+            raise pickle.PicklingError("it may look names up in the script")
+
+    def reducer_override(self, value: Any) -> Any:
+        for position, generator in enumerate(GLOBAL_GENERATORS):
+            if value is generator:
+                return _global_generator, (position,)
+        return super().reducer_override(value)
+
+
+def _global_generator(position: int) -> Any:
+    return GLOBAL_GENERATORS[position]

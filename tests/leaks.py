@@ -1,0 +1,168 @@
+"""The source of envs that keep state outside their instances, in every way that we know of."""
+
+import textwrap
+
+HEAD = """
+import collections, dataclasses, enum, functools, importlib, itertools, logging, os, random, signal
+import sys, threading, time, typing
+from random import gauss
+import gymnasium, numpy as np
+from numpy.random import rand
+"""
+
+# name: (code at the top of the module, the body of a function of `self` that returns a number)
+COPIED = {
+    "a list": ("SEEN = []", "SEEN.append(1); return len(SEEN)"),
+    "a global": ("CALLS = 0", "global CALLS; CALLS += 1; return CALLS"),
+    "an array": ("TABLE = np.zeros(2)", "TABLE[0] += 1; return TABLE[0]"),
+    "a class attribute": (
+        "",
+        "kind = type(self); kind.n = getattr(kind, 'n', 0) + 1; return kind.n",
+    ),
+    "metadata": ("", "self.metadata['n'] += 1; return self.metadata['n']"),
+    "a default": ("def remember(x=[]): x.append(1); return len(x)", "return remember()"),
+    "a closure": ("tick = (lambda c: lambda: next(c))(itertools.count())", "return tick()"),
+    "a function's attribute": ("def f(): pass\nf.n = 0", "f.n += 1; return f.n"),
+    "a generator object": ("RNG = np.random.default_rng(0)", "return RNG.random()"),
+    "a class's space": ("", "return self.noise.sample()[0]"),
+    "a singleton": (
+        "class One:\n"
+        "    it = None\n"
+        "    def __new__(cls):\n"
+        "        cls.it = cls.it or object.__new__(cls)\n"
+        "        return cls.it",
+        "One().n = getattr(One(), 'n', 0) + 1; return One().n",
+    ),
+    "an enum's member": (
+        "class Side(enum.Enum):\n    BUY = 1",
+        "Side.BUY.n = getattr(Side.BUY, 'n', 0) + 1; return Side.BUY.n",
+    ),
+    "a dataclass": (
+        "@dataclasses.dataclass\nclass Config:\n    n: typing.Optional[int] = 0\nCONFIG = Config()",
+        "CONFIG.n += 1; return CONFIG.n",
+    ),
+    "np.random": ("", "return np.random.random()"),
+    "numpy's cached normal": ("", "return np.random.normal()"),
+    "random": ("", "return random.random()"),
+    "random's cached normal": ("", "return random.gauss(0, 1)"),
+    "an import of random": ("", "import numpy.random as r; return r.rand()"),
+    "a variable that is read": ("", "return len(os.environ.get('PATH')) + len(os.environ['PATH'])"),
+    "a sibling": ("import sibling", "sibling.N += 1; return sibling.N"),
+    "a late import": ("", "import late; late.N += 1; return late.N"),
+    "an import by name": ("", "m = importlib.import_module('na' + 'med'); m.N += 1; return m.N"),
+    "a trusted package's constant": (
+        "",
+        "torques = gymnasium.make('Acrobot-v1').unwrapped.AVAIL_TORQUE\n"
+        "torques[0] += 1; return torques[0]",
+    ),
+}
+ONLY_IN_MODULES = {
+    "a cache": (
+        "@functools.cache\ndef store(): return []",
+        "store().append(1); return len(store())",
+    ),
+    "np.random by name": ("", "return rand()"),
+    "random by name": ("", "return gauss(0, 1)"),
+    "sys.modules": ("N = 0", "m = sys.modules[__name__]; m.N += 1; return m.N"),
+    "its own registered class": (
+        "class Inner(gymnasium.Env):\n"
+        "    observation_space = action_space = gymnasium.spaces.Discrete(2)\n"
+        "    made = 0\n"
+        "if 'Inner-v0' not in gymnasium.registry:\n"
+        "    gymnasium.register('Inner-v0', Inner)",
+        "kind = type(gymnasium.make('Inner-v0').unwrapped); kind.made += 1\n"
+        "return kind.made + 100 * (kind is Inner)",
+    ),
+}
+
+# name: (code at the top, the body, a part of the reason)
+APART = {
+    "sleeping": ("", "time.sleep(0)", "time.sleep"),
+    "sleeping by name": ("from time import sleep as nap", "nap(0)", "time.sleep"),
+    "a late import that sleeps": ("", "import sleeper; sleeper.nap()", "time.sleep"),
+    "a table of functions": ("T = {0: lambda: os.getpid()}", "T[0]()", "os.getpid"),
+    "a thread": ("", "threading.Thread()", "threading.Thread"),
+    "a socket": ("", "import socket", "socket"),
+    "a signal": ("", "signal.getsignal(2)", "signal"),
+    "a variable": ("", "os.environ['PORT'] = '1'", "os.environ"),
+    "numpy's errors": ("", "np.seterr(over='ignore')", "numpy.seterr"),
+    "an attribute of sys": ("sys.n = 0", "sys.n += 1", "sys.n"),
+    "a library's class": ("", "gymnasium.Wrapper.n = 1", "gymnasium.Wrapper.n"),
+    "torch": ("", "if self is None: import torch", "torch"),
+    "OpenCV's generator": ("", "import cv2; cv2.setRNGSeed(1)", "cv2.setRNGSeed"),
+    "pyplot": ("", "if self is None: import matplotlib.pyplot", "pyplot"),
+    "pygame's display": ("import pygame", "pygame.display.set_mode((4, 4))", "pygame.display"),
+    "MuJoCo's callback": ("import mujoco", "mujoco.set_mjcb_control(None)", "set_mjcb_control"),
+    "numba's generator": (
+        "import numba\nroll = numba.njit(lambda: np.random.rand())",
+        "if self is None: roll()",
+        "numba",
+    ),
+    "native code": ("", "import posix_ipc; posix_ipc.PAGE_SIZE", "posix_ipc"),
+    "a YAML tag": (
+        "import yaml\nclass Side(enum.Enum):\n    BUY = 1\nyaml.add_constructor('!side', Side)",
+        "pass",
+        "leaves its code in a library",
+    ),
+    "a patch": ("gymnasium.Wrapper.helper = lambda self: 1", "pass", "patches gymnasium"),
+    "a patch made once": (
+        "if not hasattr(np, 'helper'):\n    np.helper = lambda: 1",
+        "pass",
+        "patches np.helper",
+    ),
+    "a log handler": (
+        "logging.getLogger('sim').addHandler(logging.StreamHandler())",
+        "pass",
+        "log handler",
+    ),
+    "flags": ("from absl import flags\nflags.DEFINE_integer('n', 1, '')", "pass", "imported twice"),
+}
+
+
+def source(leaks):
+    """An env whose observation has a number from each of these leaks."""
+    tops = "\n".join(top for top, *_ in leaks)
+    methods = "".join(
+        f"    def _leak{i}(self):\n{textwrap.indent(body, ' ' * 8)}\n"
+        for i, (_, body, *_) in enumerate(leaks)
+    )
+    calls = "".join(f"self._leak{i}() or 0, " for i in range(len(leaks)))
+    return f"""{HEAD}
+{tops}
+
+class Colour(enum.Enum):
+    RED = 1
+
+@dataclasses.dataclass
+class Order:
+    size: int
+
+class Leaky(gymnasium.Env):
+    metadata = {{"n": 0}}
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, ({len(leaks)},), np.float64)
+    action_space = gymnasium.spaces.Discrete(3)
+    noise = gymnasium.spaces.Box(0, 1, (1,), seed=0)
+    order = Order(0)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observe(), {{}}
+
+    def step(self, action):
+        if action == 2:
+            raise RuntimeError("asked for")
+        self.t += 1
+        info = {{"colour": Colour.RED, "order": Order(self.t)}}
+        return self.observe(), float(type(self.order) is Order), self.t == 3, False, info
+
+    def observe(self):
+        return np.array([{calls}], np.float64)
+
+{methods}
+"""
+
+
+def write_siblings(folder):
+    for name in ("sibling", "late", "named"):
+        (folder / f"{name}.py").write_text("N = 0")
+    (folder / "sleeper.py").write_text("import time\ndef nap(): time.sleep(0)")
