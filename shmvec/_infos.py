@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmvec._engine import DONE, WITH_INFO, Batch
+from shmvec._memory.forms import MEMBER, SCALARS
+
+_MEMBER_CODE = np.dtype("V8")  # No number has this type, so it marks a column of Enum members.
 
 
 def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
@@ -19,7 +22,7 @@ def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
         if 1 not in with_info:
             return {}
         if 0 not in with_info and (table := batch.info_table(_record_dtype)) is not None:
-            return _whole_columns(table, np.ones(size, bool))
+            return _whole_columns(table, np.ones(size, bool), batch.results.records.constants)
     rows = []
     for i in batch.pick():
         info = batch.info(i)
@@ -75,20 +78,28 @@ def _wide_enough(column: NDArray[Any], value: Any) -> NDArray[Any]:
     return column if fits else column.astype(np.result_type(column, array.dtype))
 
 
-def _whole_columns(table: NDArray[Any], mask: NDArray[Any]) -> dict[str, Any]:
-    infos = {}
+def _whole_columns(table: NDArray[Any], mask: NDArray[Any], constants: Any) -> dict[str, Any]:
+    infos: dict[str, Any] = {}
     for key in table.dtype.names or ():
         column = table[key]
-        infos[key] = _whole_columns(column, mask) if column.dtype.names else column.copy()
+        if column.dtype.kind != "V":
+            infos[key] = column.copy()
+        elif column.dtype.names:
+            infos[key] = _whole_columns(column, mask, constants)
+        else:
+            members = map(constants.__getitem__, column.view(np.int64).tolist())
+            infos[key] = np.fromiter(members, object, len(column))
         infos["_" + key] = mask.copy()
     return infos
 
 
 @functools.lru_cache(maxsize=1024)
 def _record_dtype(form: Any) -> np.dtype[Any] | None:
-    """A record as a numpy type, if Gymnasium would make numeric columns of all of it."""
+    """A record as a numpy type, if all of it is Enum members or makes numeric columns."""
+    if form == MEMBER:
+        return _MEMBER_CODE
     if not isinstance(form, tuple):
-        return None if form in (None, np.bool_) else np.dtype(form)
+        return np.dtype(form) if form in SCALARS and form is not np.bool_ else None
     if form[0] is np.ndarray:
         return np.dtype((form[1], form[2])) if all(form[2]) else None
     if form[0] is not dict:

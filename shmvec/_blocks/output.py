@@ -41,6 +41,7 @@ class Output:
         )
         self.logged = self.infos, self._reset_infos, self._finals
         self.latest_objects: list[Any] = [()] * len(rows)
+        self._slots = ring.slots
         self.writers = [self._writer(slot, final=False) for slot in ring.slots]
         self._write_final = self._writer(ring.final, final=True)
         self.rows = [self._rows(*pair) for pair in zip(ring.slots, self.writers, strict=True)]
@@ -51,11 +52,23 @@ class Output:
         if is_vector and arrays[0].dtype.char in "bBhHiIlLqQfd?":
             # A memoryview checks dtype and length, and copies, in one cheap call.
             return [row.data for row in arrays[0][self._block]]
-        return [_Row(write, k) for k in range(len(self.marks))]
+        if self._layout.flat_keys:
+            blocks = [array[self._block] for array in arrays]
+            leaves = [
+                (key, block, leaf.shape, _plain_dtypes(block), _array_writer(leaf, block))
+                for (key, leaf), block in zip(self._layout.tree.items(), blocks, strict=True)
+            ]
+            return [_DictRow(leaves, write, k) for k in range(len(self.marks))]
+        return [self._checking_row(arrays, write, k) for k in range(len(self.marks))]
+
+    def _checking_row(self, arrays: list[Array], write: _Writer, k: int) -> Any:
+        if self._layout.is_array and self._layout.tree.shape:
+            return _ArrayRow(arrays[0][self._block][k], write, k)
+        return _Row(write, k)
 
     def odd_observation(self, slot: int, k: int, value: Any) -> None:
         """An env that returns one such observation will return more."""
-        self.rows[slot][k] = row = _Row(self.writers[slot], k)
+        self.rows[slot][k] = row = self._checking_row(self._slots[slot], self.writers[slot], k)
         row[:] = value
 
     def odd_reward(self, k: int, reward: Any) -> None:
@@ -119,6 +132,50 @@ class _Row:
 
     def __setitem__(self, _: slice, value: Any) -> None:
         self._write(self._k, value)
+
+
+class _ArrayRow:
+    """A row that stores an array of the right shape itself, which saves a call in every step."""
+
+    __slots__ = ("_dtypes", "_k", "_shape", "_target", "_write")
+
+    def __init__(self, target: Array, write: _Writer, k: int) -> None:
+        self._target, self._shape, self._dtypes = target, target.shape, _plain_dtypes(target)
+        self._write, self._k = write, k
+
+    def __setitem__(self, _: slice, value: Any) -> None:
+        if type(value) is np.ndarray and value.shape == self._shape and value.dtype in self._dtypes:
+            self._target[...] = value
+        else:
+            self._write(self._k, value)
+
+
+class _DictRow:
+    """The same for a flat dict of arrays."""
+
+    __slots__ = ("_k", "_leaves", "_write")
+
+    def __init__(self, leaves: list[Any], write: _Writer, k: int) -> None:
+        self._leaves, self._write, self._k = leaves, write, k
+
+    def __setitem__(self, _: slice, value: Any) -> None:
+        k, ndarray = self._k, np.ndarray
+        for key, block, shape, dtypes, write_leaf in self._leaves:
+            try:
+                part = value[key]
+            except (KeyError, IndexError, TypeError):
+                self._write(k, value)  # It raises the error that names the key.
+                return
+            if type(part) is ndarray and part.shape == shape and part.dtype in dtypes:
+                block[k] = part
+            else:
+                write_leaf(k, part)
+
+
+def _plain_dtypes(target: Array) -> set[np.dtype[Any]]:
+    """The dtypes whose values can be stored unchecked, since a float may lose precision."""
+    floats = (np.float32, np.float64) if target.dtype.kind == "f" else ()
+    return {target.dtype, *map(np.dtype, floats)}
 
 
 def _array_writer(leaf: Leaf, target: Array) -> _Writer:

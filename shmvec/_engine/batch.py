@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._memory.forms import HEADER, Form
+from shmvec._memory.forms import Form
 from shmvec._memory.layout import Array, mismatch
 from shmvec._memory.records import RecordReader
 from shmvec._memory.ring import (
@@ -23,6 +23,7 @@ from shmvec._memory.ring import (
     Ring,
     selector,
 )
+from shmvec._memory.schemas import HEADER
 
 _INFO, _RESET_INFO = int(Record.INFO), int(Record.RESET_INFO)
 
@@ -48,7 +49,8 @@ class Results:
         self, rows: Sequence[int], arrays: list[Array], rewards: Array, marks: bytes
     ) -> Batch:
         # Each leaf that is no array becomes a tuple with an item for each row.
-        obs = self._layout.merge(arrays, list(zip(*self.objects(rows), strict=True)))
+        objects = list(zip(*self.objects(rows), strict=True)) if self._has_objects else ()
+        obs = self._layout.merge(arrays, objects)
         if self.ring.spec.reward_shape:
             vectors = self.ring.reward_vectors[list(rows)]
             rewards = self.choose_rewards(np.frombuffer(marks, np.uint8), rewards, vectors)

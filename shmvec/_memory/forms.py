@@ -1,164 +1,174 @@
-"""A value's *form* is its structure and types without its content.
+"""A value's *form* is its structure and types without its content. A form is one of these:
 
-A schema packs and unpacks the values of one form. Its two functions are generated, since straight
-code is several times faster than walking the form, and faster than pickle on numpy's types.
+    None, or a type in SCALARS
+    (str, room)                 likewise for bytes and np.str_; the text has under `room` bytes
+    (ndarray, dtype, shape)
+    (dict, keys, forms)         with text keys; likewise for OrderedDict
+    (list, (), forms)           likewise for tuple
+    (PAIRS, dict, forms)        with other keys; the forms are of keys and values in turn
+    (NAMEDTUPLE, (), forms)
+    (RUN, list, scalar type)    any number of scalars of one type; likewise for tuple and ndarray
+    (ALIAS, path)               the same object as an earlier part of the value
+    MEMBER                      a member of any Enum
+    NUMBER                      None, or any scalar that a float holds exactly
+    OBJECT                      a value that has none of these forms; it is pickled
+    ANYTHING                    any value; it is pickled too
+
+No form holds a class of the user's, so every process can unpickle every form.
 """
 
 from __future__ import annotations
 
-import hashlib
-import math
-import struct
-from collections.abc import Callable
+import enum
+import itertools
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
 
-Form = Any
-"""None; a scalar type; (str, room); (ndarray, dtype, shape); (dict, tuple or list, keys, forms)."""
+from shmvec._memory.constants import ConstantWriter
 
-HEADER = 8  # A record begins with its schema's id.
-SCALARS: dict[type, str] = {
+Form = Any
+Path = tuple[int, ...]
+"""The position of a part within each container around it."""
+
+PAIRS, NAMEDTUPLE, RUN, ALIAS = "pairs", "namedtuple", "run", "alias"
+MEMBER, NUMBER, OBJECT, ANYTHING = "member", "number", "object", "anything"
+SCALARS: dict[Any, str] = {
     bool: "?", int: "q", float: "d", np.bool_: "?",
     np.float16: "e", np.float32: "f", np.float64: "d",
     np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q",
     np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q",
 }  # fmt: skip
-_BUILT_IN = frozenset([bool, int, float])
+TEXTS = (str, np.str_, bytes)
+DICTS = (dict, OrderedDict)
+_CONTAINERS = (*DICTS, list, tuple, PAIRS, NAMEDTUPLE)
+_MAY_HAVE_FORM = (*SCALARS, *TEXTS, dict, list, tuple, np.ndarray, enum.Enum, type(None))
 _TEXT_ROOMS = (64, 256)
 _MAX_DEPTH = 8
 _MAX_KEYS = 256
-_MAX_ITEMS = 16  # Longer lists pickle faster than they flatten.
+_MAX_ITEMS = 16  # A longer list is a run, or is pickled.
+_MAX_ARRAY_BYTES = 4096
+_MAX_PARTS = 2048
 
 
 class NoFormError(Exception):
-    """The value has to be pickled."""
+    """The value has to be pickled as a whole."""
 
 
-def form_of(value: Any, depth: int = 0) -> Form:
-    kind = type(value)
-    if kind in SCALARS:
-        return kind
-    if value is None:
-        return None
-    if kind is str:
-        length = len(value.encode(errors="surrogatepass"))
-        for room in _TEXT_ROOMS:
-            if length < room:
-                return str, room
-    elif kind is np.ndarray:
-        if value.dtype.kind in "biufc":
-            return kind, value.dtype, value.shape
-    elif depth < _MAX_DEPTH:
-        if kind is dict and len(value) <= _MAX_KEYS and {str}.issuperset(map(type, value)):
-            return kind, tuple(value), tuple([form_of(x, depth + 1) for x in value.values()])
-        if kind in (tuple, list) and len(value) <= _MAX_ITEMS:
-            return kind, (), tuple([form_of(x, depth + 1) for x in value])
-    raise NoFormError
+def form_of(value: Any, constants: ConstantWriter) -> Form:
+    return _Survey(constants).form(value, ())
 
 
-class Schema:
-    def __init__(self, form: Form) -> None:
-        self.form = form
-        # A hash, so that all workers agree on it without talking.
-        digest = hashlib.blake2b(repr(form).encode(), digest_size=7).digest()
-        self.id = int.from_bytes(digest, "big") | 1 << 56
-        self._names: dict[str, Any] = {"np": np, "Unfit": (struct.error, UnicodeError)}
-        self._codes: list[str] = []
-        self._checks: list[str] = []  # Statements that take the value apart.
-        self._fields: list[str] = []  # Expressions for what is packed.
-        self._display = self._walk(form, "v")  # An expression that puts it together again.
-        self._struct = struct.Struct("=q" + "".join(self._codes))
-        self.size = self._struct.size
+def is_object(value: Any, path: Path, constants: ConstantWriter) -> bool:
+    """Whether the form of this part is OBJECT."""
+    if not isinstance(value, _MAY_HAVE_FORM):
+        return True
+    try:
+        return bool(_Survey(constants).form(value, path) == OBJECT)
+    except NoFormError:
+        return False
 
-    def packer(self, memory: memoryview, start: int, stride: int) -> Callable[[Any, int], bool]:
-        """`pack(value, k)` stores record `k`, or returns False if the value has another form."""
-        fields = ", ".join([str(self.id), *self._fields])
-        return self._compile(
-            "v, k",
-            [
-                "try:",
-                *(f"    {check}" for check in self._checks),
-                f"    pack_into(memory, {start} + k * {stride}, {fields})",
-                "except Unfit:",
-                "    return False",
-                "return True",
-            ],
-            pack_into=self._struct.pack_into,
-            memory=memory,
-        )
 
-    def unpacker(self) -> Callable[[Any, int], Any]:
-        """`unpack(memory, offset)` gives a new value."""
-        fields = "".join(f"f{i}, " for i in range(len(self._codes)))
-        lines = [f"_, {fields} = unpack_from(memory, offset)", f"return {self._display}"]
-        return self._compile("memory, offset", lines, unpack_from=self._struct.unpack_from)
+class _Survey:
+    """One walk through a value, which remembers the mutable parts that it has met."""
 
-    def column_reader(self, records: Any) -> Callable[[], list[Any]] | None:
-        """For a flat dict with numpy's scalars, which an array yields far faster than their types
-        make them: a function that reads all of `records`, an array with a row for each.
-        """
-        if type(self.form) is not tuple or self.form[0] is not dict:
+    def __init__(self, constants: ConstantWriter) -> None:
+        self._constants = constants
+        self._paths: dict[int, Path] = {}
+        self._parts = 0
+
+    def form(self, value: Any, path: Path) -> Form:
+        self._parts += 1
+        if self._parts > _MAX_PARTS:
+            raise NoFormError
+        kind = type(value)
+        if value is None:
             return None
-        _, keys, forms = self.form
-        if not all(form in SCALARS for form in forms) or _BUILT_IN.issuperset(forms):
-            return None
-        table = records[:, HEADER : self.size].view(np.dtype([("", form) for form in forms]))[:, 0]
-        columns = [table[name] for name in table.dtype.names]
-        values = [f"v{i}" for i in range(len(keys))]
-        entries = ", ".join(f"{key!r}: {value}" for key, value in zip(keys, values, strict=True))
-        build = self._compile(", ".join(values), [f"return {{{entries}}}"])
-        pairs = zip(columns, forms, strict=True)
-        getters = [x.tolist if form in _BUILT_IN else x.__iter__ for x, form in pairs]
-        return lambda: list(map(build, *[get() for get in getters]))
-
-    def _compile(self, parameters: str, lines: list[str], **names: Any) -> Callable[..., Any]:
-        scope = {**self._names, **names}
-        exec("\n    ".join([f"def function({parameters}):", *lines]), scope)
-        function: Callable[..., Any] = scope.pop("function")
-        return function
-
-    def _walk(self, form: Form, value: str) -> str:
-        if form is None:
-            self._require(f"{value} is None")
-            return "None"
-        kind = form[0] if type(form) is tuple else form
-        self._require(f"type({value}) is {self._name(kind)}")
         if kind in SCALARS:
-            field = self._field(SCALARS[kind], value)
-            return field if kind in _BUILT_IN else f"{self._name(kind)}({field})"
-        if kind is str:
-            self._require(f"len({value} := {value}.encode()) < {form[1]}")
-            return f"{self._field(f'{form[1]}p', value)}.decode()"
+            return OBJECT if kind is int and not _fit_64_bits(value, value) else kind
+        if kind in TEXTS:
+            return _text_form(value)
+        if (earlier := self._paths.get(id(value))) is not None:
+            if path[: len(earlier)] == earlier:  # The value contains itself.
+                raise NoFormError
+            return ALIAS, earlier
+        if kind in (*DICTS, list, np.ndarray):
+            self._paths[id(value)] = path
+        form = self._compound_form(value, path) if len(path) < _MAX_DEPTH else OBJECT
+        if form == OBJECT:  # The pickle keeps track of what it meets twice.
+            self._paths.pop(id(value), None)
+        return form
+
+    def _compound_form(self, value: Any, path: Path) -> Form:
+        kind = type(value)
         if kind is np.ndarray:
-            dtype, shape = self._name(form[1]), form[2]
-            self._require(f"{value}.dtype == {dtype} and {value}.shape == {shape}")
-            field = self._field(f"{math.prod(shape) * form[1].itemsize}s", f"{value}.tobytes()")
-            return f"np.ndarray({shape}, {dtype}, {field}).copy()"
-        return self._walk_container(kind, form[1], form[2], value)
+            fits = value.dtype.kind in "biufc" and value.nbytes <= _MAX_ARRAY_BYTES
+            return (kind, value.dtype, value.shape) if fits else OBJECT
+        if kind in DICTS and len(value) <= _MAX_KEYS and not getattr(value, "__dict__", None):
+            if {str}.issuperset(map(type, value)):
+                return kind, tuple(value), self._forms(value.values(), path)
+            return PAIRS, kind, self._forms(itertools.chain(*value.items()), path)
+        if kind in (tuple, list):
+            if len(value) <= _MAX_ITEMS:
+                return kind, (), self._forms(value, path)
+            item, *others = set(map(type, value))
+            if others or item not in SCALARS:
+                return OBJECT
+            too_large = item is int and not _fit_64_bits(min(value), max(value))
+            return OBJECT if too_large else (RUN, kind, item)
+        if self._constants.class_code(kind):
+            return NAMEDTUPLE, (), self._forms(value, path)
+        return MEMBER if self._constants.member_code(value) else OBJECT
 
-    def _walk_container(self, kind: type, keys: Any, forms: Any, value: str) -> str:
-        parts = [f"{value}_{i}" for i in range(len(forms))]
-        if kind is dict:
-            self._require(f"[*{value}] == {self._name(list(keys))}")
-            self._checks.append(f"[{', '.join(parts)}] = {value}.values()")
-        else:
-            self._require(f"len({value}) == {len(forms)}")
-            self._checks.append(f"[{', '.join(parts)}] = {value}")
-        items = [self._walk(form, part) for form, part in zip(forms, parts, strict=True)]
-        if kind is dict:
-            return "{" + ", ".join(f"{k!r}: {x}" for k, x in zip(keys, items, strict=True)) + "}"
-        return ("[{}]" if kind is list else "({})").format("".join(f"{x}, " for x in items))
+    def _forms(self, parts: Any, path: Path) -> tuple[Form, ...]:
+        return tuple([self.form(part, (*path, i)) for i, part in enumerate(parts)])
 
-    def _require(self, condition: str) -> None:
-        self._checks.append(f"if not ({condition}): return False")
 
-    def _field(self, code: str, expression: str) -> str:
-        self._codes.append(code)
-        self._fields.append(expression)
-        return f"f{len(self._codes) - 1}"
+def _fit_64_bits(least: int, most: int) -> bool:
+    return least >= -(1 << 63) and most < 1 << 63
 
-    def _name(self, constant: Any) -> str:
-        name = f"c{len(self._names)}"
-        self._names[name] = constant
-        return name
+
+def _text_form(text: Any) -> Form:
+    try:
+        length = len(text if type(text) is bytes else text.encode())
+    except UnicodeError:
+        return OBJECT
+    return next(((type(text), room) for room in _TEXT_ROOMS if length < room), OBJECT)
+
+
+def outline(form: Form) -> Any:
+    """What forms must have in common for `widen` to keep their outermost container."""
+    if type(form) is tuple and form[0] in _CONTAINERS:
+        return form[0], form[1], len(form[2])
+    return None
+
+
+def widen(a: Form, b: Form) -> Form:
+    """A form for the values of both. Only the parts in which they differ become slower."""
+    if a == b:
+        return a
+    if all(x is None or x == NUMBER or x in SCALARS for x in (a, b)):
+        return NUMBER
+    if type(a) is not tuple or type(b) is not tuple:
+        return ANYTHING
+    if outline(a) is not None and outline(a) == outline(b):
+        return a[0], a[1], tuple(map(widen, a[2], b[2]))
+    if a[0] is b[0] and a[0] in TEXTS:
+        return a[0], max(a[1], b[1])
+    (kind, items), (other_kind, other_items) = _as_run(a), _as_run(b)
+    items |= other_items
+    if kind is other_kind and len(items) == 1 and items <= SCALARS.keys():
+        return RUN, kind, items.pop()
+    return ANYTHING
+
+
+def _as_run(form: Form) -> tuple[Any, set[Form]]:
+    """The type of a sequence, and the forms of its items."""
+    if form[0] == RUN:
+        return form[1], {form[2]}
+    if form[0] in (list, tuple):
+        return form[0], set(form[2])
+    if form[0] is np.ndarray and len(form[2]) == 1 and form[1].isnative:
+        return np.ndarray, {form[1].type}
+    return None, {ANYTHING}

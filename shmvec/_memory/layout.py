@@ -104,6 +104,13 @@ class Layout:
     def has_objects(self) -> bool:
         return any(leaf.dtype is None for leaf in self.leaves)
 
+    @functools.cached_property
+    def flat_keys(self) -> tuple[Any, ...]:
+        """The keys of a Dict space that holds only arrays. Empty for any other space."""
+        if type(self.tree) is not dict or self.has_objects:
+            return ()
+        return tuple(self.tree) if all(type(x) is Leaf for x in self.tree.values()) else ()
+
     def split(self, value: Any, what: str) -> list[Any]:
         """The leaves of one value, or of one batch."""
         parts: list[Any] = []
@@ -111,10 +118,14 @@ class Layout:
         return parts
 
     def join(self, parts: Sequence[Any]) -> Any:
+        if self.flat_keys:
+            return dict(zip(self.flat_keys, parts))  # noqa: B905
         return _join(self.tree, iter(parts))
 
     def merge(self, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
         """Like `join`, from the array leaves and the object leaves apart."""
+        if not self.has_objects:
+            return self.join(arrays)
         next_array, next_object = iter(arrays), iter(objects)
         return self.join([next(next_array if leaf.dtype else next_object) for leaf in self.leaves])
 

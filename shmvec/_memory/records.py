@@ -1,30 +1,34 @@
 """Infos and the like as records in shared memory, with every type kept.
 
 A worker announces each form once, with a reply, and from then on writes only its schema's id and
-the packed content. A value that has no form, or a new one every time, is pickled into its record,
-and goes with the reply if it is too large for that.
+the packed content. A value that has no form, or a new one every time, is pickled into its record.
+A record that outgrows its place goes with the reply.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
-import struct
 from collections.abc import Callable
 from typing import Any
 
-from shmvec._memory.forms import Form, NoFormError, Schema, form_of
-from shmvec._memory.ring import Record, Ring, RingSpec
+from shmvec._memory.constants import Constants, ConstantWriter, UnannouncedError
+from shmvec._memory.forms import ANYTHING, OBJECT, Form, NoFormError, form_of, outline, widen
+from shmvec._memory.ring import Record, Ring
+from shmvec._memory.schemas import SIZED_HEADER, Packer, Schema, Unpacker
 from shmvec._memory.serial import Serializer
+from shmvec.errors import SerializationError
 
 EMPTY, PICKLED, SPILLED = range(3)  # Ids that no schema has.
-_PICKLE_HEADER = struct.Struct("=qq")  # The id and the length.
 _FREE_FORMS = 8  # So many get a schema at first sight. Later ones must recur.
 _SIGHTINGS = 8
 _MAX_FORMS = 256
 _REST = 64
+_VARIANTS = 4  # So many forms of one outline get a schema each. Later ones share a wider one.
+_RECENT = 6  # So many packers are tried before a value's form is worked out.
 
 Spills = dict[int, bytes]
-"""Pickles that fit no record, by their record's offset."""
+"""Records that are too large for their place, by that place's offset."""
 
 
 def _unfit(_value: Any, _k: int) -> bool:
@@ -43,7 +47,9 @@ class RecordWriter:
         new_forms: list[Form],
         spills: Spills,
     ) -> None:
-        """`new_forms` and `spills` collect what must go with the next reply."""
+        """`new_forms` and `spills` collect what must go with the next reply. Among the forms
+        are the pickles of new constants, as bytes.
+        """
         self._memory = ring.records.reshape(-1).data
         self._stride = ring.spec.record_bytes
         self._start = ring.spec.record_offset(kind, rows.start)
@@ -51,11 +57,15 @@ class RecordWriter:
         self._serializer = serializer
         self._new_forms = new_forms
         self._spills = spills
-        self.packers: list[Callable[[Any, int], bool]] = [_unfit] * len(rows)
+        self.packers: list[Packer] = [_unfit] * len(rows)
         """What served each row last. Where that says False, call `write_other`."""
-        self.longest = _PICKLE_HEADER.size
+        self.longest = SIZED_HEADER.size
         """The most bytes that a record has had."""
-        self._known: dict[Form, Callable[[Any, int], bool]] = {}
+        self._constants = ConstantWriter(serializer, new_forms, len(rows))
+        self._known: dict[Form, Packer] = {}
+        self._recent: collections.deque[Packer] = collections.deque(maxlen=_RECENT)
+        self._variants: collections.Counter[Any] = collections.Counter()  # Schemas by outline.
+        self._widest: dict[Any, Form] = {}  # By outline, a form that covers all that were seen.
         self._sightings: dict[int, int] = {}
         self._misses = [0] * len(rows)
 
@@ -64,42 +74,72 @@ class RecordWriter:
             self.write_other(k, value)
 
     def write_other(self, k: int, value: Any) -> None:
-        # A row that keeps missing is seldom tried, so it costs just its pickle.
+        tried = self.packers[k]
+        for pack in self._recent:
+            if pack is not tried and pack(value, k):
+                self.packers[k] = pack
+                self._misses[k] = 0
+                return
+        # A row that keeps missing is seldom examined, so it costs little more than its pickle.
         misses = self._misses[k] = self._misses[k] + 1
         if misses <= _SIGHTINGS or misses % _REST == 0:
             pack = self._packer_for(value)
             if pack(value, k):
                 self.packers[k] = pack
                 self._misses[k] = 0
+                self._recent.appendleft(pack)
                 return
         data = self._serializer.dump_result(value, self._what)
-        offset = self._start + k * self._stride
-        begin = offset + _PICKLE_HEADER.size
-        if _PICKLE_HEADER.size + len(data) <= self._stride:
-            self._memory[begin : begin + len(data)] = data
-            self.longest = max(self.longest, _PICKLE_HEADER.size + len(data))
-            _PICKLE_HEADER.pack_into(self._memory, offset, PICKLED, len(data))
-        else:
-            self._spills[offset] = data
-            _PICKLE_HEADER.pack_into(self._memory, offset, SPILLED, 0)
+        self._store(k, SIZED_HEADER.pack(PICKLED, len(data)) + data)
 
     def erase(self, k: int) -> None:
-        _PICKLE_HEADER.pack_into(self._memory, self._start + k * self._stride, EMPTY, 0)
+        SIZED_HEADER.pack_into(self._memory, self._start + k * self._stride, EMPTY, 0)
 
-    def _packer_for(self, value: Any) -> Callable[[Any, int], bool]:
+    def _store(self, k: int, record: bytes) -> None:
+        offset, size = self._start + k * self._stride, len(record)
+        if size <= self._stride:
+            self._memory[offset : offset + size] = record
+            self.longest = max(self.longest, size)
+        else:
+            self._spills[offset] = record
+            SIZED_HEADER.pack_into(self._memory, offset, SPILLED, 0)
+
+    def _dump_parts(self, parts: Any, packed_ids: tuple[int, ...]) -> bytes | None:
+        """None if the parts refer to a packed one, which only a pickle of the whole can keep."""
+        met: set[int] = set()
         try:
-            form = form_of(value)
+            data = self._serializer.dump_result(parts, self._what, met)
+        except SerializationError:
+            return None  # Pickling the whole fails too, with an error that names the key.
+        return data if met.isdisjoint(packed_ids) else None
+
+    def _packer_for(self, value: Any) -> Packer:
+        try:
+            form = form_of(value, self._constants)
         except NoFormError:
             return _unfit
+        if form not in self._known and (key := outline(form)) in self._widest:
+            self._widest[key] = widen(self._widest[key], form)
+            if self._variants[key] >= _VARIANTS:
+                form = self._widest[key]
         if form not in self._known and self._deserves_schema(form):
-            schema = Schema(form)
-            if schema.size > self._stride:
-                self._known[form] = _unfit
-            else:
-                self._new_forms.append(form)
-                self.longest = max(self.longest, schema.size)
-                self._known[form] = schema.packer(self._memory, self._start, self._stride)
+            self._known[form] = self._new_packer(form)
+            if (key := outline(form)) is not None:
+                self._variants[key] += 1
+                self._widest.setdefault(key, form)
         return self._known.get(form, _unfit)
+
+    def _new_packer(self, form: Form) -> Packer:
+        try:
+            schema = Schema(form)
+        except NoFormError:
+            return _unfit
+        if form in (OBJECT, ANYTHING) or schema.size > self._stride:
+            return _unfit
+        self._new_forms.append(form)
+        self.longest = max(self.longest, schema.size)
+        place = self._memory, self._start, self._stride
+        return schema.packer(*place, self._constants, self._dump_parts, self._store)
 
     def _deserves_schema(self, form: Form) -> bool:
         """Making one costs as much as a hundred pickles."""
@@ -126,29 +166,42 @@ class RecordReader:
         self._infos = ring.records[Record.INFO]
         self._column_readers: dict[tuple[int, int], Callable[[], list[Any]]] = {}
         self._spills: Spills = {}
-        self._unpackers: dict[int, Callable[[Any, int], Any]] = {
-            PICKLED: functools.partial(_unpickle, self._spills, spec),
-            SPILLED: functools.partial(_unpickle, self._spills, spec),
-        }
+        self.constants = Constants()
+        self._unpackers: dict[int, Unpacker] = {PICKLED: _unpickle}
+        self._unpackers[SPILLED] = functools.partial(_unpack_spill, self._unpackers, self._spills)
+        self._width = spec.width
         self.decode = functools.partial(_decode, self._unpackers)
         """Reads copies of records, at any later time."""
         size = spec.rows * self._stride
         self._offsets = [range(kind * size, (kind + 1) * size, self._stride) for kind in Record]
 
     def learn(self, forms: list[Form], spills: Spills) -> None:
-        for schema in map(Schema, forms):
-            if schema.id not in self.schemas:
-                self._unpackers[schema.id] = schema.unpacker()
-                if reader := schema.column_reader(self._infos):
+        for form in forms:
+            if type(form) is bytes:
+                self.constants.learn(form)
+            elif (schema := Schema(form)).id not in self.schemas:
+                self._unpackers[schema.id] = schema.unpacker(self.constants)
+                if reader := schema.column_reader(self._infos, self.constants):
                     self._column_readers[Record.INFO, schema.id] = reader
                 self.schemas[schema.id] = schema
         self._spills.update(spills)
 
     def read(self, kind: int, row: int) -> Any:
         offset = self._offsets[kind][row]
-        return self._unpackers[self._words[offset >> 3]](self._memory, offset)
+        try:
+            return self._unpackers[self._words[offset >> 3]](self._memory, offset)
+        except SerializationError as error:
+            error.env_index = row // self._width
+            error.args = (f"env {error.env_index}: {error.args[0]}", *error.args[1:])
+            raise
 
     def read_all(self, kind: int) -> list[Any]:
+        try:
+            return self._read_all(kind)
+        except SerializationError:  # Reading row by row raises it again, with the env's number.
+            return [self.read(kind, row) for row in range(len(self._infos))]
+
+    def _read_all(self, kind: int) -> list[Any]:
         if self._column_readers:
             ids = self.ids[kind].tolist()
             if (kind, ids[0]) in self._column_readers and ids.count(ids[0]) == len(ids):
@@ -159,16 +212,25 @@ class RecordReader:
     def is_self_contained(self, kind: int, row: int) -> bool:
         """Whether it can be read although its worker never replied."""
         found = self.ids[kind, row]
-        return bool(found == PICKLED or found in self.schemas)
+        if found not in self.schemas:
+            return bool(found == PICKLED)
+        try:
+            self.read(kind, row)
+        except (UnannouncedError, SerializationError):
+            return False
+        return True
 
     def export(self, rows: list[int]) -> dict[int, bytes]:
         """These rows' records by offset, for `store` in another ring of the same shape."""
         records = {}
         for kind, k in zip(*self.ids[:, rows].nonzero(), strict=True):
             offset = self._offsets[kind][rows[k]]
-            found, length = _PICKLE_HEADER.unpack_from(self._memory, offset)
-            size = _PICKLE_HEADER.size + (length if found == PICKLED else 0)
-            size = self.schemas[found].size if found in self.schemas else size
+            found, length = SIZED_HEADER.unpack_from(self._memory, offset)
+            schema = self.schemas.get(found)
+            if found == PICKLED or (schema and schema.has_tail):
+                size = SIZED_HEADER.size + length
+            else:
+                size = schema.size if schema else SIZED_HEADER.size
             records[offset] = self._memory[offset : offset + size].tobytes()
         return records
 
@@ -178,22 +240,24 @@ class RecordReader:
             self._memory[offset : offset + len(data)] = data
 
 
-def _decode(unpackers: dict[int, Any], data: bytes, count: int, spills: Any) -> list[Any]:
-    values, header = [], _PICKLE_HEADER.unpack_from
+def _decode(unpackers: dict[int, Unpacker], data: bytes, count: int, spills: Any) -> list[Any]:
+    values: list[Any] = []
+    header = SIZED_HEADER.unpack_from
     for offset in range(0, len(data), len(data) // count):
-        found, length = header(data, offset)
-        if found > SPILLED:
-            values.append(unpackers[found](data, offset))
+        found = header(data, offset)[0]
+        if found == SPILLED:
+            values.append(_unpack_spill(unpackers, spills, None, len(values)))
         else:
-            begin = offset + _PICKLE_HEADER.size
-            pickled = data[begin : begin + length] if found == PICKLED else spills[len(values)]
-            values.append(Serializer.load(pickled, "a result"))
+            values.append(unpackers[found](data, offset))
     return values
 
 
-def _unpickle(spills: Spills, spec: RingSpec, memory: memoryview, offset: int) -> Any:
-    found, length = _PICKLE_HEADER.unpack_from(memory, offset)
-    begin = offset + _PICKLE_HEADER.size
-    data = memory[begin : begin + length] if found == PICKLED else spills[offset]
-    env = offset // spec.record_bytes % spec.rows // spec.width
-    return Serializer.load(data, f"env {env}: a result", env)
+def _unpack_spill(unpackers: dict[int, Unpacker], spills: Any, _memory: Any, key: int) -> Any:
+    record = memoryview(spills[key])
+    return unpackers[SIZED_HEADER.unpack_from(record)[0]](record, 0)
+
+
+def _unpickle(memory: Any, offset: int) -> Any:
+    begin = offset + SIZED_HEADER.size
+    length = SIZED_HEADER.unpack_from(memory, offset)[1]
+    return Serializer.load(memory[begin : begin + length], "a result")

@@ -141,9 +141,12 @@ def _picklers(name: str) -> tuple[Any, Any]:
     return base, ForResults
 
 
-def _dumps(pickler: Any, value: Any, apart: Any = None) -> bytes:
+def _dumps(pickler: Any, value: Any, apart: Any = None, met: Any = None) -> bytes:
     file = io.BytesIO()
-    pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=apart).dump(value)
+    pickler = pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=apart)
+    pickler.dump(value)
+    if met is not None:
+        met.update(pickler.memo.copy())
     return file.getvalue()
 
 
@@ -268,12 +271,12 @@ class Serializer:
             failure._append(FORK_HINT)
         return failure
 
-    def dump_result(self, value: Any, what: str) -> bytes:
-        """In a worker, for the trainer."""
+    def dump_result(self, value: Any, what: str, met: set[int] | None = None) -> bytes:
+        """In a worker, for the trainer. `met` is given the ids of the objects in the pickle."""
         try:
-            return _dumps(_Plain, value)
+            return _dumps(_Plain, value, met=met)
         except Exception:
-            dumps = functools.partial(_dumps, self._result_pickler)
+            dumps = functools.partial(_dumps, self._result_pickler, met=met)
         try:
             return dumps(value)
         except Exception as error:

@@ -1,4 +1,5 @@
 import collections
+import enum
 import functools
 import sys
 import threading
@@ -17,6 +18,11 @@ import shmvec
 from tests import envs
 from tests.helpers import assert_same, run_python, script
 
+Side = enum.Enum("Side", {"LEFT": "l", "RIGHT": (1, 2)})
+Level = enum.IntEnum("Level", "LOW HIGH")
+Rights = enum.Flag("Rights", "READ WRITE")
+Point = collections.namedtuple("Point", "x y")
+MEMBERS = st.sampled_from([*Side, *Level, Rights(0), Rights.READ, Rights(3)])
 INTS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 FLOATS = [np.float16, np.float32, np.float64]
 SHAPES = hnp.array_shapes(min_dims=0, max_dims=3, max_side=3)
@@ -49,11 +55,22 @@ VALUES = st.recursive(
         hnp.scalar_dtypes().filter(lambda x: x.kind not in "mM"),
         hnp.array_shapes(min_dims=0, min_side=0, max_side=3),
     )
-    | st.just(np.arange(5000.0)),
+    | st.just(np.arange(5000.0))
+    | MEMBERS
+    | st.binary(max_size=3)
+    | st.text("ab", max_size=3).map(np.str_)
+    | st.frozensets(st.integers(), max_size=2)
+    | st.builds(
+        lambda kind, item, count: kind([item] * count),
+        st.sampled_from([list, tuple]),
+        st.sampled_from([1, 2**63, 0.5, True, np.float32(2), np.True_, np.int8(-1)]),
+        st.sampled_from([0, 1, 2, 17, 600]),
+    ),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.lists(inner, max_size=3).map(tuple)
-        | st.dictionaries(st.text(max_size=2) | st.integers(0, 2), inner, max_size=3)
+        | st.dictionaries(st.text(max_size=2) | st.integers(0, 2) | MEMBERS, inner, max_size=3)
+        | st.builds(Point, inner, inner)
         | st.dictionaries(st.text(max_size=2), inner, max_size=2).map(collections.OrderedDict)
     ),
     max_leaves=8,
@@ -112,6 +129,7 @@ def test_info_columns_equal_gymnasiums():
     fields = {
         "a": numbers,
         "b": st.just(np.arange(2.0)),
+        "member": MEMBERS,
         "c": st.fixed_dictionaries({}, optional={"d": numbers}),
     }
     reference = gymnasium.vector.SyncVectorEnv([envs.Scripted] * 3)
@@ -307,3 +325,31 @@ def test_an_env_whose_space_differs_is_named():
 def test_buffers_larger_than_memory_are_refused():
     with pytest.raises(MemoryError, match=r"need [\d,]+ bytes"):
         scripted(observation=spaces.MultiBinary([10**7, 10**6]))
+
+
+def test_a_scripts_enum_and_namedtuple_come_home_from_steps_and_rollouts(tmp_path):
+    code = """
+        import collections, enum, gymnasium, numpy as np, shmvec
+        Side = enum.Enum("Side", "LEFT RIGHT")
+        Point = collections.namedtuple("Point", "x y")
+
+        class Sided(gymnasium.Wrapper):
+            def step(self, action):
+                side = Side(action + 1)
+                info = {"side": side, "at": Point(1, side), "large": np.ones(999 * action)}
+                return *self.env.step(action)[:4], info
+
+        def check(infos):
+            assert [x["side"] for x in infos] == [Side.LEFT, Side.RIGHT]
+            assert [type(x["at"]) for x in infos] == [Point, Point]
+            assert [x["large"].sum() for x in infos] == [0, 999]
+
+        with shmvec.ShmVecEnv([lambda: Sided(gymnasium.make("CartPole-v1"))] * 2, workers=1) as env:
+            env.reset()
+            for infos in env.rollout(lambda obs: np.arange(2), 3).infos:
+                check(infos)
+            check(env.step(np.arange(2))[3])
+        print("checked")
+    """
+    result = run_python(script(tmp_path, code))
+    assert result.stdout == "checked\n", result.stderr
