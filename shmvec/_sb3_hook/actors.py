@@ -68,20 +68,30 @@ class Actor:
         return np.minimum(np.maximum(actions, space.low), space.high), extras
 
 
+def _features(obs: Any, sizes: Any) -> Any:
+    """Flatten each row. If `sizes` is given, its items are discrete and become one-hot vectors."""
+    x = obs.reshape(len(obs), -1)
+    if sizes is None:
+        return x.astype(np.float32, copy=False)
+    hot = np.zeros((len(x), sizes.sum()), np.float32)
+    hot[np.arange(len(x))[:, None], x.astype(np.intp) + (sizes.cumsum() - sizes)] = 1
+    return hot
+
+
 @dataclasses.dataclass
 class Mlp:
-    one_hot: Any
-    """The sizes of a discrete observation's parts, or None."""
+    inputs: dict[str | None, Any]
+    """The keys of a Dict observation in the order that they are joined, or just None for an array.
+    Each maps to the sizes of its discrete items, or to None if it needs no one-hot encoding.
+    """
     layers: list[tuple[Any, Any, str]]
     """Weights, bias and activation."""
 
     def __call__(self, obs: Any) -> Any:
-        x = obs.reshape(len(obs), -1)
-        if self.one_hot is not None:
-            hot = np.zeros((len(x), self.one_hot.sum()), np.float32)
-            np.put_along_axis(hot, x + (self.one_hot.cumsum() - self.one_hot), 1, axis=1)
-            x = hot
-        x = x.astype(np.float32, copy=False)
+        if None in self.inputs:
+            x = _features(obs, self.inputs[None])
+        else:
+            x = np.concatenate([_features(obs[k], sizes) for k, sizes in self.inputs.items()], 1)
         for weights, bias, activation in self.layers:
             x = x.dot(weights)
             x += bias

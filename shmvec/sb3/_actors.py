@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
@@ -24,6 +24,10 @@ from shmvec._sb3_hook.actors import (
     TorchActor,
 )
 
+_PLAIN_POLICIES = ActorCriticPolicy, MultiInputActorCriticPolicy
+_ACTIVATION_NAMES = {getattr(nn, name): name for name in ACTIVATIONS}
+_DEFAULT_SETTINGS = {nn.ELU: ("alpha", 1.0), nn.LeakyReLU: ("negative_slope", 0.01)}
+
 
 def frozen(wrapper: VecNormalize | None) -> Normalizer | None:
     if wrapper is None or not wrapper.norm_obs:
@@ -35,11 +39,13 @@ def frozen(wrapper: VecNormalize | None) -> Normalizer | None:
 
 def actor_for(policy: Any, normalize: Normalizer | None, seed: Any) -> Actor:
     """With no `seed`, it takes the likeliest actions."""
-    common = policy.action_space, normalize, seed, seed is None
+    space = copy.copy(policy.action_space)
+    space._np_random = None  # Actors don't use the space's generator, which is slow to pickle.
+    common = space, normalize, seed, seed is None
     if (mlp := numpy_mlp(policy)) is None:
         return TorchActor(*common, _for_travel(policy), os.getpid())
-    is_box = isinstance(policy.action_space, spaces.Box)
-    return NumpyActor(*common, mlp, _array(policy.log_std.exp()) if is_box else None)
+    is_box = isinstance(space, spaces.Box)
+    return NumpyActor(*common, mlp, np.exp(_array(policy.log_std)) if is_box else None)
 
 
 def evaluator_for(model: Any) -> Any:
@@ -52,28 +58,62 @@ def evaluator_for(model: Any) -> Any:
 
 def numpy_mlp(policy: Any, *, critic: bool = False) -> Mlp | None:
     """The actor or the critic, if numpy can do exactly what the policy does."""
-    if type(policy) is not ActorCriticPolicy or policy.use_sde:
+    if type(policy) not in _PLAIN_POLICIES or policy.use_sde:
         return None
     features = policy.vf_features_extractor if critic else policy.pi_features_extractor
-    parts = type(features), type(policy.mlp_extractor)
-    if parts != (FlattenExtractor, MlpExtractor) or is_image_space(policy.observation_space):
+    inputs, trunk = _inputs(features, policy.observation_space), policy.mlp_extractor
+    if inputs is None or type(trunk) is not MlpExtractor:
         return None
-    hidden = policy.mlp_extractor.value_net if critic else policy.mlp_extractor.policy_net
-    modules: list[Any] = [*hidden, policy.value_net if critic else policy.action_net, nn.Identity()]
-    layers = list(zip(modules[::2], modules[1::2], strict=False))
-    for linear, activation in layers:
-        name = type(activation).__name__
-        is_default = name in ACTIVATIONS and repr(activation) == repr(getattr(nn, name)())
-        if type(linear) is not nn.Linear or linear.bias is None or not is_default:
+    hidden = list(trunk.value_net if critic else trunk.policy_net)
+    linears = [*hidden[::2], policy.value_net if critic else policy.action_net]
+    names = [*map(_activation_name, hidden[1::2]), "Identity"]
+    if len(linears) != len(names):
+        return None
+    layers = []
+    for linear, name in zip(linears, names, strict=True):
+        if name is None or type(linear) is not nn.Linear or linear.bias is None:
             return None
-    space, one_hot = policy.observation_space, None
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        one_hot = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).copy()
-    return Mlp(one_hot, [(_array(x.weight.T), _array(x.bias), type(y).__name__) for x, y in layers])
+        layers.append((_array(linear.weight).T.copy(), _array(linear.bias).copy(), name))
+    return Mlp(inputs, layers)
+
+
+def _inputs(extractor: Any, space: Any) -> dict[str | None, Any] | None:
+    """`Mlp.inputs`, or None if the extractor does more than flatten and join vectors."""
+    parts: dict[Any, Any]
+    if type(extractor) is FlattenExtractor:
+        parts = {None: extractor.flatten}
+    elif type(extractor) is CombinedExtractor:
+        parts = dict(extractor.extractors.items())
+    else:
+        return None
+    inputs: dict[str | None, Any] = {}
+    for key, module in parts.items():
+        part = space if key is None else space[key]
+        if type(module) is not nn.Flatten or is_image_space(part):
+            return None
+        if isinstance(part, spaces.Box | spaces.MultiBinary):
+            inputs[key] = None
+        elif isinstance(part, spaces.Discrete):
+            inputs[key] = np.array([part.n], np.intp)
+        elif isinstance(part, spaces.MultiDiscrete):
+            inputs[key] = part.nvec.ravel().astype(np.intp)
+        else:
+            return None
+    return inputs
+
+
+def _activation_name(module: Any) -> str | None:
+    """Its key in `ACTIVATIONS`, or None if it isn't there or has other settings."""
+    if type(module) in _DEFAULT_SETTINGS:
+        setting, default = _DEFAULT_SETTINGS[type(module)]
+        if getattr(module, setting) != default:
+            return None
+    return _ACTIVATION_NAMES.get(type(module))
 
 
 def _array(tensor: Any) -> Any:
-    return np.array(tensor.detach().cpu().numpy(), order="C")
+    """The result may share the tensor's memory."""
+    return tensor.numpy(force=True)
 
 
 def _for_travel(policy: Any) -> Any:

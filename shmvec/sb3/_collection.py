@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
+import logging
 import types
 import warnings
 import weakref
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,10 +22,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, 
 from shmvec._engine import Lazy, caller, each_array
 from shmvec.sb3._actors import actor_for, frozen, numpy_mlp
 from shmvec.sb3._adapter import Adapter
+from shmvec.sb3._payoff import why_workers_lose
 from shmvec.sb3._vec_env import ShmVecEnv
 
+LOG = logging.getLogger("shmvec")
 _BATCH_ROWS = 1024  # More would leave the cache.
-_told: weakref.WeakSet[Any] = weakref.WeakSet()  # Not on the model, which is saved whole.
+# The reasons that each model's user has been given. They aren't on the model, which is saved whole.
+_told: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 class WorkerRollouts:
@@ -31,7 +36,7 @@ class WorkerRollouts:
 
     On a `ShmVecEnv`, under `VecNormalize` and `VecMonitor` or not, workers run the policy for a
     whole rollout. Callbacks get each step afterwards. What it can't do exactly is left to SB3's own
-    loop, with one warning.
+    loop, with one warning. So is what the workers would do more slowly, with one line in the log.
     """
 
     def collect_rollouts(
@@ -43,13 +48,17 @@ class WorkerRollouts:
         **keywords: Any,
     ) -> bool:
         """Fill `rollout_buffer`, as `learn` asks. Return False if a callback stopped training."""
-        reason = _obstacle(self, env, rollout_buffer)
+        obstacle = _obstacle(self, env, rollout_buffer)
+        reason = obstacle or why_workers_lose(self.policy, _chain(env)[0], n_rollout_steps)
         if reason is None:
             return _Collection(self, env, rollout_buffer, n_rollout_steps).run(callback)
-        if self not in _told:
-            _told.add(self)
+        if reason not in (told := _told.setdefault(self, set())):
+            told.add(reason)
             message = f"collecting rollouts with SB3's own loop, because {reason}"
-            warnings.warn(message, stacklevel=caller()[1])
+            if obstacle:
+                warnings.warn(message, stacklevel=caller()[1])
+            else:
+                LOG.info(message)
         own: Any = super()
         return bool(
             own.collect_rollouts(env, callback, rollout_buffer, n_rollout_steps, **keywords)
@@ -61,7 +70,7 @@ class PPO(WorkerRollouts, stable_baselines3.PPO):  # type: ignore[misc,unused-ig
 
 
 class A2C(WorkerRollouts, stable_baselines3.A2C):  # type: ignore[misc,unused-ignore]
-    """SB3's A2C, whose rollouts on a `ShmVecEnv` are collected in the workers."""
+    """SB3's A2C, whose rollouts on a `ShmVecEnv` are collected in the workers if `n_steps` >= 8."""
 
 
 @functools.cache
@@ -96,9 +105,19 @@ def _obstacle(model: Any, env: VecEnv, buffer: RolloutBuffer) -> str | None:
         return "gSDE draws its noise in the trainer"
     if model.policy.squash_output:
         return "the policy squashes its actions"
-    if model.device.type != "cpu" and numpy_mlp(model.policy) is None:
-        return f"a {type(model.policy).__name__} is faster on {model.device.type} than in workers"
     return None
+
+
+def _as_one_batch(array: Any) -> Any:
+    return array.reshape(-1, *array.shape[2:])
+
+
+def _by_step(obs: Any) -> list[Any]:
+    """Split arrays or tensors into steps all at once, which is quicker than indexing for each."""
+    if isinstance(obs, dict):
+        steps = zip(*map(_by_step, obs.values()), strict=True)
+        return [dict(zip(obs, parts, strict=True)) for parts in steps]
+    return list(obs.unbind() if isinstance(obs, torch.Tensor) else obs)
 
 
 class _Collection:
@@ -117,8 +136,9 @@ class _Collection:
         model.policy.set_training_mode(False)
         buffer.reset()
         callback.on_rollout_start()
-        self._roll()
-        self._evaluate()
+        with _blas().limit(limits=1):  # The critic runs in this process, and the actor may too.
+            self._roll()
+            self._evaluate()
         all_infos = map(self._infos, range(self._steps))
         try:
             for step, infos in enumerate(all_infos):
@@ -142,9 +162,8 @@ class _Collection:
         self._normalize = normalize = frozen(self._normalizer)
         seed = torch.randint(2**31, (2,)).numpy()
         self._actor: Any = actor_for(self._model.policy, normalize, seed)
-        raw: Any
-        with _blas().limit(limits=1):  # The actor may run in this process.
-            self._raw = raw = self._inner.rollout(self._actor, self._steps)
+        raw: Any = self._inner.rollout(self._actor, self._steps)
+        self._raw = raw
         self._obs = normalize(raw.obs) if normalize else raw.obs
         self._actions = raw.extras.get("raw", raw.actions)
         self._dones = raw.terminated | raw.truncated
@@ -166,23 +185,23 @@ class _Collection:
         self._all_log_probs = log_probs.reshape(-1, count)
         self._values = self._all_values.unbind()
         self._log_probs = self._all_log_probs.unbind()
-        is_dict = isinstance(self._inputs, dict)
-        self._step_inputs = None if is_dict else self._inputs.unbind()  # type: ignore[union-attr,unused-ignore]
+        self._step_inputs = _by_step(self._inputs)
+        self._step_obs = _by_step(self._obs)
 
     def _in_numpy(self) -> tuple[Any, Any]:
         """On a CPU this takes a third of torch's time, and the actor needn't run again."""
         arrays = self._obs, self._raw.extras["output"], self._actions
-        obs, output, actions = (x.reshape(-1, *x.shape[2:]) for x in arrays)
+        obs, output, actions = (each_array(_as_one_batch, x) for x in arrays)
         return self._values_of(obs), self._actor.log_probs(output, actions).astype(np.float32)
 
-    @torch.no_grad()
     def _values_of(self, obs: Any) -> Any:
         if not self._critic:
             policy = self._model.policy
-            return policy.predict_values(policy.obs_to_tensor(obs)[0]).cpu().numpy()
-        batches = (obs[x : x + _BATCH_ROWS] for x in range(0, len(obs), _BATCH_ROWS))
-        with _blas().limit(limits=1):
-            return np.concatenate([self._critic(batch) for batch in batches])
+            with torch.no_grad():
+                return policy.predict_values(policy.obs_to_tensor(obs)[0]).cpu().numpy()
+        count = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+        batches = (slice(x, x + _BATCH_ROWS) for x in range(0, count, _BATCH_ROWS))
+        return np.concatenate([self._critic(each_array(itemgetter(x), obs)) for x in batches])
 
     @torch.no_grad()
     def _in_torch(self) -> tuple[Any, Any]:
@@ -220,7 +239,6 @@ class _Collection:
         return infos
 
     def _locals(self, step: int, infos: list[Any], callback: BaseCallback) -> dict[str, Any]:
-        inputs = self._step_inputs
         return {
             "self": self._model,
             "env": self._env,
@@ -228,12 +246,12 @@ class _Collection:
             "rollout_buffer": self._buffer,
             "n_rollout_steps": self._steps,
             "n_steps": step,
-            "obs_tensor": inputs[step] if inputs else each_array(lambda x: x[step], self._inputs),
+            "obs_tensor": self._step_inputs[step],
             "actions": self._actions[step],
             "values": self._values[step],
             "log_probs": self._log_probs[step],
             "clipped_actions": self._raw.actions[step],
-            "new_obs": each_array(lambda x: x[step + 1], self._obs),
+            "new_obs": self._step_obs[step + 1],
             "rewards": self._rewards[step],
             "dones": self._dones[step],
             "infos": infos,
@@ -256,7 +274,8 @@ class _Collection:
         if self._time_limits:
             steps, envs, last = zip(*self._time_limits, strict=True)
             obs = each_array(lambda *arrays: np.stack(arrays), *last)
-            rewards[steps, envs] += model.gamma * self._values_of(obs).ravel()
+            with _blas().limit(limits=1):
+                rewards[steps, envs] += model.gamma * self._values_of(obs).ravel()
         observations: Any = buffer.observations
         pairs = [(observations, self._obs)]
         if isinstance(observations, dict):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 
 import gymnasium
 import numpy as np
@@ -12,16 +13,29 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from shmvec import ShmVecEnv
 from shmvec.sb3 import A2C, PPO
-from shmvec.sb3._actors import actor_for
+from shmvec.sb3._actors import actor_for, numpy_mlp
+from shmvec.sb3._payoff import MIN_ENVS_FOR_TORCH, MIN_STEPS
 from tests import envs
 from tests.helpers import run_python
 
 torch.set_num_threads(1)
 BOX = spaces.Box(-1, 1, (3,))
+# The keys aren't sorted, as the order in which the policy joins them matters.
+EVERY_KIND = spaces.Dict(
+    [
+        ("z", spaces.MultiDiscrete([2, 3])),
+        ("a", spaces.Box(-1, 1, (2, 3), np.float64)),
+        ("m", spaces.MultiBinary([2, 2])),
+        ("b", spaces.Discrete(3)),
+        ("c", spaces.Box(0, 9, (2,), np.uint8)),
+    ]
+)
+GELU = {"activation_fn": torch.nn.GELU}
 SMALL = {"n_steps": 24, "batch_size": 24, "n_epochs": 1, "seed": 0}
 
 
@@ -32,7 +46,7 @@ class Recorder(BaseCallback):
 
     def _on_step(self):
         names = "actions", "clipped_actions", "new_obs", "rewards", "dones", "infos", "values"
-        self.steps.append(copy.deepcopy({name: self.locals[name] for name in names}))
+        self.steps.append(copy.deepcopy({x: self.locals[x] for x in (*names, "obs_tensor")}))
         return self.n_calls != self.stop_at
 
 
@@ -56,25 +70,37 @@ CASES = {
         functools.partial(timed, spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)),
         {},
     ),
-    "torch": (functools.partial(timed, BOX, BOX), {"activation_fn": torch.nn.GELU}),
+    "torch": (functools.partial(timed, BOX, BOX), GELU),
     "Dict": (functools.partial(timed, spaces.Dict(a=BOX, b=spaces.Discrete(3)), BOX), {}),
+    "Dict of every kind": (functools.partial(timed, EVERY_KIND, spaces.Discrete(3)), {}),
+    "Dict in torch": (functools.partial(timed, EVERY_KIND, BOX), GELU),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_buffer_is_what_sb3_would_fill_for_the_same_actions(name):
+def test_the_buffer_is_what_sb3_would_fill_for_the_same_actions(name, caplog):
     """SB3's own loop is made to draw the actions that the workers drew."""
+    caplog.set_level(logging.INFO, "shmvec")
+    is_dict, needs_torch = "Dict" in name, "torch" in name
 
     def model(algorithm, kind):
-        env = VecMonitor(make_vec_env(CASES[name][0], 3, vec_env_cls=kind))
-        if name in ("Box", "Dict"):
-            env = VecNormalize(env, training=False, norm_obs_keys=["a"] if name == "Dict" else None)
+        count = MIN_ENVS_FOR_TORCH if needs_torch else 3
+        options = {"workers": 1} if needs_torch and kind is ShmVecEnv else {}
+        env = make_vec_env(CASES[name][0], count, vec_env_cls=kind, vec_env_kwargs=options)
+        env = VecMonitor(env)
+        if is_dict or name == "Box":
+            env = VecNormalize(env, training=False, norm_obs_keys=["a"] if is_dict else None)
             env.ret_rms.var = 4.0
-        policy = "MultiInputPolicy" if name == "Dict" else "MlpPolicy"
-        return algorithm(policy, env, policy_kwargs=CASES[name][1], **SMALL)
+            moments = env.obs_rms["a"] if is_dict else env.obs_rms
+            moments.mean += 0.3
+            moments.var *= 2
+        policy = "MultiInputPolicy" if is_dict else "MlpPolicy"
+        settings = SMALL | {"n_steps": MIN_STEPS} if needs_torch else SMALL
+        return algorithm(policy, env, policy_kwargs=CASES[name][1], **settings)
 
     ours, theirs = model(PPO, ShmVecEnv), model(stable_baselines3.PPO, DummyVecEnv)
     collect(ours, seen := Recorder())
+    assert "own loop" not in caplog.text
     drawn = (torch.as_tensor(step["actions"]) for step in seen.steps)
 
     def forward(obs):
@@ -122,6 +148,38 @@ def test_numpy_draws_from_the_policys_own_distribution(observation, action, acti
         np.testing.assert_allclose(statistic(found, 0), statistic(expected, 0), atol=0.03)
 
 
+@pytest.mark.parametrize("settings", [{}, {"share_features_extractor": False, "net_arch": []}])
+def test_numpy_computes_what_a_multi_input_policy_does(settings):
+    env = DummyVecEnv([functools.partial(envs.Scripted, EVERY_KIND, BOX)])
+    policy = PPO("MultiInputPolicy", env, policy_kwargs=settings, seed=0).policy
+    EVERY_KIND.seed(0)
+    samples = [EVERY_KIND.sample() for _ in range(50)]
+    obs = {key: np.stack([x[key] for x in samples]) for key in sorted(EVERY_KIND)}
+    tensors = policy.obs_to_tensor(obs)[0]
+    means, values = policy.get_distribution(tensors).mode(), policy.predict_values(tensors)
+    np.testing.assert_allclose(numpy_mlp(policy)(obs), means.detach(), 1e-5, 1e-7)
+    np.testing.assert_allclose(numpy_mlp(policy, critic=True)(obs), values.detach(), 1e-5, 1e-5)
+
+
+class Doubling(CombinedExtractor):
+    def forward(self, observations):
+        return 2 * super().forward(observations)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"features_extractor_class": Doubling},
+        {"activation_fn": functools.partial(torch.nn.LeakyReLU, 0.2)},
+        {"activation_fn": functools.partial(torch.nn.ELU, 2.0)},
+        {"activation_fn": type("Tanh", (torch.nn.Sigmoid,), {})},
+    ],
+)
+def test_numpy_leaves_alone_what_only_looks_like_the_default(settings):
+    env = DummyVecEnv([functools.partial(envs.Scripted, EVERY_KIND, BOX)])
+    assert numpy_mlp(PPO("MultiInputPolicy", env, policy_kwargs=settings).policy) is None
+
+
 def test_normalization_is_frozen_during_a_rollout_and_then_counts_every_step():
     make = functools.partial(make_vec_env, "CartPole-v1", 3)
     env, reference = VecNormalize(make(vec_env_cls=ShmVecEnv)), VecNormalize(make())
@@ -138,7 +196,9 @@ def test_normalization_is_frozen_during_a_rollout_and_then_counts_every_step():
         torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4, check_dtype=False)
 
 
-@pytest.mark.parametrize(("algorithm", "settings"), [(PPO, SMALL), (A2C, {"seed": 0})])
+@pytest.mark.parametrize(
+    ("algorithm", "settings"), [(PPO, SMALL), (A2C, {"n_steps": MIN_STEPS, "seed": 0})]
+)
 def test_a_seeded_run_repeats_and_loads_without_shmvec(algorithm, settings, tmp_path):
     def train():
         with make_vec_env("CartPole-v1", 3, vec_env_cls=ShmVecEnv) as env:
@@ -175,6 +235,43 @@ def test_what_it_cannot_do_exactly_is_left_to_sb3_with_one_notice(wrap, settings
 
     np.testing.assert_array_equal(train(PPO), train(stable_baselines3.PPO))
     assert [reason in str(x.message) for x in recwarn if "own loop" in str(x.message)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("observation", "settings", "reason"),
+    [
+        (BOX, {"n_steps": MIN_STEPS - 1}, "fewer than"),
+        (BOX, {"policy_kwargs": GELU}, "needs torch, which"),
+        (BOX, {"policy_kwargs": {**GELU, "net_arch": [256, 256]}}, "large network"),
+        (spaces.Dict(a=BOX, eye=spaces.Box(0, 255, (1, 36, 36), np.uint8)), {}, "CNN"),
+    ],
+)
+def test_what_workers_would_do_more_slowly_is_left_to_sb3_and_logged_once(
+    observation, settings, reason, caplog, recwarn
+):
+    def train(algorithm):
+        policy = "MlpPolicy" if observation is BOX else "MultiInputPolicy"
+        factory = functools.partial(timed, observation, BOX)
+        with make_vec_env(factory, 2, vec_env_cls=ShmVecEnv) as env:
+            model = algorithm(policy, env, **{"n_steps": MIN_STEPS, "seed": 0, **settings})
+            return model.learn(32).policy.parameters_to_vector()
+
+    caplog.set_level(logging.INFO, "shmvec")
+    np.testing.assert_array_equal(train(A2C), train(stable_baselines3.A2C))
+    [record] = [x for x in caplog.records if "own loop" in x.message]
+    assert (record.name, record.levelname) == ("shmvec", "INFO") and reason in record.message
+    assert not [x for x in recwarn if "own loop" in str(x.message)]
+
+
+def test_evaluate_takes_a_multi_input_model():
+    factory = functools.partial(timed, EVERY_KIND, BOX)
+    model = PPO("MultiInputPolicy", make_vec_env(factory), **SMALL)
+    policy = model.policy
+    with make_vec_env(factory, vec_env_cls=ShmVecEnv) as env:
+        found = env.evaluate(model, [5])
+        expected = env.evaluate(lambda obs: policy.predict(obs, deterministic=True)[0], [5])
+    np.testing.assert_allclose(found.returns, expected.returns, 1e-4)
+    assert found.lengths == expected.lengths
 
 
 @pytest.mark.parametrize("algorithm", [stable_baselines3.PPO, stable_baselines3.SAC])
