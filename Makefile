@@ -15,19 +15,31 @@ ISOLATE := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"'
 LOOPBACK = $(if $(or $(CI),$(shell $(ISOLATE) echo yes 2>/dev/null)),$(ISOLATE))
 
 .PHONY: test lint docs test-local test-portable test-cluster test-recipes test-system test-windows \
-	test-windows-ci test-frozen test-oldest test-newest test-julia bench bench-suite soak
+	test-windows-ci test-frozen test-oldest test-newest test-julia bench bench-basket bench-suite soak
 
 .venv/installed: pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c .ci/constraints.txt -e ".[dev]"
 	touch $@
 
-# On top of .venv, whose SB3 would start more slowly beside pandas and TensorBoard.
+# A venv on top of .venv, whose SB3 would start more slowly beside pandas and TensorBoard.
+define LAYERED_VENV
+$(PYTHON) -m venv --clear $@
+$(BIN)/python -c "import site; print(*site.getsitepackages(), '$(CURDIR)', sep='\n')" \
+	> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+endef
+
 .venv/recipes: .venv/installed
-	$(PYTHON) -m venv --clear $@
-	$(BIN)/python -c "import site; print(*site.getsitepackages(), '$(CURDIR)', sep='\n')" \
-		> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(LAYERED_VENV)
 	$@/bin/python -m pip install -q --no-compile rl-zoo3==2.9.2 tianshou==2.1.0 torchrl==0.15.0
+
+# The envs come without their dependencies, whose pins would replace .venv's Gymnasium and pygame.
+.venv/basket: .venv/installed
+	$(LAYERED_VENV)
+	$@/bin/python -m pip install -q -c .ci/constraints.txt --only-binary pybullet \
+		pandas pybullet "pymunk<7" scikit-image shapely
+	$@/bin/python -m pip install -q --no-deps flappy-bird-gymnasium==0.4.0 gym-anytrading==2.0.0 \
+		gym-pusht==0.1.8 gymnasium-robotics==1.4.2 highway-env==1.12.2 panda-gym==3.0.7
 
 test: .venv/installed
 	$(MAKE) -j2 lint docs test-cluster test-recipes
@@ -89,7 +101,10 @@ test-julia: .venv/installed .julia
 bench: .venv/installed
 	$(BIN)/python -m shmvec.bench --startup
 
-bench-suite: .venv/installed
+bench-basket: .venv/basket
+	.venv/basket/bin/python -m benchmarks.basket --docs
+
+bench-suite: .venv/installed bench-basket
 	-$(BIN)/pip install -q -c .ci/constraints.txt envpool==1.2.5
 	-$(BIN)/pip install -q --no-deps pufferlib==1.0.1 gym==0.26.2 gym-notices
 	$(LOOPBACK) $(BIN)/python -m benchmarks.suite --docs

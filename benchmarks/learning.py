@@ -16,7 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import shmvec.sb3
-from benchmarks.suite import DOCS, fill_docs
+from benchmarks.running import DOCS, fill_docs
 
 SEEDS = range(5)
 STEPS = 61_440

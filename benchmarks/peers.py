@@ -130,8 +130,10 @@ class Rollouts:
 
     steps = 32
 
-    def __init__(self, algorithm: Any, env: Any) -> None:
-        self.model = algorithm("MlpPolicy", env, n_steps=self.steps, batch_size=256, seed=0)
+    def __init__(
+        self, algorithm: Any, env: Any, policy: str = "MlpPolicy", steps: int | None = None
+    ) -> None:
+        self.model = algorithm(policy, env, n_steps=steps or self.steps, batch_size=256, seed=0)
         self.callback = self.model._setup_learn(10**9)[1]
 
     def rate(self, seconds: float) -> float:

@@ -17,7 +17,8 @@ import psutil
 
 import shmvec
 from benchmarks import envs, peers
-from benchmarks.suite import CARTPOLE, CHEETAH, fill_docs
+from benchmarks.running import fill_docs
+from benchmarks.suite import CARTPOLE, CHEETAH
 from docs.examples.coroutines import play_all
 from shmvec.bench._contenders import built, factory_for, sb3_stepper
 from shmvec.bench._method import race

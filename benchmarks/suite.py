@@ -1,21 +1,12 @@
-"""Run every case beside its peers. With --docs, rewrite the tables and the chart in docs/.
+"""Run every case beside its peers. With --docs, rewrite the tables in docs/.
 
 python -m benchmarks.suite [--docs] [--rounds N] [WORD ...]
 """
 
 from __future__ import annotations
 
-import argparse
-import contextlib
-import dataclasses
 import functools
-import json
-import re
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -27,32 +18,18 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import shmvec
 from benchmarks import envs, peers
+from benchmarks.running import Case, Makers, command_line, fill_docs, rounded, run_cases
 from docs.examples.key_door import KEY_DOOR, NumpyKeyDoor
-from shmvec.bench import _output
 from shmvec.bench._contenders import (
     builders,
-    built,
     factory_for,
     gymnasium_stepper,
     pool_stepper,
     sb3_stepper,
 )
-from shmvec.bench._method import BARE, LIMIT, Rounds, race
+from shmvec.bench._method import BARE, LIMIT
 
-DOCS = Path(__file__).parent.parent / "docs"
 CARTPOLE, CHEETAH = factory_for("CartPole-v1"), factory_for("HalfCheetah-v5")
-Makers = dict[str, Callable[[], Any]]
-
-
-@dataclasses.dataclass
-class Case:
-    table: str
-    title: str
-    subject: str
-    makers: Callable[[], Makers]
-    seconds: float = 0.15
-    repeats: int = 1
-    """Times the usual rounds, to show a small difference."""
 
 
 def only(makers: Makers, *names: str) -> Makers:
@@ -284,31 +261,6 @@ def cases() -> list[Case]:
     ]
 
 
-def best_settings(timings: Rounds) -> Rounds:
-    """Of the contenders named `peer #setting`, keep each peer's fastest."""
-    return Rounds(
-        {x.partition(" #")[0]: timings.rates[x] for x in sorted(timings.rates, key=timings.rate)}
-    )
-
-
-def measure(case: Case, rounds: int) -> dict[str, Any]:
-    with contextlib.ExitStack() as stack:
-        if case.table == "cluster":
-            from benchmarks.local_ray import local_cluster
-
-            stack.enter_context(local_cluster())
-        timings = best_settings(
-            race(stack.enter_context(built(case.makers())), rounds * case.repeats, case.seconds)
-        )
-    print(f"\n{case.title}\n{timings.table(case.subject)}", flush=True)
-    return _output.describe(case.title, case.subject, timings, table=case.table)
-
-
-def rounded(number: float) -> str:
-    """To two digits, which is all that the noise leaves."""
-    return f"{float(f'{number:.2g}'):,.0f}" if number >= 9.95 else f"{number:#.2g}"
-
-
 def markdown(runs: list[dict[str, Any]]) -> str:
     subject = runs[0]["subject"]
     others = sorted(
@@ -327,43 +279,12 @@ def markdown(runs: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def fill_docs(name: str, table: str) -> None:
-    start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
-    for page in DOCS.glob("*.md"):
-        page.write_text(re.sub(f"(?s){start}.*{end}", f"{start}{table}\n{end}", page.read_text()))
-
-
-def write_docs(runs: list[dict[str, Any]]) -> None:
-    for table in {run["table"] for run in runs}:
-        own = [run for run in runs if run["table"] == table]
-        fill_docs(table, markdown(own))
-        if table == "rollouts":
-            _output.plot(DOCS / "speed.png", own)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the tables or titles that match one")
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--docs", action="store_true")
-    parser.add_argument("--json", type=Path)
-    parser.add_argument("--one", type=int, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.one is not None:
-        _output.write_json(arguments.json, [measure(cases()[arguments.one], arguments.rounds)])
-        return
-    runs = []
-    for number, case in enumerate(cases()):
-        if any(re.search(word, f"{case.table} {case.title}") for word in arguments.words or [""]):
-            # Each in a program of its own, so that no case leaves threads or a heap to the next.
-            with tempfile.NamedTemporaryFile() as file:
-                options = [f"--one={number}", f"--rounds={arguments.rounds}", f"--json={file.name}"]
-                subprocess.run([sys.executable, "-m", "benchmarks.suite", *options], check=True)
-                runs += json.load(file)["runs"]
-    if arguments.json:
-        _output.write_json(arguments.json, runs)
+    arguments = command_line(__doc__, rounds=11).parse_args()
+    runs = run_cases("benchmarks.suite", cases(), arguments)
     if arguments.docs:
-        write_docs(runs)
+        for table in {each["table"] for each in runs}:
+            fill_docs(table, markdown([each for each in runs if each["table"] == table]))
 
 
 if __name__ == "__main__":
