@@ -32,7 +32,7 @@ from shmvec._memory.actions import ActionWriter
 from shmvec._memory.messages import BlockSpec, Hook, Phase
 from shmvec._memory.policies import Deep, Weighted
 from shmvec._memory.serial import Inherited, Parcel, Serializer
-from shmvec._runners import context
+from shmvec._runners import context, preload
 from shmvec._runners.base import Failure, Job, Site, Terms
 from shmvec._runners.inline import InlineSite
 from shmvec._runners.notes import Logged, Note
@@ -139,7 +139,9 @@ class Lifecycle:
         for env, factory in enumerate(factories):
             if id(factory) not in parcels:
                 parcels[id(factory)] = self.seal(factory, "the factory", env, "start")
-        terms.uses_sb3 = context.uses_sb3([parcel.outline for parcel in parcels.values()])
+        if terms.start_method is None and not self._is_inline:
+            variables = terms.variables.values()
+            terms.preload = preload.choose(factories, terms.trainer.environ, variables)
         return [parcels[id(factory)] for factory in factories]
 
     def seal(self, value: Any, what: str, env: int | None, phase: str) -> Parcel:

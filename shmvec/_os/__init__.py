@@ -10,6 +10,8 @@ from shmvec._os.common import (
     plug_standard_descriptors,
     poll,
 )
+from shmvec._os.preloading import Library as Library
+from shmvec._os.preloading import Preload as Preload
 
 if sys.platform == "win32":
     from shmvec._os import windows as _system

@@ -13,6 +13,7 @@ from shmvec._memory.counters import Counters
 from shmvec._memory.messages import BlockSpec, Build, Phase, Report, Roll, TrainerState
 from shmvec._memory.ring import Ring, RingSpec
 from shmvec._memory.track import Track
+from shmvec._os import Preload
 from shmvec._runners.notes import Note
 from shmvec.errors import ShmVecError
 from shmvec.options import _Options
@@ -169,7 +170,7 @@ class Terms:
     num_envs: int
     variables: dict[int, dict[str, str]]
     """What `environ` gave, by `env_index`."""
-    uses_sb3: bool = False
+    preload: Preload = dataclasses.field(default_factory=Preload)
     factories: Sequence[Callable[[], Any]] = ()
     """For forks of the trainer to inherit."""
 

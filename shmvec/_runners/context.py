@@ -5,11 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-import pickletools
 import sys
-import types
 from collections.abc import Mapping
-from typing import Any
 
 import gymnasium
 
@@ -26,32 +23,12 @@ THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
-_SB3 = "stable_baselines3"
 
 
 def thread_caps(environ: Mapping[str, str]) -> dict[str, str]:
     if "OMP_NUM_THREADS" in environ:  # The others fall back on it, and would overrule it if set.
         return {}
     return {name: "1" for name in THREAD_VARIABLES if name not in environ}
-
-
-def uses_sb3(factories: list[bytes]) -> bool:
-    """Whether the factories name SB3, or a module that uses it. One shared import saves seconds."""
-    if _SB3 not in sys.modules or not factories[0]:
-        return False
-    if any(_SB3.encode() in factory for factory in factories):
-        return True
-    names = {name for _, name, _ in pickletools.genops(factories[0]) if isinstance(name, str)}
-    modules = (sys.modules[name] for name in (names - {"__main__"}) & sys.modules.keys())
-    values = (x for module in modules for x in list(getattr(module, "__dict__", {}).values()))
-    return any(_origin(value).startswith((_SB3, "sb3_contrib")) for value in values)
-
-
-def _origin(value: Any) -> str:
-    if type(value) is types.ModuleType:
-        return value.__name__
-    is_code = type(value) is types.FunctionType or issubclass(type(value), type)
-    return str(value.__module__) if is_code else ""
 
 
 def capture(serializer: Serializer) -> TrainerState:

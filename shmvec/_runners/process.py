@@ -210,12 +210,16 @@ class ProcessSite(Site):
 
     def launcher(self, environ: dict[str, str]) -> _os.Launcher:
         terms = self.terms
-        preload = ["numpy.random", worker.__name__, "shmvec._sb3_hook"]
-        if terms.uses_sb3 and terms.start_method is None:
-            preload.append("stable_baselines3.common.env_util")
+        modules = ["numpy.random", worker.__name__, "shmvec._sb3_hook"]
         environ = {**environ, **thread_caps(environ)}
         return _os.Launcher(
-            worker.main, terms.start_method, preload, environ, terms.trainer.path, terms.factories
+            worker.main,
+            terms.start_method,
+            modules,
+            terms.preload,
+            environ,
+            terms.trainer.path,
+            terms.factories,
         )
 
     def shares(self, num_envs: int) -> list[tuple[range, int]]:

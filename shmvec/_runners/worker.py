@@ -39,6 +39,7 @@ from shmvec._packing.registry import adopt_registry
 from shmvec._packing.scopes import Scopes
 from shmvec._runners import context
 from shmvec._runners.notes import Forwarder
+from shmvec._runners.preload import VariableCheck
 
 _SPIN_SECONDS = 1e-3
 _NOW_AND_THEN = 63 * NUMBER  # A worker that spins stays where it is, so one visit home lasts.
@@ -55,6 +56,7 @@ def main(semaphores: _os.Semaphores, files: list[_os.SharedFile], factories: Any
 class _Worker:
     _block: Block | None = None
     _home: int | None = None
+    _variable_check: VariableCheck | None = None
 
     def __init__(
         self,
@@ -144,6 +146,8 @@ class _Worker:
             block.build(request.builds, only_if_packable=request.only_if_packable)
             channel.counters.idle_since[0] = perf_counter()
             _os.set_title(block.indices)
+            if self._variable_check is not None:
+                self._report.notices.update(self._variable_check.notices())
         if request.ring is not None:
             self._ring = Ring(request.ring, self._ring_file, create=False)
             block.attach(self._ring)
@@ -168,6 +172,8 @@ class _Worker:
         adopt_registry(
             trainer.registry, lambda: scopes.current.specs, is_fork=start_method == "fork"
         )
+        if start_method is None:
+            self._variable_check = VariableCheck()
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
         is_closing = functools.partial(self._channel.words.__getitem__, CLOSING)

@@ -19,6 +19,7 @@ from shmvec._os import fresh
 from shmvec._os.common import Main, poll
 from shmvec._os.posix import child, signals
 from shmvec._os.posix.files import SharedFile
+from shmvec._os.posix.loading import Load
 from shmvec._os.posix.status import (
     DISOWNED,
     EXIT_CODE,
@@ -29,7 +30,8 @@ from shmvec._os.posix.status import (
     PID,
     status_words,
 )
-from shmvec._os.posix.template import FRESH_WORKERS, ORDER_BYTES, Order
+from shmvec._os.posix.template import FRESH_WORKERS, LOADED, ORDER_BYTES, Order
+from shmvec._os.preloading import Library, Preload
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
 
 # Read when Python, numpy or torch loads, so a change in one of these needs a new template.
@@ -50,12 +52,15 @@ _IDENTITY = ("_name", "_identity", "_parent_pid", "_parent_name")
 class _Template:
     """The trainer's handle on one. It retires when the last worker and launcher of it are gone."""
 
-    def __init__(self, preload: str, environ: dict[str, str], path: list[str]) -> None:
-        self.variables = _read_at_load(environ)
+    def __init__(self, modules: str, environ: dict[str, str], path: list[str]) -> None:
+        self._prefixes: tuple[str, ...] = ()  # Of the variables that its libraries have read.
+        self._variables = _read_at_load(environ, ())
+        self._loaded: set[str] = set()
+        self._can_fork = True
         self._line, theirs = socket.socketpair()
         self._line.settimeout(None)
         self._ready = False
-        arguments = [str(theirs.fileno()), str(os.getpid()), preload]
+        arguments = [str(theirs.fileno()), str(os.getpid()), modules]
         with theirs:
             self.process = subprocess.Popen(
                 fresh.command(
@@ -83,8 +88,7 @@ class _Template:
             return
         poller = select.poll()
         poller.register(self._line, select.POLLIN)
-        # Loading torch is no env's fault, so a short start_timeout doesn't apply to it.
-        limit = min(max(timeout or 600, 120), 86_400)
+        limit = _time_to_load(timeout)
         if not poller.poll(limit * 1000):
             message = f"the template process did not start within {limit:g} s"
             raise EnvTimeoutError(message, phase="start")
@@ -96,12 +100,59 @@ class _Template:
             )
         self._ready = True
 
-    def send(self, order: Order, fds: list[int]) -> None:
+    def suits(self, environ: dict[str, str], unsettled: frozenset[str]) -> bool:
+        """Whether its libraries are as they would be if a worker imported them for itself."""
+        return (
+            self._can_fork
+            and unsettled.isdisjoint(self._prefixes)
+            and self._variables == _read_at_load(environ, self._prefixes)
+            and self.is_running
+        )
+
+    def load(
+        self, library: Library, environ: dict[str, str], path: list[str], timeout: float | None
+    ) -> bool:
+        """Have it import a library. If that fails, this template must fork no more workers."""
+        if self._loaded.issuperset(library.modules):
+            return True
+        self._can_fork = False  # It stays so if this is interrupted.
+        answer = b""
+        ours, theirs = socket.socketpair()
+        with ours, theirs, contextlib.suppress(OSError):
+            self.send(None, [theirs.fileno()])
+            theirs.close()
+            ours.settimeout(_time_to_load(timeout))
+            ours.sendall(pickle.dumps(Load(library.modules, environ, _absolute(path))))
+            ours.shutdown(socket.SHUT_WR)
+            answer = ours.recv(1)
+        if answer != LOADED:
+            return False
+        self._loaded.update(library.modules)
+        self._prefixes = tuple({*self._prefixes, *library.reads})
+        self._variables = _read_at_load(environ, self._prefixes)
+        self._can_fork = True
+        return True
+
+    def send(self, order: Order | None, fds: list[int]) -> None:
+        """None announces a load, which comes through the one descriptor."""
         socket.send_fds(self._line, [pickle.dumps(order).ljust(ORDER_BYTES)], fds)
 
 
-def _read_at_load(environ: dict[str, str]) -> dict[str, str]:
-    return {k: value for k, value in environ.items() if k.startswith((*_READ_AT_LOAD, "SHMVEC_"))}
+def _read_at_load(environ: dict[str, str], more: tuple[str, ...]) -> dict[str, str]:
+    prefixes = (*_READ_AT_LOAD, "SHMVEC_", *more)
+    return {name: value for name, value in environ.items() if name.startswith(prefixes)}
+
+
+def _absolute(path: list[str]) -> list[str]:
+    try:
+        return [os.path.abspath(entry) for entry in path]
+    except FileNotFoundError:  # The current folder has been removed.
+        return [entry for entry in path if os.path.isabs(entry)]
+
+
+def _time_to_load(timeout: float | None) -> float:
+    """Loading torch is no env's fault, so a short start_timeout doesn't apply to it."""
+    return min(max(timeout or 600, 120), 86_400)
 
 
 def _retire(line: socket.socket, process: subprocess.Popen[bytes], owner: int) -> None:
@@ -124,7 +175,8 @@ def _retire_all() -> None:
 _living: weakref.WeakSet[_Template] = weakref.WeakSet()
 # At exit the oldest finalizer runs last, so envs that are still open get closed before this.
 weakref.finalize(_Template, _retire_all)
-_templates: dict[str, _Template] = {}  # The latest for each set of modules.
+_templates: dict[str, _Template] = {}  # The latest for each group.
+_refused: set[str] = set()  # Libraries that spoilt a template. Workers import these themselves.
 _lock = threading.RLock()
 
 
@@ -142,30 +194,38 @@ class Launcher:
         self,
         main: Main,
         start_method: str | None,
-        preload: list[str],
+        modules: list[str],
+        preload: Preload,
         environ: dict[str, str],
         path: list[str],
         inherited: Any = None,
     ) -> None:
-        """`preload` names the modules that a template imports, for its workers to share."""
+        """A template starts with `modules`, and adds the libraries of `preload` on request."""
         self.main = main
         self.context: Any = start_method and multiprocessing.get_context(start_method)
         self.inherited = inherited
-        self._preload = "" if FRESH_WORKERS else " ".join(preload)
+        self._modules = "" if FRESH_WORKERS else " ".join(modules)
+        self._preload = Preload() if FRESH_WORKERS else preload
         self._environ = environ
         self._path = path
 
     def prepare(self, timeout: float | None) -> _Template:
         """One that is ready. Without it nothing could clean up after a killed trainer."""
         with _lock:
-            template = _templates.get(self._preload)
-            if (
-                template is None
-                or template.variables != _read_at_load(self._environ)
-                or not template.is_running
-            ):
-                template = _Template(self._preload, self._environ, self._path)
-                _templates[self._preload] = template
+            template = self._suitable_template(timeout)
+            for library in self._preload.libraries:
+                if library.name in _refused:
+                    continue
+                if not template.load(library, self._environ, self._path, timeout):
+                    _refused.add(library.name)
+                    return self.prepare(timeout)
+            return template
+
+    def _suitable_template(self, timeout: float | None) -> _Template:
+        group = self._preload.group
+        template = _templates.get(group)
+        if template is None or not template.suits(self._environ, self._preload.unsettled):
+            template = _templates[group] = _Template(self._modules, self._environ, self._path)
         child.tracker_descriptors()  # It starts meanwhile.
         template.wait_until_ready(timeout)
         return template

@@ -28,6 +28,7 @@ from shmvec._os.common import Main, flush_each_line, poll
 from shmvec._os.posix import child, signals
 from shmvec._os.posix.files import SharedFile, move_high
 from shmvec._os.posix.libc import PORTABLE, libc
+from shmvec._os.posix.loading import Load
 from shmvec._os.posix.semaphores import Semaphores
 from shmvec._os.posix.status import (
     DISOWNED,
@@ -43,6 +44,8 @@ from shmvec._os.posix.status import (
 FRESH_WORKERS = sys.platform == "darwin" or os.environ.get("SHMVEC_FRESH_WORKERS") == "1"
 """Each fork becomes a fresh interpreter. On macOS, a fork that uses Objective-C may abort."""
 ORDER_BYTES = 1024
+LOADED, HAS_THREADS = b"+", b"-"
+_ABANDONED = (OSError, EOFError, pickle.UnpicklingError)
 _TICK_MS = 250
 _PAUSE_NS = 750_000_000  # A tick this late means that this process was suspended.
 _PEAK_MEMORY_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -101,7 +104,10 @@ class _Template:
         data, fds, _, _ = socket.recv_fds(self._line, ORDER_BYTES, 16, socket.MSG_WAITALL)
         if not data:
             return False
-        order: Order = pickle.loads(data)
+        order: Order | None = pickle.loads(data)
+        if order is None:
+            self._load(*fds)
+            return True
         files = [SharedFile(fd) for fd in fds]
         status = self._watched[order.token] = status_words(files[0])
         if order.main is not None:
@@ -116,6 +122,14 @@ class _Template:
             self._forked[pid] = status
             status[PID] = pid
         return True
+
+    def _load(self, fd: int) -> None:
+        """Each load has a socket of its own, so the answer to an abandoned one misleads nobody."""
+        with socket.socket(fileno=fd) as line, contextlib.suppress(*_ABANDONED):
+            line.settimeout(10)
+            with line.makefile("rb") as file:
+                load: Load = pickle.loads(file.read())
+            line.send(LOADED if load.run() else HAS_THREADS)
 
     def _become_worker(self, order: Order, fds: list[int]) -> NoReturn:
         try:
@@ -207,12 +221,12 @@ def _prctl(option: int, value: int) -> None:
         libc.prctl(option, ctypes.c_ulong(value))
 
 
-def main(line: str, trainer: str, preload: str) -> NoReturn:
+def main(line: str, trainer: str, modules: str) -> NoReturn:
     os.setpgid(0, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     for number in (signal.SIGINT, *signals.WARNINGS):  # It ends when the trainer does.
         signal.signal(number, signals.ignore)
-    for module in preload.split():
+    for module in modules.split():
         with contextlib.suppress(Exception):  # A worker that needs it will report why.
             importlib.import_module(module)
     gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.

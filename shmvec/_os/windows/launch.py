@@ -18,6 +18,7 @@ from typing import Any
 
 from shmvec._os import fresh
 from shmvec._os.common import Main, poll
+from shmvec._os.preloading import Preload
 from shmvec._os.windows import api, child
 from shmvec._os.windows.files import SharedFile
 
@@ -30,7 +31,8 @@ class Launcher:
 
     main: Main
     start_method: str | None
-    preload: list[str]
+    modules: list[str]
+    preload: Preload
     environ: dict[str, str]
     path: list[str]
     inherited: Any = None
