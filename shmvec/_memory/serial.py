@@ -153,9 +153,6 @@ def _dumps(pickler: Any, value: Any, apart: Any = None, met: Any = None) -> byte
 class Parcel:
     """An object of the user's on its way to an env. It is opened where the env can be named."""
 
-    outline = b""
-    """Its pickle less any handles, if it has been pickled."""
-
     def __init__(self, content: Any) -> None:
         self._content = content
 
@@ -173,7 +170,7 @@ class Sealed(Parcel):
     """One that was pickled, so that each env gets a copy of it as it was then."""
 
     def __init__(self, content: bytes) -> None:
-        self._content = self.outline = content
+        self._content = content
 
     def open(self, what: str) -> Any:
         return Serializer.load(self._content, what)
@@ -204,9 +201,8 @@ def _nothing() -> None:
 class _SealedAnew(Parcel):
     """One with a handle inside, which is pickled again for each journey."""
 
-    def __init__(self, content: Any, outline: bytes, seal: Callable[[Any], bytes]) -> None:
+    def __init__(self, content: Any, seal: Callable[[Any], bytes]) -> None:
         super().__init__(content)
-        self.outline = outline
         self._seal = seal
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -248,7 +244,7 @@ class Serializer:
             del pickler.reduce_handle
         if pickler.met_handle:
             again = functools.partial(self.dump, what=what, env=env, phase=phase)
-            return _SealedAnew(value, file.getvalue(), again)
+            return _SealedAnew(value, again)
         return Sealed(file.getvalue())
 
     def dump(

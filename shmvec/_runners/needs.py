@@ -14,6 +14,7 @@ import functools
 import gc
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import re
 import sys
@@ -189,7 +190,9 @@ def _words(code: types.CodeType) -> Iterator[str]:
     """The names and strings of the code, and of all the functions and classes within it."""
     yield from code.co_names
     if "environ" in code.co_names and "update" in code.co_names:
-        yield "environ.update"
+        pairs = itertools.pairwise(x.argval for x in dis.get_instructions(code))
+        if ("environ", "update") in pairs:
+            yield "environ.update"
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _words(constant)

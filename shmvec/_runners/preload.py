@@ -19,6 +19,7 @@ _SCIPY = ("SCIPY_",)
 _TORCH = ("TORCH", "PYTORCH_", "OMP_", "MKL_")
 LIBRARIES: dict[str, tuple[str, ...]] = {
     "PIL": _PILLOW,
+    "glfw": ("PYGLFW_",),
     "imageio": _IMAGEIO,
     "matplotlib": _MATPLOTLIB,
     "mujoco": ("MUJOCO_GL", "PYOPENGL_", "PYGLFW_"),
@@ -30,7 +31,6 @@ LIBRARIES: dict[str, tuple[str, ...]] = {
     "shapely": (),
     "skimage": ("SKIMAGE_", *_SCIPY, *_IMAGEIO),
     "sklearn": ("SKLEARN_", *_SCIPY, *_PANDAS),
-    "sympy": ("SYMPY_",),
     "torch": _TORCH,
     _SB3: (*_TORCH, *_MATPLOTLIB, *_PANDAS),
 }

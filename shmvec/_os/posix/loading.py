@@ -34,7 +34,6 @@ class Load:
             # A name may be a function's and no module's. A worker will report any real error.
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
-        gc.collect()
         gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
         if _threads() > before:
             _stop_thread_pools()
