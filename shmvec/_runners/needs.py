@@ -91,7 +91,7 @@ class Needs:
         return [] if spec is None else [spec]
 
     def _function_parts(self, function: types.FunctionType) -> list[Any]:
-        parts = [function.__closure__, function.__defaults__, function.__kwdefaults__]
+        parts: list[Any] = [function.__closure__, function.__defaults__, function.__kwdefaults__]
         module = str(function.__module__)
         if _is_importable(function):
             self._imports.append(module)
