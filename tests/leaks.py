@@ -17,7 +17,7 @@ COPIED = {
     "an array": ("TABLE = np.zeros(2)", "TABLE[0] += 1; return TABLE[0]"),
     "a class attribute": (
         "",
-        "kind = type(self); kind.n = getattr(kind, 'n', 0) + 1; return kind.n",
+        "c = type(self); c.n = getattr(c, 'n', 0) + 1; return c.n",
     ),
     "metadata": ("", "self.metadata['n'] += 1; return self.metadata['n']"),
     "a default": ("def remember(x=[]): x.append(1); return len(x)", "return remember()"),
@@ -115,7 +115,11 @@ APART = {
         "pass",
         "log handler",
     ),
-    "flags": ("from absl import flags\nflags.DEFINE_integer('n', 1, '')", "pass", "imported twice"),
+    "flags": (
+        "import argparse\nvars(argparse).setdefault('P', argparse.ArgumentParser()).add_argument('-n')",
+        "pass",
+        "imported twice",
+    ),
 }
 
 
@@ -138,7 +142,7 @@ class Order:
     size: int
 
 class Leaky(gymnasium.Env):
-    metadata = {{"n": 0}}
+    metadata = {{"n": 0, "render_modes": []}}
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, ({len(leaks)},), np.float64)
     action_space = gymnasium.spaces.Discrete(3)
     noise = gymnasium.spaces.Box(0, 1, (1,), seed=0)

@@ -157,7 +157,7 @@ SAFE = {
     "Taxi": lambda: gymnasium.make(next(x for x in gymnasium.registry if x.startswith("Taxi"))),
     "Atari": cleanrl_atari,
     "control": cleanrl_control,
-    "SB3's grid": SimpleMultiObsEnv,
+    "SB3's grid": lambda: np.random.seed(0) or SimpleMultiObsEnv(),
     "libraries that draw": Sampler,
     "LunarLander": lambda: Scaled(gymnasium.make("LunarLander-v3")),
     "MiniGrid": minigrid_view,

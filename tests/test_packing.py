@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import shmvec
 from shmvec._os import usable_cores
-from tests import leaks
+from tests import leaks, packing_envs
 from tests.helpers import assert_same, run_python
 
 CORES = usable_cores()
@@ -104,6 +104,7 @@ def run(factory, **options):
     with shmvec.ShmVectorEnv([factory] * COUNT, context=METHOD, **options) as env:
         seen = [env.reset(seed=0)[0].tolist()]
         env.set_attr("order", Order(7))
+        print(env.report().placement, file=sys.stderr)
         for _ in range(3):
             obs, rewards, _, _, info = env.step(np.zeros(COUNT, int))
             assert all(rewards) and {*map(type, info["order"]), type(env.get_attr("order")[-1])} == {Order}
@@ -126,6 +127,7 @@ def compare(folder, code, method, factories="[Leaky]", as_file=True):
     (folder / "train.py").write_text(code)
     result = run_python(*(["train.py"] if as_file else ["-c", code]), cwd=folder)
     assert result.returncode == 0, result.stderr
+    print(result.stderr)
     return result.stdout.split()
 
 
@@ -204,14 +206,12 @@ class Stronger(gymnasium.Wrapper):
 @pytest.mark.linux
 @pytest.mark.parametrize("kind", ["own", "third-party"])
 def test_real_envs_are_packed_exactly(kind):
-    from tests import packing_envs
-
     names = list(packing_envs.SAFE)
     for name in names[:6] if kind == "own" else names[6:]:
-        fns = [lambda name=name: importlib.import_module("tests.packing_envs").SAFE[name]()] * COUNT
+        fns = [lambda name=name: packing_envs.SAFE[name]()] * (CORES + 1)
         seen = []
         for workers in ("auto", "per_env"):
-            with shmvec.ShmVectorEnv(fns[: CORES + 1], workers=workers) as env:
+            with shmvec.ShmVectorEnv(fns, workers=workers) as env:
                 assert workers == "per_env" or len(env.processes) == CORES, env.report().placement
                 env.action_space.seed(0)
                 first = env.reset(seed=0)[0]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._packing.generators import NUMPY
+from shmvec._packing.generators import NUMPY, PYTHON
 from shmvec._packing.registry import importing_module
 
 _CONTAINERS = (list, dict, set, np.ndarray)
@@ -116,6 +116,8 @@ class _Describer(pickle.Pickler):
         kind = type(value)
         if kind in (str, int, float, tuple):
             return None
+        if value is NUMPY or value is PYTHON:
+            return kind.__name__
         self._objects[id(value)] = value
         if kind is types.FunctionType:
             place = value.__code__.co_filename, value.__code__.co_firstlineno

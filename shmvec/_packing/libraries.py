@@ -15,8 +15,8 @@ from typing import Any
 
 _LIBRARIES = """
     Box2D OpenGL PIL _cffi_backend absl ale_py attr attrs cffi cloudpickle cv2 dateutil dill etils
-    glfw gym gymnasium imageio importlib_metadata importlib_resources jinja2 lxml matplotlib mujoco
-    mpl_toolkits networkx numba numpy packaging pandas pettingzoo pkg_resources pyarrow
+    glfw gym gymnasium imageio importlib_metadata importlib_resources jinja2 llvmlite lxml matplotlib
+    mujoco mpl_toolkits networkx numba numpy packaging pandas pettingzoo pkg_resources pyarrow
     pygame pymunk pyparsing pytz rich sb3_contrib scipy seaborn shapely shmvec six
     skimage sklearn stable_baselines3 sympy tqdm tree typing_extensions yaml
 """
@@ -79,7 +79,7 @@ _ENV_FOLDERS = {
     "gymnasium.envs": ("box2d", "classic_control", "mujoco", "phys2d", "tabular", "toy_text"),
     "pettingzoo": ("atari", "butterfly", "classic", "mpe", "sisl"),
 }
-_ENV_PACKAGES = [f"{parent}.{name}" for parent, names in _ENV_FOLDERS.items() for name in names]
+ENV_PACKAGES = [f"{parent}.{name}" for parent, names in _ENV_FOLDERS.items() for name in names]
 _BINDINGS = (
     "_cython_",
     "nanobind",
@@ -95,7 +95,7 @@ _INSTALLED = tuple(
 @functools.cache
 def package_of(module: str) -> str:
     """Return the unit that is copied whole. The envs inside a library are units of their own."""
-    inner = (x for x in _ENV_PACKAGES if f"{module}.".startswith(f"{x}."))
+    inner = (x for x in ENV_PACKAGES if f"{module}.".startswith(f"{x}."))
     return next(inner, module.partition(".")[0])
 
 

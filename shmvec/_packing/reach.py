@@ -207,6 +207,8 @@ class Reach:
             self._module(value)
         elif kind is np.ndarray:
             self._todo += value.ravel().tolist() if value.dtype.hasobject else ()
+        elif module_of(kind).startswith("numba."):  # It holds the whole compiler.
+            self._todo += [kind, getattr(value, "py_func", None)]
         elif issubclass(kind, _HANDLES):
             self.reasons.append(f"it holds a {kind.__name__}")
         elif not issubclass(kind, _DEAD_ENDS):

@@ -83,11 +83,10 @@ class _Registry(ChainMap[str, Any]):
         module = importing_module()
         if module is not None and name in self._pickled and name in self:
             return  # The trainer imported this package too, and may have changed the spec since.
-        is_copied = module is None or not libraries.is_library(module)
-        if is_copied:
+        if module is None or not libraries.is_library(module):
             self._own_specs()[name] = spec
-        if module is not None:  # Other envs may never import that package themselves.
-            self._common[name] = spec if not is_copied else self._common.get(name, spec)
+        if module is not None and (libraries.is_library(module) or type(spec.entry_point) is str):
+            self._common[name] = spec  # Other envs may not import that package themselves.
 
     def __delitem__(self, name: str) -> None:
         if not [specs.pop(name) for specs in self.maps if name in specs]:

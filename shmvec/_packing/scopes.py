@@ -80,7 +80,7 @@ class Scopes:
         self.inherited = frozenset(_MODULES)
         """The modules that were loaded before any env."""
         self._shared = set(_MODULES)
-        self._private_packages: set[str] = set()
+        self._private_packages = {*libraries.ENV_PACKAGES, *libraries.TRUSTED} - self.inherited
         self.module_count = len(_MODULES)
         self.loader = _CachingFinder()
         self.first = self.current = Scope(self, _CLOUDPICKLE[_CLASS_TABLE])
