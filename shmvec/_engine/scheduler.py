@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
+from shmvec import _os
 from shmvec._engine import failure_files, wording
 from shmvec._engine.batch import Results
 from shmvec._engine.recovery import Decision, Recovery
@@ -55,6 +56,7 @@ class Scheduler:
         self._change: Callable[[], None] | None = None
         self._round: tuple[Job, int] | None = None
         self._lockstep: Lockstep | None = None
+        self._idle_threads = _os.IdleThreads()
         self._look_due = 0.0
         self.is_clear = False
         """Known to be idle and unbroken."""
@@ -197,7 +199,10 @@ class Scheduler:
             queues[runner] = (*queue, part._replace(number=next(self._numbers)))
         everyone = range(len(self._owners))
         self._commit(self._accept, job, queues, job.envs_in(everyone))
-        self._dispatch(queues)
+        if isinstance(self.site, ProcessSite) and job.phase is not Phase.CALL:
+            self._idle_threads.park(perf_counter(), self._dispatch, queues)
+        else:
+            self._dispatch(queues)
 
     def _split(self, job: Job) -> dict[Runner, Job]:
         if job.envs is None:
@@ -272,7 +277,7 @@ class Scheduler:
         if isinstance(site, ProcessSite) and site.has_short_path and site.ring and not self._limit:
             handles = [runner.handle for runner in site.runners]
             if self._lockstep is None or self._lockstep.handles != handles:
-                self._lockstep = Lockstep(site.runners, self.usage)
+                self._lockstep = Lockstep(site.runners, self.usage, self._idle_threads)
             self._lockstep.note_return()
 
     def serve(self, waiting_since: float) -> bool:

@@ -56,6 +56,9 @@ class Counters:
     def episode_length(self, k: int) -> int:
         return self.steps(k) - int(self.episode_began[k])
 
+    def last_step_began(self) -> float:
+        return float(self.history[(self.rounds[0] - 1) % HISTORY][0])
+
     def add_up_history(self, count: int) -> None:
         self._sums[3, :count] += self._in_history(HISTORY, count)
 

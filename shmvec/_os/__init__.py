@@ -21,6 +21,7 @@ else:
 PORTABLE = _system.PORTABLE
 Bell = _system.Bell
 Busy = _system.Busy
+IdleThreads = _system.IdleThreads
 Inheritance = _system.Inheritance
 Interrupted = _system.Interrupted
 Launcher = _system.Launcher

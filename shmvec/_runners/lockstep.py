@@ -13,9 +13,10 @@ from shmvec._runners.base import LOOK_INTERVAL
 from shmvec._runners.process import ProcessRunner
 from shmvec._runners.spin import Spinner
 from shmvec._runners.usage import Usage
+from shmvec._runners.worker import WORKER_SPIN_SECONDS
 
-_SOON = 150e-6  # Any policy in torch takes longer, and then its threads get the cores.
-_LATE = 300e-6  # To see a reply this late, the trainer must have yielded to a busy process.
+_SOON = 150e-6  # A trainer that is back this soon has run no policy in torch.
+_LATE = 300e-6  # Whoever sees a word this late must have yielded to a busy thread.
 _SPIN_SECONDS = 10e-3  # Beyond this, a wake-up on the wrong core no longer matters.
 _CROWDED_SPIN_SECONDS = 1e-3
 
@@ -23,12 +24,15 @@ _CROWDED_SPIN_SECONDS = 1e-3
 class Lockstep:
     """It is made for the workers of one moment, and gives up on anything unusual.
 
-    While the trainer is back soon, both sides spin. Under a policy, workers sleep, each on a core
-    of its own. The trainer still spins, or one of torch's spinning threads would move onto its
-    core. It wakes the worker on that core last, since that one takes the core from it.
+    Waking a core that has gone idle is slow, and leaves it with cold caches. So the trainer spins
+    while it waits, and workers spin while a quick policy runs. The exception is the worker on the
+    trainer's own core, which sleeps meanwhile. It is woken last, as it takes that core.
     """
 
-    def __init__(self, runners: Sequence[ProcessRunner], usage: Usage) -> None:
+    def __init__(
+        self, runners: Sequence[ProcessRunner], usage: Usage, idle_threads: _os.IdleThreads
+    ) -> None:
+        self._idle_threads = idle_threads
         self._usage = usage
         self.handles: list[Any] = [runner.handle for runner in runners]
         self._lines = [(x.words, x.semaphores.requests.post) for x in self.handles]
@@ -42,27 +46,29 @@ class Lockstep:
         self._is_crowded = len(runners) > _os.usable_cores()
         self._patience = _CROWDED_SPIN_SECONDS if self._is_crowded else _SPIN_SECONDS
         self._spinner = Spinner()
+        self._workers_spinner = Spinner()
         self._spin_until = 0.0
         self._posted_at = 0.0
         self._returned_at = 0.0
 
     def post(self, word: int) -> None:
         self._posted_at = now = perf_counter()
-        lines = self._lines
-        if now < self._spinner.resumes_at:
-            self._spin_until = 0.0
+        away = now - self._returned_at
+        is_resting = now < self._spinner.resumes_at
+        if is_resting:
             self._spinner.last_rested = word // NUMBER
-            word |= self._home_flag
-        elif now - self._returned_at < _SOON:
+        if away < _SOON and not is_resting:
             self._spin_until = now + self._patience
-            word |= BACK_SOON | self._home_flag
-        else:
-            self._spin_until = 0.0 if self._is_crowded else now + self._patience
-            word |= self._home_flag
-            lines = self._orders.get(_os.current_core(), lines)
-        for words, post in lines:
-            words[REQUEST] = word
-            post()
+            _wake(self._lines, word | BACK_SOON | self._home_flag, 0)
+            return
+        spins = not (is_resting or self._is_crowded)
+        self._spin_until = now + self._patience if spins else 0.0
+        lines = self._orders.get(_os.current_core(), self._lines)
+        is_quick = spins and away < WORKER_SPIN_SECONDS and self._idle_threads.cores_are_free
+        stay_awake = BACK_SOON if is_quick and now > self._workers_spinner.resumes_at else 0
+        if not stay_awake:
+            self._workers_spinner.last_rested = word // NUMBER
+        self._idle_threads.park(now, _wake, lines, word | self._home_flag, stay_awake)
 
     def wait(self, number: int) -> bool:
         """Whether all replied soon, with nothing to report. If not, their replies are untouched."""
@@ -87,6 +93,8 @@ class Lockstep:
             last_reply = max([handle.counters.idle_since[0] for handle in self.handles])
             if now > spin_until or now - last_reply > _LATE:
                 self._spinner.miss(now, number // NUMBER)
+            if max([x.counters.last_step_began() for x in self.handles]) > self._posted_at + _LATE:
+                self._workers_spinner.miss(now, number // NUMBER)
         return True
 
     def _sleep_for(self, handle: Any, number: int) -> bool:
@@ -107,3 +115,10 @@ class Lockstep:
     def note_return(self) -> None:
         """The step has ended by the long path."""
         self._returned_at = perf_counter()
+
+
+def _wake(lines: Sequence[Any], word: int, flag_for_all_but_the_last: int) -> None:
+    last = lines[-1][0]
+    for words, post in lines:
+        words[REQUEST] = word if words is last else word | flag_for_all_but_the_last
+        post()

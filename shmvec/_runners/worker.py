@@ -41,7 +41,7 @@ from shmvec._runners import context
 from shmvec._runners.notes import Forwarder
 from shmvec._runners.preload import VariableCheck
 
-_SPIN_SECONDS = 1e-3
+WORKER_SPIN_SECONDS = 2e-3
 _NOW_AND_THEN = 63 * NUMBER  # A worker that spins stays where it is, so one visit home lasts.
 _NOT_A_PLAIN_STEP = PHASE_BITS | HAS_MESSAGE | SOME_ENVS | WITH_EXTRAS | RING_BELL
 
@@ -83,7 +83,7 @@ class _Worker:
             if word & BACK_SOON:
                 while words[REQUEST] < awaited:
                     yield_core()
-                    if words[REQUEST] < awaited and perf_counter() > end + _SPIN_SECONDS:
+                    if words[REQUEST] < awaited and perf_counter() > end + WORKER_SPIN_SECONDS:
                         break
             try:
                 if commutes and not (word & BACK_SOON and word & _NOW_AND_THEN):

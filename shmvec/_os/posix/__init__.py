@@ -10,6 +10,7 @@ from shmvec._os.posix.inheritance import Inheritance
 from shmvec._os.posix.launch import Launcher, Process
 from shmvec._os.posix.libc import PORTABLE
 from shmvec._os.posix.memory import available_memory, out_of_memory_kills
+from shmvec._os.posix.openmp import IdleThreads
 from shmvec._os.posix.semaphores import Bell, Busy, Interrupted, Semaphores
 from shmvec._os.posix.signals import (
     around_forks,

@@ -45,6 +45,15 @@ class Inheritance:
         pass
 
 
+class IdleThreads:
+    """torch uses Intel's OpenMP here, whose threads are left alone."""
+
+    cores_are_free = False
+
+    def park(self, now: float, then: Callable[..., None], *arguments: Any) -> None:
+        then(*arguments)
+
+
 def killer_of(exit_code: int) -> str | None:
     if not 0x80000000 <= exit_code < 0xFFFF0000:  # Above lie exit(-1) and its like.
         return None
