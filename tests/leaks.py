@@ -116,7 +116,8 @@ APART = {
         "log handler",
     ),
     "flags": (
-        "import argparse\nvars(argparse).setdefault('P', argparse.ArgumentParser()).add_argument('-n')",
+        "import argparse\n"
+        "vars(argparse).setdefault('P', argparse.ArgumentParser()).add_argument('-n')",
         "pass",
         "imported twice",
     ),

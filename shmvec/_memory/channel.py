@@ -19,7 +19,7 @@ from shmvec._memory.ring import aligned
 from shmvec._os import STATUS_BYTES, SharedFile
 
 # Indices of 8-byte words. Each writer has cache lines of its own.
-REQUEST, REQUEST_BYTES, CHOSEN_COUNT, CLOSING, CAPACITY = range(5)  # The trainer's.
+REQUEST, REQUEST_BYTES, CHOSEN_COUNT, CLOSING, CAPACITY, CORE = range(6)  # The trainer's.
 REPLY, REPLY_BYTES = range(16, 18)  # The worker's.
 _WORDS = 32
 

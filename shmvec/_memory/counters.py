@@ -59,6 +59,10 @@ class Counters:
     def last_step_began(self) -> float:
         return float(self.history[(self.rounds[0] - 1) % HISTORY][0])
 
+    def last_step_time(self, count: int) -> float:
+        stamps = self.history[(self.rounds[0] - 1) % HISTORY]
+        return float(stamps[count] - stamps[0])
+
     def add_up_history(self, count: int) -> None:
         self._sums[3, :count] += self._in_history(HISTORY, count)
 

@@ -62,6 +62,7 @@ class Packer:
         self._script_classes: set[type] | None = None  # In a fork: those that are copied.
         self._trusted: dict[str, Any] = {}
         self._snapshot: Snapshot | None = None
+        self._is_pristine = True  # No factory has been seen to change a trusted package.
         self._is_declared = False
         self.needs_switching = False
         """Whether an env's steps depend on its scope. Those of a trusted package don't."""
@@ -203,13 +204,15 @@ class Packer:
         scopes.make_private(packages)
         is_trusted = not (reach.has_own_code or reach.draws_globally) and _are_trusted(layers)
         try:
-            is_pristine = self._try_copy(reach, compare_trusted=is_trusted)
+            self._is_pristine &= self._try_copy(
+                reach, compare_trusted=is_trusted and self._is_pristine
+            )
         except CopyError as error:
             reach.reasons.append(str(error))
         if reach.reasons:
             return dataclasses.replace(placed, reason=reach.reasons[0], is_spoiled=True)
         self.needs_switching |= not is_trusted
-        self._share_trusted(is_trusted and is_pristine)
+        self._share_trusted(is_trusted and self._is_pristine)
         placed.may_draw = reach.draws_globally
         return placed
 

@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from shmvec._packing import libraries
 from shmvec._packing.generators import NUMPY, PYTHON
+from shmvec._packing.reach import module_of
 from shmvec._packing.registry import importing_module
 
 _CONTAINERS = (list, dict, set, np.ndarray)
@@ -121,7 +123,7 @@ class _Describer(pickle.Pickler):
         self._objects[id(value)] = value
         if kind is types.FunctionType:
             place = value.__code__.co_filename, value.__code__.co_firstlineno
-            if id(value) in self._functions:
+            if id(value) in self._functions or libraries.is_library(module_of(value)):
                 return place
             self._functions.add(id(value))
             cells = [x.cell_contents for x in value.__closure__ or ()]

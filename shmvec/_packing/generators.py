@@ -9,6 +9,7 @@ from __future__ import annotations
 import _random
 import functools
 import numbers
+import os
 import pickle
 import random
 import struct
@@ -40,8 +41,9 @@ class Seeding:
     """
 
     def __init__(self) -> None:
-        NUMPY.seed()  # A fork would repeat its siblings' streams.
-        PYTHON.seed()
+        # Without this, a fork would repeat its siblings' streams.
+        NUMPY.seed(np.frombuffer(os.urandom(16), np.uint32))
+        PYTHON.seed(int.from_bytes(os.urandom(16), "little"))
         self.ours = set(_SETTERS)
         """The generators that the env's code has never seeded."""
         self._last_seeded: bytes | None = _position()

@@ -15,10 +15,10 @@ from typing import Any
 
 _LIBRARIES = """
     Box2D OpenGL PIL _cffi_backend absl ale_py attr attrs cffi cloudpickle cv2 dateutil dill etils
-    glfw gym gymnasium imageio importlib_metadata importlib_resources jinja2 llvmlite lxml matplotlib
-    mujoco mpl_toolkits networkx numba numpy packaging pandas pettingzoo pkg_resources pyarrow
-    pygame pymunk pyparsing pytz rich sb3_contrib scipy seaborn shapely shmvec six
-    skimage sklearn stable_baselines3 sympy tqdm tree typing_extensions yaml
+    glfw gym gymnasium imageio importlib_metadata importlib_resources jinja2 llvmlite lxml
+    matplotlib mujoco mpl_toolkits networkx numba numpy packaging pandas pettingzoo pkg_resources
+    pyarrow pygame pymunk pyparsing pytz rich sb3_contrib scipy seaborn shapely shmvec six skimage
+    sklearn stable_baselines3 sympy tqdm tree typing_extensions yaml
 """
 LIBRARIES = frozenset([*sys.stdlib_module_names, *_LIBRARIES.split()])
 """One copy of each serves all the envs of a process."""

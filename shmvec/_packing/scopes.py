@@ -7,6 +7,7 @@ scope is current at a time. `Scope.enter` makes it so, and comes before every ca
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib.machinery
 import marshal
@@ -165,19 +166,26 @@ def _current_child(parent: str, otherwise: Any, child: str) -> Any:
 
 
 class _CachingFinder:
-    """Has the source of a private module read and compiled once, however many copies are made."""
+    """Has the source of a private module found and compiled once, however many copies are made."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()
         """The modules that are private in any scope."""
+        self._specs: dict[tuple[str, ...], Any] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.names:
             return None
-        others = (x for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
-        spec = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
-        if spec is not None and type(spec.loader) is importlib.machinery.SourceFileLoader:
+        key = name, *(sys.path if path is None else path)
+        if key not in self._specs:
+            others = (x for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
+            spec = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
+            if spec is None or type(spec.loader) is not importlib.machinery.SourceFileLoader:
+                return spec
             spec.loader = _CachingLoader(name, spec.loader.path)
+            self._specs[key] = spec
+        spec = copy.copy(self._specs[key])
+        spec.submodule_search_locations = copy.copy(spec.submodule_search_locations)
         return spec
 
 

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from shmvec import _os
-from shmvec._memory.channel import BACK_SOON, NUMBER, REPLY, REQUEST, STAY_HOME
+from shmvec._memory.channel import BACK_SOON, CORE, NUMBER, REPLY, REQUEST, STAY_HOME
 from shmvec._os import yield_core
 from shmvec._runners.base import LOOK_INTERVAL
 from shmvec._runners.process import ProcessRunner
@@ -19,6 +19,7 @@ _SOON = 150e-6  # A trainer that is back this soon has run no policy in torch.
 _LATE = 300e-6  # Whoever sees a word this late must have yielded to a busy thread.
 _SPIN_SECONDS = 10e-3  # Beyond this, a wake-up on the wrong core no longer matters.
 _CROWDED_SPIN_SECONDS = 1e-3
+_SLOW_STEPS = 3
 
 
 class Lockstep:
@@ -42,7 +43,9 @@ class Lockstep:
             for i, runner in enumerate(runners)
             if runner.home is not None
         }
-        self._home_flag = STAY_HOME if self._orders else 0
+        self._slow_steps = 0
+        if self._orders:
+            self._choose_cores(is_resting=False)
         self._is_crowded = len(runners) > _os.usable_cores()
         self._patience = _CROWDED_SPIN_SECONDS if self._is_crowded else _SPIN_SECONDS
         self._spinner = Spinner()
@@ -57,9 +60,13 @@ class Lockstep:
         is_resting = now < self._spinner.resumes_at
         if is_resting:
             self._spinner.last_rested = word // NUMBER
+        if self._orders:
+            word |= STAY_HOME
+            if self._slow_steps:
+                self._choose_cores(is_resting=is_resting)
         if away < _SOON and not is_resting:
             self._spin_until = now + self._patience
-            _wake(self._lines, word | BACK_SOON | self._home_flag, 0)
+            _wake(self._lines, word | BACK_SOON, 0)
             return
         spins = not (is_resting or self._is_crowded)
         self._spin_until = now + self._patience if spins else 0.0
@@ -68,7 +75,27 @@ class Lockstep:
         stay_awake = BACK_SOON if is_quick and now > self._workers_spinner.resumes_at else 0
         if not stay_awake:
             self._workers_spinner.last_rested = word // NUMBER
-        self._idle_threads.park(now, _wake, lines, word | self._home_flag, stay_awake)
+        self._idle_threads.park(now, _wake, lines, word, stay_awake)
+
+    def _choose_cores(self, *, is_resting: bool) -> None:
+        """Beside another job, whoever is woken on a busy core waits there for a whole time slice.
+
+        If that has made steps take longer than the envs would take one after another, all workers
+        follow the trainer to its core, which then passes from one to the next without a gap. They
+        go back to their own cores when spinning is next tried.
+        """
+        if not is_resting:
+            self._slow_steps = 0
+        gathers = self._slow_steps >= _SLOW_STEPS
+        for (words, _), home in zip(self._lines, self._orders, strict=True):
+            words[CORE] = _os.current_core() if gathers else home
+
+    def _note_delay(self, now: float) -> None:
+        work = sum([handle.counters.last_step_time(len(handle.envs)) for handle in self.handles])
+        if now - self._posted_at > work + _LATE:
+            self._slow_steps += 1
+        elif self._slow_steps < _SLOW_STEPS:
+            self._slow_steps //= 2
 
     def wait(self, number: int) -> bool:
         """Whether all replied soon, with nothing to report. If not, their replies are untouched."""
@@ -95,6 +122,8 @@ class Lockstep:
                 self._spinner.miss(now, number // NUMBER)
             if max([x.counters.last_step_began() for x in self.handles]) > self._posted_at + _LATE:
                 self._workers_spinner.miss(now, number // NUMBER)
+        elif not spin_until and self._orders:
+            self._note_delay(now)
         return True
 
     def _sleep_for(self, handle: Any, number: int) -> bool:

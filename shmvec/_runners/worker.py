@@ -18,6 +18,7 @@ from shmvec._memory.channel import (
     BACK_SOON,
     CHOSEN_COUNT,
     CLOSING,
+    CORE,
     HAS_MESSAGE,
     NUMBER,
     PHASE_BITS,
@@ -78,7 +79,7 @@ class _Worker:
         news, yield_core = tuple(vars(self._report).values()), _os.yield_core
         step_all: Any = None
         word, awaited, end = 0, NUMBER, 0.0
-        placed_for, commutes = 0, False
+        placed_on, commutes = None, False
         while True:
             if word & BACK_SOON:
                 while words[REQUEST] < awaited:
@@ -87,7 +88,7 @@ class _Worker:
                         break
             try:
                 if commutes and not (word & BACK_SOON and word & _NOW_AND_THEN):
-                    self._at_home(take_request)
+                    self._on_core(self._waits_on, take_request)
                 else:
                     take_request()
             except _os.Interrupted:
@@ -99,9 +100,9 @@ class _Worker:
             word = words[REQUEST]
             reply = word & -NUMBER
             awaited = reply + NUMBER
-            if word & STAY_HOME != placed_for:
-                placed_for = word & STAY_HOME
-                commutes = self._place(stay_home=bool(placed_for))
+            if (core := words[CORE] if word & STAY_HOME else None) != placed_on:
+                placed_on = core
+                commutes = self._place(core)
             if word & _NOT_A_PLAIN_STEP:
                 step_all = self._handle(word).step_all
             else:
@@ -116,9 +117,10 @@ class _Worker:
             if word & RING_BELL:
                 self._ring.bell.ring()
 
-    def _place(self, *, stay_home: bool) -> bool:
+    def _place(self, core: int | None) -> bool:
         """When every core has something that spins, as torch's threads do, the system is content
-        to wake two workers on one core. So for ordinary steps, each keeps to its own.
+        to wake two workers on one core. So for ordinary steps, each keeps to the `core` that the
+        trainer names.
 
         Watching changes nothing: whatever an env starts must get the job's whole affinity. So a
         worker stays pinned only if its envs were seen to start nothing. Any other is pinned just
@@ -126,13 +128,13 @@ class _Worker:
         """
         if self._home is None or self._block is None:
             return False
-        stays = stay_home and self._block.starts_nothing
-        _os.set_affinity((self._home,) if stays else self._cores)
-        return stay_home and not stays
+        self._waits_on = self._home if core is None else core
+        stays = core is not None and self._block.starts_nothing
+        _os.set_affinity((self._waits_on,) if stays else self._cores)
+        return core is not None and not stays
 
-    def _at_home(self, wait: Callable[[], None]) -> None:
-        assert self._home is not None
-        _os.set_affinity((self._home,))
+    def _on_core(self, core: int, wait: Callable[[], None]) -> None:
+        _os.set_affinity((core,))
         try:
             wait()
         finally:
@@ -155,7 +157,7 @@ class _Worker:
             self._home = request.home if self._cores == self._trainers_cores else None
         envs = channel.chosen[: channel.words[CHOSEN_COUNT]].tolist() if word & SOME_ENVS else None
         if request.roll is not None and self._home is not None:
-            self._at_home(_os.yield_core)
+            self._on_core(self._home, _os.yield_core)
         block.serve(word & PHASE_BITS, envs, request, word >> SLOT_SHIFT & SLOT_BITS)
         if word & WITH_EXTRAS and not block.report.faults:
             block.store_extras()
