@@ -19,6 +19,7 @@ nav:
   - Using shmvec:
       - moving.md
       - options.md
+      - sharing.md
       - troubleshooting.md
       - control.md
       - checkpoints.md

@@ -196,7 +196,7 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
         )
         return f"Most steps wait for the slowest worker. Use {remedy}, where none does."
     if in_lock_step and shares["trainer"] > 0.3 and options.workers != 0:
-        remedy = "shmvec.sb3.PPO or A2C" if kind == "sb3" else "rollout()"
+        remedy = "shmvec.sb3.PPO" if kind == "sb3" else "rollout()"
         return f"Workers idle while the trainer runs. If that is the policy, use {remedy}."
     if options.workers != 0 and serial_step < _CHEAP_STEP and shares["waiting"] > 0.3:
         return "These envs are too cheap to gain from processes. workers=0 drops the timeouts too."
