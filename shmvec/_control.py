@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import numbers
 import operator
 import threading
@@ -50,6 +51,7 @@ class Control:
         *columns: Iterable[Any],
         indices: Indices = None,
         keep: bool | str = False,
+        **shared: Any,
     ) -> list[Any]:
         """Run `function(env, *its items)` where the envs are, in parallel, and list the results.
 
@@ -60,13 +62,15 @@ class Control:
             keep: Repeat the call after a restart, on spares, in a replay, and before a checkpoint's
                 attributes are loaded. In those envs it replaces the call that was last kept of the
                 same function, or under the same name if this is a string.
+            **shared: Keyword arguments that `function` gets in every env.
         """
         if not callable(function):
             raise TypeError(f"apply takes a function of an env, not {function!r}")
         envs = chosen(indices, self._engine.num_envs)
         lists = [_column(column, len(envs)) for column in columns]
+        bound = functools.partial(function, **shared) if shared else function
         orders = [
-            (env, (calls.apply, function, *items)) for env, *items in zip(envs, *lists, strict=True)
+            (env, (calls.apply, bound, *items)) for env, *items in zip(envs, *lists, strict=True)
         ]
         name = f"apply {keep if isinstance(keep, str) else _name_of(function)}" if keep else None
         with self._turn():
@@ -118,7 +122,12 @@ class Control:
 
 def _column(column: Any, count: int) -> list[Any]:
     if isinstance(column, str | bytes | dict) or not isinstance(column, Iterable):
-        raise TypeError(f"apply takes a list with an item for each env, not {column!r:.60}")
+        raise TypeError(
+            f"apply takes a list with an item for each env, not {column!r:.60}. To give all envs "
+            "one value, pass it by keyword."
+        )
+    if isinstance(column, itertools.repeat):
+        column = itertools.islice(column, count)
     if len(items := list(column)) != count:
         raise ValueError(f"apply needs an item for each of {count} envs, and has {len(items)}")
     return items

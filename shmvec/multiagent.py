@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from shmvec._conventions import Attributes, Closing, Rollouts, Seed, split_reset_mask, spread_seed
-from shmvec._engine import ABSENT, Batch, Batched, Engine, Layout, Rows
+from shmvec._engine import ABSENT, Batch, Batched, Engine, Layout, Rows, calls
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
 from shmvec.errors import SpaceMismatchError, _missing_extra
@@ -119,6 +119,11 @@ class _Agents(Batched):
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         self.parallel_env = env = factory()
+        if hasattr(env, "agent_iter") and not env.metadata.get("is_parallelizable"):
+            raise TypeError(
+                f"{env} is a turn-based game, and ShmMultiAgentEnv needs agents that act at once. "
+                "Wrap it as a Gymnasium env that plays one side, and use ShmVectorEnv or ShmVecEnv."
+            )
         if hasattr(env, "agent_iter") or not getattr(env, "possible_agents", None):
             raise TypeError(
                 "expected a PettingZoo parallel env with possible_agents, found "
@@ -140,7 +145,8 @@ class _Agents(Batched):
         return self.parallel_env
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
-        observations, infos = self.parallel_env.reset(seed=seed, options=options)
+        arguments = calls.reset_arguments(self.parallel_env, {"seed": seed, "options": options})
+        observations, infos = self.parallel_env.reset(**arguments)
         return self._observations(observations), self._infos(infos)
 
     def step(self, actions: Any) -> Rows:

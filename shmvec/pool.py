@@ -44,7 +44,7 @@ class ShmEnvPool(Attributes, Closing):
     """
 
     is_async = False
-    """For Tianshou's `Collector`: `step` returns the envs that it was given, in their order."""
+    """As in EnvPool: whether a batch is smaller than the pool, so `step` may return other envs."""
     _kind = "pool"
 
     def __init__(
@@ -71,6 +71,7 @@ class ShmEnvPool(Attributes, Closing):
             raise ValueError(
                 f"batch_size must be an int from 1 to {self.num_envs}, not {batch_size!r}"
             )
+        self.is_async = bool(self.batch_size < self.num_envs)
         # As in EnvPool, `observation_space` and `action_space` are those of one env.
         self.observation_space: gymnasium.Space[Any] = first.observation_space
         self.action_space: gymnasium.Space[Any] = first.action_space

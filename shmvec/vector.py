@@ -302,7 +302,8 @@ def make_vec(
         vectorization_mode: None or "async".
         vector_kwargs: Arguments for `ShmVectorEnv`.
         wrappers: Applied to each env, the first innermost.
-        **kwargs: shmvec's keyword options and `autoreset_mode`. All others go to the env.
+        **kwargs: shmvec's keyword options, `autoreset_mode` and `start_method`. All others go to
+            the env.
     """
     if getattr(vectorization_mode, "value", vectorization_mode) not in (None, "async"):
         raise ValueError(
@@ -328,6 +329,8 @@ def make_vec(
         **vars(spec).pop("shmvec_options", {}),
         **{x: kwargs.pop(x) for x in ours & kwargs.keys()},
     }
+    if kwargs.get("start_method", ...) in (None, *multiprocessing.get_all_start_methods()):
+        arguments["context"] = kwargs.pop("start_method")
     if "autoreset_mode" in direct:
         arguments["autoreset_mode"] = direct.pop("autoreset_mode")
     kwargs, spec.kwargs = {**spec.kwargs, **kwargs}, {}

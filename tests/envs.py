@@ -215,6 +215,8 @@ class Image(gymnasium.Env):
 
 
 class Masked(Counter):
+    metadata = {**Counter.metadata, "shmvec_pure_masks": True}
+
     def action_masks(self):
         return np.arange(3) != (self._obs[1] + self.gain) % 3
 

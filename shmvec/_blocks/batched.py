@@ -99,7 +99,7 @@ class BatchedBlock(Block):
             began[env.k] = perf_counter()
             try:
                 self.enter_scope(env.index)
-                self._store_step(env, env.step(actions[i * width : (i + 1) * width]), slot)
+                self._store_step(env, env.stepper.step(actions[i * width : (i + 1) * width]), slot)
             except BaseException as error:
                 self._fault(env.index, error)
 

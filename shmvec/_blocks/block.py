@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import copy
 import dataclasses
 import functools
 import math
 import os
+import types
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from shmvec import _os
 from shmvec._blocks import calls, resuming
 from shmvec._blocks.env import Env, State
+from shmvec._blocks.episodes import play_episode
 from shmvec._blocks.faults import Outgrown
 from shmvec._blocks.output import Output
-from shmvec._blocks.playing import Roller, play_episode
+from shmvec._blocks.playing import Roller
 from shmvec._blocks.roster import Home, Roster
 from shmvec._memory.actions import ActionReader
 from shmvec._memory.counters import HISTORY
@@ -233,12 +239,16 @@ class Block(Roster):
         with self._calling(env.index, Phase.CALL):
             if env.recorder is not None:
                 env.recorder.note_call(call)
+            _keep_latest(env)
             function, *arguments = call.call.open("the call's arguments")
             if call.keep_as is not None or function is calls.apply:
                 self.note_users_code()
             result = function(env.own, *arguments)
             if call.keep_as is not None:
                 env.extra = self._spec.hook.extra(env.own)
+            if call.as_extra:
+                self.out.extras.write(env.k, result)
+                result = None
             self.report.answers[env.index] = self.serializer.dump_result(result, "the result")
 
     def store_extras(self) -> None:
@@ -260,9 +270,9 @@ class Block(Roster):
     def enter(self, env: Env, state: State) -> None:
         env.state = state
         if state is State.PLAYING:
-            env.step = env.player.step
+            env.stepper = env.player
         else:
-            env.step = functools.partial(self._stand_in, env)
+            env.stepper = types.SimpleNamespace(step=functools.partial(self._stand_in, env))
 
     def _stand_in(self, env: Env, _action: Any) -> Any:
         """It goes through the ordinary loop, so every autoreset mode gets restarts unchanged."""
@@ -303,7 +313,7 @@ class Block(Roster):
             for scope in dict.fromkeys([self.policy_scope, env.scope]):
                 scope.enter()  # type: ignore[union-attr]
                 scope.seeding.seed(arguments["seed"])  # type: ignore[union-attr]
-        obs, info = env.player.reset(**arguments)
+        obs, info = env.player.reset(**calls.reset_arguments(env.own, arguments))
         if build is not None and build.failure is not None:
             info = self._with_failure(info, build.failure)
         self.enter(env, State.PLAYING)
@@ -326,6 +336,15 @@ class Block(Roster):
                 "episode. An evaluation that waits for its end may never finish; wrap it in "
                 "gymnasium.wrappers.TimeLimit."
             )
+
+
+def _keep_latest(env: Env) -> None:
+    """An env may reuse the array of its last observation in a call, as for drawing a frame."""
+    if env.latest is not env.copy_of_latest:
+        with contextlib.suppress(Exception):  # A tensor with a gradient, say, can't be copied.
+            is_array = type(env.latest) is np.ndarray
+            env.latest = env.latest.copy() if is_array else copy.deepcopy(env.latest)
+        env.copy_of_latest = env.latest
 
 
 def _kept_arguments(env: Env) -> dict[str, Any]:

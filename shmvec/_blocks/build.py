@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import os
 from typing import Any
@@ -25,8 +26,22 @@ def make_env(factory: Any, hook: Hook, memo: Any, *, batched: bool) -> Any:
     env = hook.make(factory, memo)
     if not batched and not isinstance(env, gymnasium.Env):
         raise ValueError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
+    _refuse_coroutines(getattr(env, "parallel_env", env))
     opengl.keep_contexts_apart()
     return env
+
+
+def _refuse_coroutines(env: Any) -> None:
+    """The libraries' wrappers pass a coroutine on, whereas one of the user's may await it."""
+    libraries = ("gymnasium.", "stable_baselines3.")
+    layer = next((x for x in layers(env) if not type(x).__module__.startswith(libraries)), None)
+    for name in ("reset", "step"):
+        if inspect.iscoroutinefunction(getattr(layer, name, None)):
+            raise TypeError(
+                f"{type(layer).__name__}.{name} is `async def`, which workers don't await. Write a "
+                f"plain {name}() that calls asyncio.run(). The trainer can still await results, "
+                "with ShmEnvPool.recv_async()."
+            )
 
 
 def describe(env: Any, serializer: Serializer, *, batched: bool) -> Description:

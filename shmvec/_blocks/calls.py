@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,16 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
     while isinstance(env, gymnasium.Wrapper):
         yield (env := env.env)
+
+
+def reset_arguments(env: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leave `options=None` out for an env whose `reset` has no such parameter."""
+    if arguments.get("options", ...) is not None:
+        return arguments
+    parameters = inspect.signature(env.reset).parameters
+    if "options" in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name != "options"}
 
 
 def get(env: Env, name: str) -> Any:

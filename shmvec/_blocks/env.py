@@ -39,13 +39,15 @@ class Env:
     """For its automatic resets."""
     extra: Callable[[], Any] | None
     state: State = State.PLAYING
-    step: Any = None
-    """The player's method, or a stand-in for its state. The hot loop calls it and tests nothing."""
+    stepper: Any = None
+    """The player, or a stand-in for its state. The hot loop calls its `step`, and tests nothing."""
     resets_plainly: bool = False
     """An automatic reset is just the player's."""
     has_episode: bool = False
     latest: Any = None
     """Its last observation."""
+    copy_of_latest: Any = None
+    """`latest` is this very object once it has been copied, so that the env can't change it."""
     held: Any = None
     """As a spare, the result of the reset that it has made ahead."""
     recorder: Any = None
@@ -57,17 +59,19 @@ class WaitWatch:
     """A player that says whether an env's first steps computed, rather than waited."""
 
     def __init__(self, player: Any, if_it_computes: Callable[[], None]) -> None:
-        self.reset = player.reset
-        self._step = player.step
+        self._player = player
         self._if_it_computes = if_it_computes
         self._steps = 0
         self._waits = 0
 
+    def reset(self, **arguments: Any) -> Any:
+        return self._player.reset(**arguments)
+
     def step(self, action: Any) -> Any:
         if self._steps == _WATCHED_STEPS:
-            return self._step(action)
+            return self._player.step(action)
         before = _os.times_slept()
-        result = self._step(action)
+        result = self._player.step(action)
         self._waits += _os.times_slept() > before
         self._steps += 1
         if self._steps == _WATCHED_STEPS and self._waits < _WATCHED_STEPS // 4:

@@ -33,8 +33,23 @@ class FiniteCheck:
         layout = self._layout
         for row in obs if self._batched and isinstance(obs, list | tuple) else [obs]:
             for leaf, value in zip(layout.leaves, layout.split(row, "observation"), strict=True):
-                if leaf.dtype is not None and np.dtype(leaf.dtype).kind == "f":
+                if leaf.dtype is None:
+                    _check_object(leaf.path, value)
+                elif np.dtype(leaf.dtype).kind == "f":
                     _check("observation", leaf.path, value, leaf.dtype)
+
+
+def _check_object(path: tuple[Any, ...], value: Any) -> None:
+    """Check the floats within a Sequence, a Graph, a OneOf or a space of the user's."""
+    if isinstance(value, dict | tuple | list):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_object((*path, key), part)
+    elif isinstance(value, float | np.ndarray | np.generic):
+        array = np.asarray(value)
+        if array.dtype.kind in "fc":
+            _check("observation", path, array, array.dtype.str)
+        elif array.dtype.hasobject:
+            _check_object(path, array.tolist())
 
 
 def _check(what: str, path: tuple[Any, ...], value: Any, dtype: str) -> None:

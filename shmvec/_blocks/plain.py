@@ -30,7 +30,7 @@ class PlainBlock(Block):
             try:
                 if switches:
                     env.scope.enter()
-                obs, reward, terminated, truncated, info = env.step(action)
+                obs, reward, terminated, truncated, info = env.stepper.step(action)
                 try:
                     rewards[k] = reward
                 except (TypeError, ValueError, DeprecationWarning):

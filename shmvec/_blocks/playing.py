@@ -1,9 +1,8 @@
-"""Running a policy where the envs are: whole rollouts, and single episodes."""
+"""Running a policy where the envs are, for a whole rollout."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from shmvec._blocks.env import Env
 from shmvec._memory.layout import Layout, mismatch
-from shmvec._memory.messages import Episode, Phase, Roll
+from shmvec._memory.messages import Phase, Roll
 from shmvec._memory.policies import Resident
 from shmvec._memory.ring import DONE, LOGGED_RECORDS, Ring, selector
 from shmvec._memory.track import Decision, Entry, TrackWriter
@@ -55,7 +54,7 @@ def by_row(decision: Decision, layout: Layout) -> Any:
 
 
 @contextlib.contextmanager
-def _loading(block: Block, k: int) -> Iterator[None]:
+def loading(block: Block, k: int) -> Iterator[None]:
     """A policy may import torch as it is unpickled, so that falls under `start_timeout`."""
     block.counters.began[Phase.START][k] = perf_counter()
     try:
@@ -93,7 +92,7 @@ class Roller:
             block.repeat_rebuilt(slot)
         scope = block.policy_scope
         enter_scope = scope.enter if scope else bool
-        with _loading(block, 0):
+        with loading(block, 0):
             enter_scope()
             policy = self._resident.update(roll.policy)
         getattr(policy, "_shmvec_begin", lambda *_: None)(self._rows.start, roll.start)
@@ -150,32 +149,3 @@ class Roller:
 def _rows(array: Any, chosen: bytes) -> bytes:
     data: bytes = (array[np.frombuffer(chosen, bool)] if 0 in chosen else array).tobytes()
     return data
-
-
-def play_episode(block: Block, env: Env, episode: Episode, ring: Ring) -> tuple[Any, ...]:
-    """Return (return, length, last info, whether the cap ended it).
-
-    Nothing of it may depend on where it is played, or after which others. So the policy is a new
-    copy, sees this env alone, and has generators that the episode's seed has set.
-    """
-    seen, acted, began = ring.spec.observation, ring.spec.action, block.counters.began
-    with _loading(block, env.k):
-        policy = episode.policy.open("the policy")
-    if env.scope is not None and (torch := sys.modules.get("torch")):
-        torch.manual_seed(episode.seed % 2**63)
-    began[Phase.RESET][env.k] = perf_counter()
-    obs, info = block.reset_env(env, {"seed": episode.seed})
-    total: Any = 0.0
-    for length in range(1, episode.max_steps + 1):
-        parts = zip(seen.leaves, seen.split(obs, "observation"), strict=True)
-        batch = seen.join([x.fit(y).astype(x.dtype)[None] if x.dtype else (y,) for x, y in parts])
-        began[Phase.ROLLOUT][env.k] = perf_counter()
-        action = by_row(decide(policy, batch, acted, 1), acted)[0]
-        began[Phase.STEP][env.k] = start = perf_counter()
-        obs, reward, terminated, truncated, info = env.player.step(action)
-        block.counters.other_steps[env.k] += 1
-        block.counters.busy_time[env.k] += perf_counter() - start
-        total = total + np.asarray(reward, np.float64).squeeze()
-        if terminated or truncated or block.home.is_closing():
-            return total, length, info, False
-    return total, episode.max_steps, info, True

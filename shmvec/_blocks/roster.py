@@ -194,7 +194,7 @@ class Roster(abc.ABC):
 
     def _close_env(self, index: int) -> None:
         if (env := self._envs.pop(index, None)) is not None:
-            env.step = None  # A stand-in refers back to it.
+            env.stepper = None  # A stand-in refers back to it.
             try:
                 self.enter_scope(index)
                 env.own.close()

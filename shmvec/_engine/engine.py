@@ -196,6 +196,14 @@ class Engine(Lifecycle):
             self.send_call(by_env, keep_as)
             return self.collect_call(list(by_env))
 
+    def call_for_extras(self, *order: Any) -> list[Any]:
+        """Like `call` on all envs, for small results that are asked for at every step."""
+        with self.turn:
+            call = Call(self.seal(order, "the call's argument", None, "call"), as_extra=True)
+            self.send_orders(dict.fromkeys(range(self.num_envs), call))
+            self.collect_call(range(self.num_envs))
+            return self.parts.results.records.read_all(Record.EXTRA)
+
     def extras(self) -> list[Any] | None:
         """The hook's extra of every env, if they came with the latest job. They will with the next
         step.

@@ -139,6 +139,8 @@ class Call:
     """(function, *arguments); the function takes the env first."""
     keep_as: str | None = None
     """A new env gets it again, unless a later call was kept under the same name."""
+    as_extra: bool = False
+    """The result goes into the env's EXTRA record, which is quicker than a pickle."""
 
 
 class Repeat:

@@ -92,12 +92,26 @@ class _Plain(_Handles, pickle.Pickler):
         return self.reduce_handle(value) if is_handle(value) else NotImplemented
 
 
+_CACHED: Any = type(functools.cache(int))
+
+
+def _is_importable(function: Any) -> bool:
+    return function.__module__ != "__main__" and "<" not in function.__qualname__
+
+
+def _cache_anew(function: Any, parameters: dict[str, Any]) -> Any:
+    """A function of the script with `lru_cache` arrives with an empty cache, as after an import."""
+    return functools.lru_cache(**parameters)(function)
+
+
 class _Cloudpickler(_Handles, cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if is_handle(value):
             return self.reduce_handle(value)
         if type(value) is types.CodeType:  # cloudpickle would drop the file name that stacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is _CACHED and not _is_importable(value):
+            return _cache_anew, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
@@ -113,7 +127,7 @@ def _dill_pickler() -> Any:
         def reducer_override(self, value: Any) -> Any:
             if is_handle(value):
                 return self.reduce_handle(value)
-            if isinstance(value, type):
+            if isinstance(value, type | _CACHED):
                 return _Cloudpickler(io.BytesIO()).reducer_override(value)
             if inspect.ismodule(value) and sys.modules.get(value.__name__) is value:
                 return importlib.import_module, (value.__name__,)

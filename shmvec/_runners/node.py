@@ -134,8 +134,9 @@ class Node:
 
     def _results(self, key: int, outcome: Outcome) -> Results | None:
         job, ring = self._jobs[key], self._site.ring if self._site else None
-        repeats = any(isinstance(order, Repeat) for order in job.orders.values())
-        if ring is None or not (repeats or job.phase in (Phase.STEP, Phase.RESET, Phase.ROLLOUT)):
+        orders = job.orders.values()
+        writes = any(isinstance(x, Repeat) or getattr(x, "as_extra", False) for x in orders)
+        if ring is None or not (writes or job.phase in (Phase.STEP, Phase.RESET, Phase.ROLLOUT)):
             return None
         if outcome.report is not None:
             self._records.learn(outcome.report.forms, {})

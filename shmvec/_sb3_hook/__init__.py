@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from shmvec._sb3_hook.masks import masks_are_pure
+from shmvec._blocks.calls import layers
 from shmvec._sb3_hook.monitors import Monitors
 
 __all__ = ["Monitors", "SB3Hook"]
@@ -20,9 +20,18 @@ class SB3Hook(Monitors):
         return super().make(functools.partial(_from_legacy_gym, factory), memo)
 
     def extra(self, env: Any) -> Callable[[], Any] | None:
-        if not masks_are_pure(env):
+        if not _declares_pure_masks(env):
             return None
         return lambda: env.get_wrapper_attr("action_masks")()
+
+
+def _declares_pure_masks(env: Any) -> bool:
+    """The declaration must come from the layer whose `action_masks` would be called."""
+    for layer in layers(env):
+        if "action_masks" in dir(layer):
+            is_passed_on = layer.metadata is getattr(getattr(layer, "env", None), "metadata", None)
+            return bool(layer.metadata.get("shmvec_pure_masks")) and not is_passed_on
+    return False
 
 
 def _from_legacy_gym(factory: Callable[[], Any]) -> Any:

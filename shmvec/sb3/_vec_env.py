@@ -217,8 +217,9 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
     ) -> list[Any]:
         """Call a method of the envs in `indices`, or of all, and list the results."""
         is_plain = indices is None and not (method_args or method_kwargs)
-        if is_plain and method_name == "action_masks" and (masks := self._engine.extras()):
-            return masks
+        if is_plain and method_name == "action_masks":
+            order: Any = calls.method, method_name, (), {}
+            return self._engine.extras() or self._engine.call_for_extras(*order)
         envs = chosen(indices, self.num_envs)
         return self._engine.call(envs, calls.method, method_name, method_args, method_kwargs)
 

@@ -12,7 +12,6 @@ import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import shmvec
-from shmvec._sb3_hook.masks import masks_are_pure
 from tests import envs
 from tests.envs import Echo
 from tests.helpers import assert_same, run_python, script
@@ -121,6 +120,8 @@ class Masks(envs.Counter):
 
 
 class Builds(Masks):
+    metadata = {"shmvec_pure_masks": True}
+
     def action_masks(self):
         mask = np.ones(3, bool)
         for action in range(3):
@@ -159,10 +160,11 @@ def test_masks_that_are_fetched_ahead_change_no_trajectory(kind):
             for count in asks:
                 seen += [env.env_method("action_masks") for _ in range(count)]
                 seen.append(env.step([0])[0])
+        if isinstance(env, shmvec.ShmVecEnv):
+            assert env._engine.parts.has_extras == (kind is Builds)
         env.close()
         return seen
 
-    assert masks_are_pure(kind()) == (kind is Builds)
     assert_same(run(shmvec.ShmVecEnv([kind])), run(DummyVecEnv([kind])))
 
 
