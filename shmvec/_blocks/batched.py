@@ -121,6 +121,9 @@ class BatchedBlock(Block):
         if result.over and (self._next_step or self._same_step):
             self.enter(env, State.RESET_DUE)
         self._store_observations(env, obs, slot)
+        if result.over and env.build is not None and env.own.absent is not None:
+            # This ends a lost episode, whose agents are gone whatever the new env says of its own.
+            self._marks[rows] |= np.uint8(ABSENT)
 
     def _store_autoreset(self, env: Env, result: Any, slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from shmvec import _os
-from shmvec._blocks import calls, resuming
+from shmvec._blocks import calls, effects, rebuilding, resuming
 from shmvec._blocks.env import Env, State
 from shmvec._blocks.episodes import play_episode
 from shmvec._blocks.faults import Outgrown
@@ -204,8 +204,10 @@ class Block(Roster):
             resuming.restore(self, env, order, slot)
         elif isinstance(order, Prepare):
             env.options = order.kept_options
-            seed = {} if order.seed is None else {"seed": order.seed}
-            env.held = self._reset(env, {**_kept_arguments(env), **seed})
+            seed = order.seed
+            if seed is None and env.build is not None and env.build.seed is None:
+                seed = rebuilding.seed_for_spare(env.own, self.home.shift)
+            env.held = self._reset(env, _kept_arguments(env), seed)
             self.counters.reset_time[env.k] += perf_counter() - self.counters.began[_RESET][env.k]
             self.enter(env, State.RESET_DUE)
         else:
@@ -233,9 +235,8 @@ class Block(Roster):
 
     def _call(self, env: Env, call: Call) -> None:
         if env.build is not None and env.build.ending is not None and not env.has_episode:
-            env.has_episode = True
             with self._calling(env.index, Phase.RESET):  # Methods expect an env in mid-episode.
-                env.own.reset(seed=env.build.seed)
+                rebuilding.begin_episode(env, self.report.notices)
         with self._calling(env.index, Phase.CALL):
             if env.recorder is not None:
                 env.recorder.note_call(call)
@@ -243,13 +244,25 @@ class Block(Roster):
             function, *arguments = call.call.open("the call's arguments")
             if call.keep_as is not None or function is calls.apply:
                 self.note_users_code()
-            result = function(env.own, *arguments)
-            if call.keep_as is not None:
+            if call.keep_as is None:
+                result = self._call_once(env, function, arguments)
+            else:
+                result = function(env.own, *arguments)
                 env.extra = self._spec.hook.extra(env.own)
             if call.as_extra:
                 self.out.extras.write(env.k, result)
                 result = None
             self.report.answers[env.index] = self.serializer.dump_result(result, "the result")
+
+    def _call_once(self, env: Env, function: Any, arguments: list[Any]) -> Any:
+        """No other copy of the env gets this call, so it is reported if it changes something."""
+        known = set(env.call_watch.changers)
+        result = env.call_watch.call(env.own, function, arguments)
+        for name in env.call_watch.changers - known:
+            self.report.changes.add((env.index, name))
+            if self._spec.has_spares:
+                self.report.notices.update(effects.missed_by_spares(name))
+        return result
 
     def store_extras(self) -> None:
         """An extra that can't be had is left empty, which makes the trainer ask."""
@@ -300,24 +313,32 @@ class Block(Roster):
         counters.autoreset_time[k] += perf_counter() - start
         return result
 
-    def _reset(self, env: Env, arguments: dict[str, Any]) -> Any:
+    def _reset(self, env: Env, arguments: dict[str, Any], derived: int | None = None) -> Any:
+        """A `derived` seed is not the user's, so the env need not accept it."""
         build, limit = env.build, self._spec.max_memory
         if build is None:
             if limit is not None and _os.memory_of(os.getpid()) > limit:
                 raise Outgrown
-        elif build.seed is not None and (build.force_seed or arguments.get("seed") is None):
-            arguments["seed"] = build.seed
+        elif derived is None and (build.force_seed or arguments.get("seed") is None):
+            derived = build.seed
         env.build = env.held = None
         env.resets_plainly = env.options is None and limit is None and not self._spec.has_spares
-        if env.scope is not None and arguments.get("seed") is not None:
-            for scope in dict.fromkeys([self.policy_scope, env.scope]):
-                scope.enter()  # type: ignore[union-attr]
-                scope.seeding.seed(arguments["seed"])  # type: ignore[union-attr]
-        obs, info = env.player.reset(**calls.reset_arguments(env.own, arguments))
+        reset = functools.partial(self._reset_player, env, **arguments)
+        if derived is None:
+            obs, info = reset()
+        else:
+            obs, info = rebuilding.reset_with_derived_seed(reset, derived, self.report.notices)
         if build is not None and build.failure is not None:
             info = self._with_failure(info, build.failure)
         self.enter(env, State.PLAYING)
         return obs, info
+
+    def _reset_player(self, env: Env, /, **arguments: Any) -> Any:
+        if env.scope is not None and arguments.get("seed") is not None:
+            for scope in dict.fromkeys([self.policy_scope, env.scope]):
+                scope.enter()  # type: ignore[union-attr]
+                scope.seeding.seed(arguments["seed"])  # type: ignore[union-attr]
+        return env.player.reset(**calls.reset_arguments(env.own, arguments))
 
     def _count_down(self, steps: int) -> None:
         """Report an episode that may never end, and look again when the next could be one."""

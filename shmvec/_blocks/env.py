@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec import _os
+from shmvec._blocks.effects import CallWatch
 from shmvec._memory.messages import Build
 from shmvec._memory.serial import Parcel
 
@@ -51,6 +52,7 @@ class Env:
     held: Any = None
     """As a spare, the result of the reset that it has made ahead."""
     recorder: Any = None
+    call_watch: CallWatch = dataclasses.field(default_factory=CallWatch)
     scope: Any = None
     """Its modules and global generators. It is None in the trainer, where they are the user's."""
 

@@ -101,7 +101,10 @@ class Output:
         """Store it as the env gave it, uncast. Return the mark that says where it went."""
         if self._write_final(k, value):
             return 0
-        self._finals.write(k, value)
+        if self._layout.has_objects:  # The ring has no other copy, should the reset crash.
+            self._finals.write_pickled(k, value)
+        else:
+            self._finals.write(k, value)
         return HAS_FINAL_RECORD
 
     def _writer(self, arrays: list[Array], *, final: bool) -> _Writer:

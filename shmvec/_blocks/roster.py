@@ -16,6 +16,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from shmvec import _os
+from shmvec._blocks import effects, rebuilding
 from shmvec._blocks.build import Budget, describe, make_env
 from shmvec._blocks.env import Env, State, WaitWatch
 from shmvec._blocks.faults import Abandoned, Outgrown, portable_error
@@ -122,10 +123,13 @@ class Roster(abc.ABC):
                     return
                 build = dataclasses.replace(build, apart_because=placed.reason or None)
         env = self._envs[index] = self._install(index, own, build)
-        for call in build.kept_calls:
+        spare = index + self.home.shift if self.home.shift else None
+        rebuilding.rename_videos(own, spare, is_rebuilt=build.seed is not None)
+        if build.kept_calls:
             self.note_users_code()
-            function, *arguments = call.call.open("a kept call")
-            function(own, *arguments)
+            rebuilding.repeat_kept_calls(env, self.report.notices)
+        for name in build.lost_calls:
+            self.report.notices.update(effects.lost_in_restart(name, index))
         description = describe(own, self.serializer, batched=spec.batched)
         description.memo = spec.hook.memo(own)
         description.has_extra = env.extra is not None

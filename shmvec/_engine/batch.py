@@ -26,6 +26,7 @@ from shmvec._memory.ring import (
 from shmvec._memory.schemas import HEADER
 
 _INFO, _RESET_INFO = int(Record.INFO), int(Record.RESET_INFO)
+_FINAL_LOST = "The final observation was lost with the worker, so the one before it stands in."
 
 
 ENDED, WITH_INFO, WITH_NEWS = selector(DONE), selector(HAS_INFO), selector(DONE | HAS_INFO)
@@ -83,20 +84,24 @@ class Results:
             return self.ring.final[0][row, ...].copy()
         return self._layout.join([array[row, ...].copy() for array in self.ring.final])
 
-    def true_ending(self, row: int, *, replied: bool) -> tuple[Any, ...] | None:
-        """The step result that ended a row's episode, if the ring holds one."""
+    def true_ending(self, row: int, previous: Any, *, replied: bool) -> tuple[Any, ...] | None:
+        """The step result that ended a row's episode, if the ring holds one.
+
+        The `previous` observation stands in for a final one that was to come with the lost reply.
+        """
         mark, records = int(self.ring.marks[row]), self.records
         if not mark & DONE:
             return None
-        if not (replied or records.is_self_contained(Record.FINAL, row)):
-            if self._has_objects:
-                return None
-            mark &= ~HAS_FINAL_RECORD  # The ring has it too, cast.
         info = {}
         if mark & HAS_INFO and (replied or records.is_self_contained(Record.INFO, row)):
             with contextlib.suppress(Exception):  # Which would have been an error of its own.
                 info = records.read(Record.INFO, row)
-        obs = self.final_observation(row, mark)
+        if replied or records.is_self_contained(Record.FINAL, row):
+            obs = self.final_observation(row, mark)
+        elif self._has_objects:
+            obs, info = previous, {**info, "failure": _FINAL_LOST}
+        else:
+            obs = self.final_observation(row, mark & ~HAS_FINAL_RECORD)  # The ring has it, cast.
         return obs, self.reward(row), bool(mark & TERMINATED), bool(mark & TRUNCATED), info
 
 

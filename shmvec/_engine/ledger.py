@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +28,24 @@ class Entry(NamedTuple):
     restarts: int = 0
     failures: tuple[tuple[float, int | None], ...] = ()
     """When, and after how many steps."""
+    was_reset: bool = False
+    unkept_calls: tuple[str, ...] = ()
+    """The names of calls that have changed the env, and that a new env won't get."""
 
     def next_build(self) -> tuple[Entry, Build]:
         seed = derived_seed(self.seed, self.builds) if self.builds else None
         build = Build(self.factory, self.kept_calls, self.memo, self.kept_options, seed)
+        build = dataclasses.replace(build, lost_calls=self.unkept_calls)
         return self._replace(builds=self.builds + 1), build
+
+    def keeping(self, call: Call) -> Entry:
+        """The call replaces an earlier one of its name. If that one came before the first reset,
+        the reset may depend on it, so this one will come before the reset too.
+        """
+        others = [x for x in self.kept_calls if x.keep_as != call.keep_as]
+        earlier = [x.after_reset for x in self.kept_calls if x.keep_as == call.keep_as]
+        call = dataclasses.replace(call, after_reset=self.was_reset and all(earlier))
+        return self._replace(kept_calls=(*others, call))
 
 
 class Ledger:
@@ -58,6 +72,12 @@ class Ledger:
         for env, description in descriptions.items():
             self.entries[env] = self.entries[env]._replace(memo=description.memo)
 
+    def note_changes(self, changes: Iterable[tuple[int, str]]) -> None:
+        for env, name in changes:
+            entry = self.entries[env]
+            if name not in entry.unkept_calls:
+                self.entries[env] = entry._replace(unkept_calls=(*entry.unkept_calls, name))
+
     def note_done(self, job: Job, envs: Sequence[int]) -> None:
         """The job has succeeded for these envs."""
         if job.phase in (Phase.ROLLOUT, Phase.EVALUATE):
@@ -71,13 +91,16 @@ class Ledger:
             entry, order = self.entries[env], job.orders[env]
             if isinstance(order, Restore):
                 names = "kept_calls", "kept_options", "seed", "builds"
-                self.entries[env] = entry._replace(**{x: getattr(order, x) for x in names})
+                entry = entry._replace(was_reset=True, **{x: getattr(order, x) for x in names})
+                kept = (dataclasses.replace(x, after_reset=True) for x in entry.kept_calls)
+                self.entries[env] = entry._replace(kept_calls=tuple(kept))
             elif job.phase is Phase.RESET:
                 seed = entry.seed if order.seed is None else order.seed
-                self.entries[env] = entry._replace(kept_options=order.kept_options, seed=seed)
+                self.entries[env] = entry._replace(
+                    kept_options=order.kept_options, seed=seed, was_reset=True
+                )
             elif order.keep_as is not None:
-                others = (call for call in entry.kept_calls if call.keep_as != order.keep_as)
-                self.entries[env] = entry._replace(kept_calls=(*others, order))
+                self.entries[env] = entry.keeping(order)
         if self.keeps_rows and job.phase is Phase.RESET:
             self.keep_rows(ordered, job.slot)
 
@@ -121,12 +144,13 @@ class Ledger:
         rows = spec.rows_of([env])
         if self._marks[rows[0]] & UNTOUCHED:
             return None
-        ending: list[Any] = []
-        for row in rows:
-            arrays = [array[row].copy() for array in self._arrays]
-            obs = spec.observation.merge(arrays, self._objects.get(row, []))
-            ending.append((obs, 0.0, False, True, {}))
+        ending: list[Any] = [(self._observation(row), 0.0, False, True, {}) for row in rows]
         return ending, (self._marks[rows] & DONE != 0).tolist()
+
+    def _observation(self, row: int) -> Any:
+        assert self._results is not None
+        arrays = [array[row].copy() for array in self._arrays]
+        return self._results.ring.spec.observation.merge(arrays, self._objects.get(row, []))
 
     def true_ending(self, env: int, *, replied: bool) -> list[Any] | None:
         """The step results with which the env's episode had just ended, if it had."""
@@ -134,5 +158,10 @@ class Ledger:
         rows = self._results.ring.spec.rows_of([env])
         if not (self._results.ring.marks[rows] & DONE).all():
             return None
-        ending = [self._results.true_ending(row, replied=replied) for row in rows]
+        if (truncation := self.truncation(env)) is None:
+            return None
+        ending = [
+            self._results.true_ending(row, previous, replied=replied)
+            for row, (previous, *_) in zip(rows, truncation[0], strict=True)
+        ]
         return ending if all(ending) else None

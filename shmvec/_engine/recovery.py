@@ -150,8 +150,13 @@ class Recovery:
             return build
         ending, over = true_ending or truncation[0], truncation[1]
         if build.failure is not None:
-            ending = [(*result, {**info, "failure": build.failure}) for *result, info in ending]
+            ending = [(*result, _with_failure(info, build.failure)) for *result, info in ending]
         return dataclasses.replace(build, ending=self.seal(ending), rows_over=tuple(over))
+
+
+def _with_failure(info: dict[Any, Any], failure: str) -> dict[Any, Any]:
+    remark = info.get("failure")
+    return {**info, "failure": f"{failure} {remark}" if isinstance(remark, str) else failure}
 
 
 def _rest_of_rollout(job: Job, envs: list[int], outcome: Outcome) -> Job:

@@ -335,6 +335,7 @@ class Scheduler:
         if report.forms or report.spills:
             self.results.records.learn(report.forms, report.spills)
         self._ledger.note_built(report.descriptions)
+        self._ledger.note_changes(report.changes)
         self.descriptions.update(report.descriptions)
         self.apart.update(report.apart)
 

@@ -112,6 +112,8 @@ class Build:
     """For each row, whether the trainer has already seen that episode end."""
     apart_because: str | None = None
     """Why it has a process to itself, if the user might want to hear that."""
+    lost_calls: tuple[str, ...] = ()
+    """The names of calls that changed the old env and weren't kept."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +143,8 @@ class Call:
     """A new env gets it again, unless a later call was kept under the same name."""
     as_extra: bool = False
     """The result goes into the env's EXTRA record, which is quicker than a pickle."""
+    after_reset: bool = False
+    """Of a kept call: the env had been reset when it first got the call."""
 
 
 class Repeat:
@@ -247,6 +251,8 @@ class Report:
     faults: list[Fault] = dataclasses.field(default_factory=list)
     notices: dict[str, str] = dataclasses.field(default_factory=dict)
     """By topic. The user hears of each topic once."""
+    changes: set[tuple[int, str]] = dataclasses.field(default_factory=set)
+    """The env and name of each call that was found to change an env, and isn't kept."""
     has_notes: set[bool] = dataclasses.field(default_factory=set)
     """Not empty if the journal has new entries."""
     wants_relief: set[bool] = dataclasses.field(default_factory=set)

@@ -89,6 +89,10 @@ class RecordWriter:
                 self._misses[k] = 0
                 self._recent.appendleft(pack)
                 return
+        self.write_pickled(k, value)
+
+    def write_pickled(self, k: int, value: Any) -> None:
+        """Such a record needs no schema, so it can be read even if its worker never replies."""
         data = self._serializer.dump_result(value, self._what)
         self._store(k, SIZED_HEADER.pack(PICKLED, len(data)) + data)
 

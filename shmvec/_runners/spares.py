@@ -178,7 +178,9 @@ class Relay(Runner):
         plan.copies[position] = _Copy(runner, tuple(rest))
         plan.awaited -= {head.number}
         if position:
-            plan.outcome = _both(plan.outcome, outcome._replace(report=None))
+            notices = outcome.report.notices if outcome.report else None
+            report = Report(notices=notices) if notices else None
+            plan.outcome = _both(plan.outcome, outcome._replace(report=report))
         elif outcome is failed or isinstance(head.orders.get(self._env), TakeOver):
             plan.outcome = _both(plan.outcome, _as_autoreset(outcome))
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -65,13 +66,19 @@ class WorkerLanes:
         return None if results[0] is None else np.concatenate(results)
 
     def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
-        return self._reset({"lanes": (lanes, seeds, seeded), "params": options}, bool(lanes.all()))
+        options = {"lanes": (lanes, seeds, seeded), "params": options}
+        given = [own[chosen] for own, chosen in self._by_block((seeds, seeded))]
+        return self._reset(options, given, bool(lanes.all()))
 
     def restore(self, snapshot: Any) -> Any:
-        return self._reset({"snapshot": snapshot}, True)
+        return self._reset({"snapshot": snapshot}, self._by_block(snapshot["rng"]), True)
 
-    def _reset(self, options: dict[str, Any], mends: bool) -> Any:
+    def _reset(self, options: dict[str, Any], seeds: list[Any], mends: bool) -> Any:
+        """Each block gets one seed, made of its lanes' `seeds`. Restarts derive theirs from it."""
         arguments = dict(enumerate(self._by_block({"options": options})))
+        for block, own in enumerate(seeds):
+            if own.size:
+                arguments[block]["seed"] = zlib.crc32(own.tobytes())
         send = functools.partial(self.engine.send_reset, mends=mends)
         return self.engine.collect(lambda batch: self._trimmed(batch.obs), send, arguments)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from shmvec._os.common import Main, finish_threads_and_finalizers
 from shmvec._os.fresh import IS_FROZEN
+from shmvec._os.posix import offspring
 from shmvec._os.posix.files import SharedFile, move_high
 from shmvec._os.posix.semaphores import Semaphores
 from shmvec._os.posix.signals import end_children
@@ -22,6 +23,7 @@ def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -
     """The target of a `multiprocessing.Process`."""
     gc.freeze()  # What a fork has inherited is the trainer's to finalize.
     os.setpgid(0, 0)  # Out of reach of Ctrl-C, and one handle on all that the envs start.
+    offspring.mark(token)
     signal.set_wakeup_fd(-1)
     multiprocessing.current_process().daemon = False  # Envs may start children.
     files = [SharedFile(move_high(descriptor.detach())) for descriptor in descriptors]

@@ -17,7 +17,7 @@ from typing import Any
 
 from shmvec._os import fresh
 from shmvec._os.common import Main, poll
-from shmvec._os.posix import child, signals
+from shmvec._os.posix import child, offspring, signals
 from shmvec._os.posix.files import SharedFile
 from shmvec._os.posix.loading import Load
 from shmvec._os.posix.status import (
@@ -241,6 +241,7 @@ class Process:
         self._status = status_words(first_file)
         self._template: _Template | None = None
         self._child: Any = None
+        self._token = ""
         self._exitcode: int | None = None
         self._lock = threading.RLock()  # Another thread may ask too, as `stats()` does.
         self._owner = os.getpid()
@@ -251,6 +252,7 @@ class Process:
         self, launcher: Launcher, token: str, files: list[SharedFile], timeout: float | None
     ) -> None:
         self._template = template = launcher.prepare(timeout)
+        self._token = token
         fds = [file.fd for file in files]
         if launcher.context:
             template.send(Order(token), fds[:1])
@@ -307,6 +309,7 @@ class Process:
             if code is None and not (self._child.pid is None and signals.has_ended(self.pid)):
                 return None
             signals.send_signal(-self.pid, signal.SIGKILL)
+            offspring.end(self._token)
             status[EXIT_CODE] = -signal.SIGKILL if code is None else code
             status[EXITED] = 1
             return status[EXIT_CODE]
@@ -314,6 +317,7 @@ class Process:
             return None
         if template.has_ended:
             self.kill()
+            offspring.end(self._token)
             self.orphaned = True
             return -signal.SIGKILL
         return -signal.SIGKILL if signals.has_ended(self.pid) else None  # Nobody can say how.

@@ -25,7 +25,7 @@ from typing import Any, NoReturn
 
 from shmvec._os import fresh
 from shmvec._os.common import Main, flush_each_line, poll
-from shmvec._os.posix import child, signals
+from shmvec._os.posix import child, offspring, signals
 from shmvec._os.posix.files import SharedFile, move_high
 from shmvec._os.posix.libc import PORTABLE, libc
 from shmvec._os.posix.loading import Load
@@ -159,6 +159,7 @@ class _Template:
                 signals.remove_openmp_file(pid)
                 if status := self._forked.pop(pid, None):
                     signals.send_signal(-pid, signal.SIGKILL)
+                    self._end_offspring(status)
                     status[EXIT_CODE] = os.waitstatus_to_exitcode(code)
                     status[PEAK_MEMORY] = usage.ru_maxrss * _PEAK_MEMORY_UNIT
                     status[EXITED] = 1
@@ -172,10 +173,21 @@ class _Template:
                 del self._watched[token]
                 Semaphores(token).unlink()
 
+    def _end_offspring(self, status: memoryview) -> None:
+        """This comes before the trainer hears of a worker's end, and so before a successor starts.
+
+        This process has adopted whatever the worker left, but also the daemons of living workers.
+        """
+        if set(signals.children_of(os.getpid())) - self._forked.keys():
+            for token, watched in self._watched.items():
+                if watched is status:
+                    offspring.end(token)
+
     def clean_up(self) -> None:
         for token, status in self._watched.items():
             if status[PID] and not status[EXITED]:
                 signals.kill_tree(status[PID])
+                offspring.end(token)
                 signals.remove_openmp_file(status[PID])
             Semaphores(token).unlink()
         signals.end_children()

@@ -1,0 +1,113 @@
+"""What a rebuilt env or a spare needs that the first copy doesn't: a seed that the user never gave,
+the kept calls, and names of its own for its videos.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.wrappers import RecordVideo
+
+from shmvec._blocks import calls
+from shmvec._blocks.env import Env
+from shmvec._memory.messages import derived_seed
+
+Notices = dict[str, str]
+
+
+def reset_with_derived_seed(reset: Callable[..., Any], seed: int, notices: Notices) -> Any:
+    """To some envs a seed is the number of a scenario, so they refuse most. They go without."""
+    try:
+        return reset(seed=seed)
+    except Exception as error:
+        # The seed is to blame only if the reset fails with it again, and works without it.
+        if _attempt(reset, seed=seed) is not None or (result := _attempt(reset)) is None:
+            raise
+        notices["refused seed"] = (
+            f"a rebuilt env or a spare refused the seed {seed} that was derived for it, with "
+            f"{error!r:.200}. It was reset without that seed, so this run may not repeat."
+        )
+        return result
+
+
+def _attempt(reset: Callable[..., Any], **arguments: Any) -> Any:
+    try:
+        return reset(**arguments)
+    except Exception:
+        return None
+
+
+def seed_for_spare(own: Any, shift: int) -> int:
+    """A factory may seed its env, and then every copy would play the same episodes. This seed comes
+    from the generator that the factory would have seeded, so such a run still repeats.
+    """
+    generator = getattr(getattr(own, "unwrapped", None), "_np_random", None) or np.random
+    return derived_seed(int.from_bytes(generator.bytes(8), "little"), shift)
+
+
+def begin_episode(env: Env, notices: Notices) -> None:
+    """Reset a new env for the sake of calls that expect an episode. Nobody plays that episode."""
+    assert env.build is not None
+    env.has_episode = True
+    options = {"options": env.options.open("the options")} if env.options else {}
+
+    def reset(**seed: int) -> Any:
+        return env.own.reset(**options, **seed)
+
+    if env.build.seed is None:
+        reset()
+    else:
+        reset_with_derived_seed(reset, env.build.seed, notices)
+    for layer in calls.layers(env.own):
+        if "allow_early_resets" in vars(layer):  # SB3's Monitor may refuse the next reset.
+            layer.needs_reset = True
+
+
+def repeat_kept_calls(env: Env, notices: Notices) -> None:
+    """They come before the first episode that is played, since they may affect its reset."""
+    assert env.build is not None
+    for call in env.build.kept_calls:
+        function, *arguments = call.call.open("a kept call")
+        if call.after_reset and not env.has_episode and _needs_episode(env, function, arguments):
+            begin_episode(env, notices)
+        try:
+            function(env.own, *arguments)
+        except Exception:
+            if env.has_episode:
+                raise
+            begin_episode(env, notices)  # A property's setter may need one too.
+            function(env.own, *arguments)
+
+
+def _needs_episode(env: Env, function: Any, arguments: list[Any]) -> bool:
+    if function is calls.set_on_owner:  # The owner may get the attribute only in its first reset.
+        return not calls.has(env.own, arguments[0])
+    return function is calls.apply
+
+
+def rename_videos(own: Any, spare: int | None, *, is_rebuilt: bool) -> None:
+    """Each `RecordVideo` counts episodes from 0, so it would overwrite another copy's files.
+
+    `spare` is the `env_index()` of a spare.
+    """
+    for layer in calls.layers(own):
+        if not isinstance(layer, RecordVideo):
+            continue
+        given = layer.name_prefix
+        prefix = stem = given if spare is None else f"{given}-spare{spare}"
+        count = 0
+        while is_rebuilt and _has_videos(layer.video_folder, prefix):
+            count += 1
+            prefix = f"{stem}-restart{count}"
+        layer.name_prefix = prefix
+        if name := getattr(layer, "_video_name", None):  # The factory has reset the env.
+            layer._video_name = name.replace(given, prefix, 1)
+
+
+def _has_videos(folder: str, prefix: str) -> bool:
+    start = glob.escape(os.path.join(folder, prefix))
+    return any(glob.glob(f"{start}-{trigger}-*") for trigger in ("episode", "step"))
