@@ -63,7 +63,7 @@ def test_a_failure_in_an_explicit_reset_is_survived(face, fault, tmp_path):
 
 
 def test_a_worker_killed_while_idle_is_replaced_by_a_call(face):
-    driver = face(counters(), **RESTART)
+    driver = face(counters(), workers="per_env", **RESTART)
     driver.reset(), driver.step()
     os.kill(pid := driver.pids()[1], envs.KILL)
     assert wait_until(lambda: is_gone(pid))
