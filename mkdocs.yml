@@ -26,6 +26,7 @@ nav:
       - recipes.md
   - Going further:
       - rollouts.md
+      - evaluation.md
       - spares.md
       - pool.md
       - multiagent.md

@@ -55,7 +55,7 @@ def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[lis
 def as_policy(policy: Any) -> Any:
     """An SB3 model becomes a function."""
     if hasattr(policy, "predict") and "stable_baselines3" in sys.modules:
-        return importlib.import_module("shmvec.sb3._actors").evaluator_for(policy)
+        return importlib.import_module("shmvec.sb3._evaluators").evaluator_for(policy)
     return policy
 
 
@@ -143,7 +143,8 @@ class Evaluations(Rollouts):
     ) -> Episodes:
         """Play one episode for each seed, of `max_steps` at most. A `reset()` must follow.
 
-        `policy` is as for `rollout`, or an SB3 model, which acts deterministically and with its
-        `VecNormalize`. The result doesn't depend on the number of envs or workers.
+        `policy` is as for `rollout`, or an SB3 model, which acts deterministically and with the vec
+        wrappers of its own env. Env `j % num_envs` plays episode `j`, so the result doesn't depend
+        on the number of workers. Under SB3's `Monitor`, episodes and scores are the Monitor's.
         """
         return evaluate(self._engine, as_policy(policy), seeds, max_steps, progress=progress)

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shmvec._blocks import calls
 from shmvec._blocks.env import Env
 from shmvec._blocks.playing import by_row, decide, loading
 from shmvec._memory.messages import Episode, Phase
 from shmvec._memory.ring import Ring
+from shmvec._packing.generators import NUMPY, PYTHON, Seeding
+from shmvec._packing.scopes import new_classes
 
 if TYPE_CHECKING:
     from shmvec._blocks.block import Block
+
+_MONITOR = "stable_baselines3.common.monitor.Monitor"
+_LIVES = "stable_baselines3.common.atari_wrappers.EpisodicLifeEnv"
+_SINGLE_LIVES = (
+    "evaluate() reports single lives, each the first of a new game, because there is no Monitor "
+    "under EpisodicLifeEnv or there is one above it. For whole games, make the env with "
+    "terminal_on_life_loss=False."
+)
 
 
 def play_episode(block: Block, env: Env, episode: Episode, ring: Ring) -> tuple[Any, ...]:
@@ -23,24 +36,107 @@ def play_episode(block: Block, env: Env, episode: Episode, ring: Ring) -> tuple[
     Nothing of it may depend on where it is played, or after which others. So the policy is a new
     copy, sees this env alone, and has generators that the episode's seed has set.
     """
-    seen, acted, began = ring.spec.observation, ring.spec.action, block.counters.began
-    with loading(block, env.k):
+    # Observations that are objects must be of the very classes that the policy knows.
+    classes = contextlib.nullcontext() if ring.spec.observation.has_objects else new_classes()
+    with loading(block, env.k), classes:
         policy = episode.policy.open("the policy")
-    if env.scope is not None and (torch := sys.modules.get("torch")):
-        torch.manual_seed(episode.seed % 2**63)
-    began[Phase.RESET][env.k] = perf_counter()
-    obs, info = block.reset_env(env, {"seed": episode.seed})
-    total: Any = 0.0
-    for length in range(1, episode.max_steps + 1):
+    with _seeded_generators(env, episode.seed):
+        return _Game(block, env, policy, ring).play(episode.seed, episode.max_steps)
+
+
+@contextlib.contextmanager
+def _seeded_generators(env: Env, seed: int) -> Iterator[None]:
+    """Seed the global generators. With `workers=0` they are the user's, and are put back."""
+    torch = sys.modules.get("torch")
+    with contextlib.ExitStack() as undo:
+        if env.scope is None:
+            undo.callback(NUMPY.set_state, NUMPY.get_state(legacy=False))
+            undo.callback(PYTHON.setstate, PYTHON.getstate())
+            Seeding().seed(seed)
+            if torch is not None:
+                undo.callback(torch.set_rng_state, torch.get_rng_state())
+                torch.default_generator.manual_seed(seed % 2**63)
+        elif torch is not None:  # The env's reset seeds the other two.
+            torch.manual_seed(seed % 2**63)
+        yield
+
+
+def _wrappers(env: Any, name: str) -> list[Any]:
+    """The layers of this class, outermost first. Importing the class would load torch."""
+    return [
+        layer
+        for layer in calls.layers(env)
+        if any(f"{x.__module__}.{x.__qualname__}" == name for x in type(layer).__mro__)
+    ]
+
+
+class _Game:
+    """An episode as SB3's `evaluate_policy` counts it.
+
+    Under a Monitor, it ends when the Monitor says so and has the Monitor's score. The wrappers
+    above that may clip the rewards, and report each lost life as an ending.
+    """
+
+    def __init__(self, block: Block, env: Env, policy: Any, ring: Ring) -> None:
+        self._block = block
+        self._env = env
+        self._policy = policy
+        self._spec = ring.spec
+        self._began = block.counters.began
+        self._keywords = getattr(policy, "_shmvec_keywords", ())
+        self._monitor = next(iter(_wrappers(env.own, _MONITOR)), None)
+        self._lives = _wrappers(env.own, _LIVES)
+
+    def play(self, seed: int, max_steps: int) -> tuple[Any, ...]:
+        self._abandon_game()
+        obs, starts = self._reset({"seed": seed}), True
+        # The Monitor starts another list at each true reset, so this one is this episode's.
+        scores = None if self._monitor is None else self._monitor.rewards
+        total: Any = 0.0
+        length, is_over = 0, False
+        while length < max_steps and not is_over:
+            obs, reward, terminated, truncated, info = self._step(self._decide(obs, starts))
+            total = total + np.asarray(reward, np.float64).squeeze()
+            length += 1
+            is_over = starts = bool(terminated or truncated)
+            if is_over and self._monitor is not None and "episode" not in info:
+                obs = self._reset({})
+                is_over = self._monitor.rewards is not scores
+            elif is_over and not all(layer.was_real_done for layer in self._lives):
+                self._block.report.notices["lives"] = _SINGLE_LIVES
+            is_over = is_over or bool(self._block.home.is_closing())
+        self._abandon_game()
+        if scores is not None and is_over and "episode" in info:
+            total, length = info["episode"]["r"], info["episode"]["l"]
+        elif scores is not None:
+            total, length = sum(scores, 0.0), len(scores)
+        return total, length, info, not is_over
+
+    def _abandon_game(self) -> None:
+        """Without this, the next reset would ignore its seed and go on with the next life."""
+        for layer in self._lives:
+            layer.was_real_done = True
+
+    def _reset(self, arguments: dict[str, Any]) -> Any:
+        self._began[Phase.RESET][self._env.k] = perf_counter()
+        return self._block.reset_env(self._env, arguments)[0]
+
+    def _decide(self, obs: Any, starts: bool) -> Any:
+        seen, acted, env = self._spec.observation, self._spec.action, self._env
         parts = zip(seen.leaves, seen.split(obs, "observation"), strict=True)
         batch = seen.join([x.fit(y).astype(x.dtype)[None] if x.dtype else (y,) for x, y in parts])
-        began[Phase.ROLLOUT][env.k] = perf_counter()
-        action = by_row(decide(policy, batch, acted, 1), acted)[0]
-        began[Phase.STEP][env.k] = start = perf_counter()
-        obs, reward, terminated, truncated, info = env.player.step(action)
-        block.counters.other_steps[env.k] += 1
-        block.counters.busy_time[env.k] += perf_counter() - start
-        total = total + np.asarray(reward, np.float64).squeeze()
-        if terminated or truncated or block.home.is_closing():
-            return total, length, info, False
-    return total, episode.max_steps, info, True
+        keywords = {}
+        if "starts" in self._keywords:
+            keywords["starts"] = np.array([starts])
+        if "masks" in self._keywords and calls.has(env.own, "action_masks"):
+            keywords["masks"] = np.array([calls.method(env.own, "action_masks", (), {})])
+        self._began[Phase.ROLLOUT][env.k] = perf_counter()
+        return by_row(decide(lambda x: self._policy(x, **keywords), batch, acted, 1), acted)[0]
+
+    def _step(self, action: Any) -> Any:
+        counters, k = self._block.counters, self._env.k
+        self._began[Phase.STEP][k] = start = perf_counter()
+        result = self._env.player.step(action)
+        counters.other_steps[k] += 1
+        counters.busy_time[k] += perf_counter() - start
+        return result

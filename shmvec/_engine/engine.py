@@ -163,7 +163,7 @@ class Engine(Lifecycle):
 
     def _wait_for(self, envs: Iterable[int]) -> None:
         """In a pool, the other envs go on."""
-        if not self.parts.scheduler.in_flight:
+        if not self.parts.scheduler.in_flight and self.parts.scheduler.reset_due is None:
             self.wait()
             return
         try:

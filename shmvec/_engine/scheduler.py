@@ -62,6 +62,8 @@ class Scheduler:
         """Known to be idle and unbroken."""
         self.failure: ShmVecError | None = None
         """One that was raised. Other envs' results went with it, so only a reset may follow."""
+        self.reset_due: ShmVecError | None = None
+        """Why only calls may come before the next reset, although nothing has failed."""
         self.abort: Callable[[], None] | None = None
         """May raise to end a wait."""
         self.latest: Job | None = None
@@ -105,7 +107,7 @@ class Scheduler:
         self._queues.update(queues)
         self.latest = job
         if job.mends:
-            self.failure = self.uncollected = self.answers = None
+            self.failure = self.reset_due = self.uncollected = self.answers = None
             self.in_flight, self.ready = {}, {}
         if job.phase is Phase.RESET:
             self.has_rows |= job.mends
@@ -163,6 +165,11 @@ class Scheduler:
         self.resume()
         self.is_clear = False
         self.failure = self.failure or error
+
+    def demand_reset(self, reason: ShmVecError) -> None:
+        """Have `wait` refuse until a reset. Calls go on, as they use `wait_for`."""
+        self.is_clear = False
+        self.reset_due, self.answers = reason, None
 
     # Sending.
 
@@ -248,6 +255,8 @@ class Scheduler:
             self._round = None
             self.is_clear = True
             return True
+        if self.reset_due is not None:
+            raise wording.needs_reset(self.reset_due)
         start = perf_counter()
         try:
             while self.serve(start):

@@ -7,6 +7,7 @@ scope is current at a time. `Scope.enter` makes it so, and comes before every ca
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import importlib.machinery
@@ -14,7 +15,7 @@ import marshal
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import cloudpickle.cloudpickle
@@ -26,6 +27,17 @@ from shmvec._packing.generators import PYTHON, Seeding
 _MODULES = sys.modules
 _CLOUDPICKLE = vars(cloudpickle.cloudpickle)
 _CLASS_TABLE = "_DYNAMIC_CLASS_TRACKER_BY_ID"  # Where cloudpickle finds a class that it has made.
+
+
+@contextlib.contextmanager
+def new_classes() -> Iterator[None]:
+    """What is unpickled meanwhile gets its own copy of the script's classes and their globals."""
+    known = _CLOUDPICKLE[_CLASS_TABLE]
+    _CLOUDPICKLE[_CLASS_TABLE] = weakref.WeakValueDictionary()
+    try:
+        yield
+    finally:
+        _CLOUDPICKLE[_CLASS_TABLE] = known
 
 
 class Scope:

@@ -173,15 +173,76 @@ class TorchActor(Actor):
 
 
 @dataclasses.dataclass
-class Predictor:
-    """For evaluating any model that has `predict`."""
+class FrameStack:
+    """`VecFrameStack`: the latest frames, oldest first, with zeros for those before the start."""
 
-    policy: Any
-    normalize: Normalizer | None
+    count: int
+    parts: dict[str | None, tuple[int, Any]]
+    """By key, or under None for an array: the batch's axis that joins frames, and their dtype."""
+    stacks: dict[str | None, Any] = dataclasses.field(default_factory=dict)
 
-    _state = None
+    def __call__(self, obs: Any, starts: Any) -> Any:
+        if None in self.parts:
+            return self._push(None, obs, starts)
+        return {key: self._push(key, obs[key], starts) for key in self.parts}
+
+    def _push(self, key: str | None, frame: Any, starts: Any) -> Any:
+        axis, dtype = self.parts[key]
+        frame = frame.astype(dtype, copy=False)
+        before = self.stacks.get(key)
+        if before is None:
+            before = np.zeros_like(frame).repeat(self.count, axis)
+        kept = np.split(before, [frame.shape[axis]], axis)[1].copy()
+        kept[starts] = 0
+        stack = self.stacks[key] = np.concatenate([kept, frame], axis)
+        return stack
+
+
+@dataclasses.dataclass
+class ChannelsFirst:
+    """`VecTransposeImage`."""
+
+    keys: list[str]
+    """The images of a Dict observation."""
 
     def __call__(self, obs: Any) -> Any:
-        obs = self.normalize(obs) if self.normalize else obs
-        actions, self._state = self.policy.predict(obs, self._state, deterministic=True)
+        if not isinstance(obs, dict):
+            return obs.transpose(0, 3, 1, 2)
+        return {**obs, **{key: self(obs[key]) for key in self.keys}}
+
+
+@dataclasses.dataclass
+class Predictor:
+    """Calls a model's `predict` as SB3's `evaluate_policy` does."""
+
+    model: Any
+    wrappers: list[Any]
+    """What its vec wrappers do to an observation, from the inside out."""
+    needs_masks: bool
+
+    _state = None
+    _has_begun = False
+
+    @property
+    def _shmvec_keywords(self) -> tuple[str, ...]:
+        """What an evaluation is to pass beside the observations."""
+        return ("starts", "masks") if self.needs_masks else ("starts",)
+
+    def __call__(self, obs: Any, *, starts: Any = None, masks: Any = None) -> Any:
+        """Without `starts`, every row's episode begins at the first call."""
+        if self.needs_masks and masks is None:
+            raise ValueError(
+                "this model needs action masks, and evaluate() can get none from this env. To play "
+                "without them, pass `lambda obs: model.predict(obs, deterministic=True)[0]`."
+            )
+        if starts is None:
+            rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+            starts = np.full(rows, not self._has_begun)
+        self._has_begun = True
+        for wrapper in self.wrappers:
+            obs = wrapper(obs, starts) if isinstance(wrapper, FrameStack) else wrapper(obs)
+        more = {"action_masks": masks} if self.needs_masks else {}
+        actions, self._state = self.model.predict(
+            obs, state=self._state, episode_start=starts, deterministic=True, **more
+        )
         return actions

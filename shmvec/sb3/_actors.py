@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from stable_baselines3.common import distributions
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+from shmvec._engine import each_array
 from shmvec._sb3_hook.actors import (
     ACTIVATIONS,
     Actor,
     Mlp,
     Normalizer,
     NumpyActor,
-    Predictor,
     TorchActor,
 )
 
 _PLAIN_POLICIES = ActorCriticPolicy, MultiInputActorCriticPolicy
+_PLAIN_DISTRIBUTIONS = {
+    spaces.Box: distributions.DiagGaussianDistribution,
+    spaces.Discrete: distributions.CategoricalDistribution,
+    spaces.MultiDiscrete: distributions.MultiCategoricalDistribution,
+    spaces.MultiBinary: distributions.BernoulliDistribution,
+}
+_CHECKED_ROWS = 3
 _ACTIVATION_NAMES = {getattr(nn, name): name for name in ACTIVATIONS}
 _DEFAULT_SETTINGS = {nn.ELU: ("alpha", 1.0), nn.LeakyReLU: ("negative_slope", 0.01)}
 
@@ -43,38 +55,96 @@ def actor_for(policy: Any, normalize: Normalizer | None, seed: Any) -> Actor:
     space._np_random = None  # Actors don't use the space's generator, which is slow to pickle.
     common = space, normalize, seed, seed is None
     if (mlp := numpy_mlp(policy)) is None:
-        return TorchActor(*common, _for_travel(policy), os.getpid())
+        return TorchActor(*common, for_travel(policy), os.getpid())
     is_box = isinstance(space, spaces.Box)
     return NumpyActor(*common, mlp, np.exp(_array(policy.log_std)) if is_box else None)
 
 
-def evaluator_for(model: Any) -> Any:
-    policy = getattr(model, "policy", model)
-    normalize = frozen(getattr(model, "get_vec_normalize_env", lambda: None)())
-    if numpy_mlp(policy) is None:
-        return Predictor(_for_travel(policy), normalize)
-    return actor_for(policy, normalize, None)
+def agrees_with_torch(policy: Any, actor: NumpyActor, critic: Mlp | None, obs: Any) -> bool:
+    """Whether numpy computes what the policy does, on a few rows of the batch `obs`.
+
+    This notices what `numpy_mlp` can't see, such as a patched class. It draws no random number.
+    """
+    obs = each_array(_rows_to_check, obs)
+    with torch.no_grad():
+        outputs = policy(obs_as_tensor(obs, policy.device), deterministic=True)
+    actions, values, log_probs = map(_array, outputs)
+    output = actor.mlp(obs)
+    pairs = [(actor.log_probs(output, actions), log_probs)]
+    if isinstance(actor.action_space, spaces.Box):
+        pairs.append((output, actions.reshape(output.shape)))
+    if critic is not None:
+        pairs.append((critic(obs), values))
+    # Rounding errors grow with the inputs, and a GPU may multiply with fewer digits.
+    scale = max(float(abs(x).max()) for x in (obs.values() if isinstance(obs, dict) else [obs]))
+    precision = 1e-4 if policy.device.type == "cpu" else 1e-2
+    return not any(
+        (abs(found - expected) > precision * (1 + scale / 10 + abs(expected))).any()
+        for found, expected in pairs
+    )
+
+
+def _rows_to_check(array: Any) -> Any:
+    """A few rows, and the same rows shifted, since unlike networks may agree on zeros."""
+    rows = array[:_CHECKED_ROWS]
+    if rows.dtype.kind != "f":
+        return np.concatenate([rows, rows])
+    shift = np.cos(np.arange(rows.size)).astype(rows.dtype).reshape(rows.shape)
+    return np.concatenate([rows, rows + shift])
 
 
 def numpy_mlp(policy: Any, *, critic: bool = False) -> Mlp | None:
     """The actor or the critic, if numpy can do exactly what the policy does."""
-    if type(policy) not in _PLAIN_POLICIES or policy.use_sde:
+    if not _is_as_sb3_made_it(policy):
         return None
     features = policy.vf_features_extractor if critic else policy.pi_features_extractor
+    if policy.share_features_extractor and features is not policy.features_extractor:
+        return None
     inputs, trunk = _inputs(features, policy.observation_space), policy.mlp_extractor
     if inputs is None or type(trunk) is not MlpExtractor:
         return None
-    hidden = list(trunk.value_net if critic else trunk.policy_net)
+    network = trunk.value_net if critic else trunk.policy_net
+    if type(network) is not nn.Sequential:
+        return None
+    hidden = list(network)
     linears = [*hidden[::2], policy.value_net if critic else policy.action_net]
     names = [*map(_activation_name, hidden[1::2]), "Identity"]
     if len(linears) != len(names):
         return None
     layers = []
     for linear, name in zip(linears, names, strict=True):
-        if name is None or type(linear) is not nn.Linear or linear.bias is None:
+        if name is None or type(linear) is not nn.Linear:
             return None
-        layers.append((_array(linear.weight).T.copy(), _array(linear.bias).copy(), name))
+        weight, bias = linear.weight, linear.bias
+        if any(type(x) is not nn.Parameter or x.dtype != torch.float32 for x in (weight, bias)):
+            return None
+        layers.append((_array(weight).T.copy(), _array(bias).copy(), name))
     return Mlp(inputs, layers)
+
+
+def _is_as_sb3_made_it(policy: Any) -> bool:
+    """Whether it has SB3's own class and distribution, no hook, and no replaced method."""
+    if type(policy) not in _PLAIN_POLICIES or policy.use_sde or policy.squash_output:
+        return False
+    if type(policy.action_dist) is not _PLAIN_DISTRIBUTIONS.get(type(policy.action_space)):
+        return False
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return False
+    modules = [policy]
+    for module in modules:  # The list grows. `policy.modules()` would build every name too.
+        if module._forward_hooks or module._forward_pre_hooks:
+            return False
+        modules += [x for x in module._modules.values() if x is not None]
+    return not any(map(_has_replaced_method, [policy.action_dist, *modules]))
+
+
+def _has_replaced_method(value: Any) -> bool:
+    return not _methods(type(value)).isdisjoint(vars(value))
+
+
+@functools.cache
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))
 
 
 def _inputs(extractor: Any, space: Any) -> dict[str | None, Any] | None:
@@ -116,14 +186,23 @@ def _array(tensor: Any) -> Any:
     return tensor.numpy(force=True)
 
 
-def _for_travel(policy: Any) -> Any:
-    """On the CPU, without its optimizer or what it last computed."""
+class _WithoutGraphs(TorchFunctionMode):
+    """Lets `deepcopy` take tensors that were computed from weights, as gSDE's are."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().cpu().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def for_travel(policy: Any) -> Any:
+    """A copy on the CPU, without its optimizer or the distribution that it last computed."""
     left_out: dict[int, Any] = {}
     for module in policy.modules():
         holders = [module, *(x for x in vars(module).values() if hasattr(x, "proba_distribution"))]
         for holder in holders:
-            for name, value in vars(holder).items():
-                is_result = getattr(value, "grad_fn", None) is not None or name == "distribution"
-                if is_result or name == "optimizer":
-                    left_out[id(value)] = None
-    return copy.deepcopy(policy, left_out).cpu().eval()
+            for name in ("distribution", "optimizer"):
+                left_out[id(vars(holder).get(name))] = None
+    with _WithoutGraphs():
+        copied = copy.deepcopy(policy, left_out)
+    return copied.cpu().eval()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import logging
 import types
@@ -15,19 +16,23 @@ import numpy as np
 import stable_baselines3
 import torch
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
 from shmvec._engine import Lazy, caller, each_array
-from shmvec.sb3._actors import actor_for, frozen, numpy_mlp
+from shmvec._sb3_hook.actors import NumpyActor
+from shmvec.sb3._actors import actor_for, agrees_with_torch, frozen, numpy_mlp
 from shmvec.sb3._adapter import Adapter
 from shmvec.sb3._payoff import why_workers_lose
 from shmvec.sb3._vec_env import ShmVecEnv
+from shmvec.sb3._watch import watching
+from shmvec.sb3._wrapped import chain
 
 LOG = logging.getLogger("shmvec")
 _BATCH_ROWS = 1024  # More would leave the cache.
-# The reasons that each model's user has been given. They aren't on the model, which is saved whole.
+# What each model's user has been told of. It isn't kept on the model, which is saved whole.
 _told: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
@@ -45,24 +50,25 @@ class WorkerRollouts:
         callback: BaseCallback,
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
+        *more: Any,
         **keywords: Any,
     ) -> bool:
         """Fill `rollout_buffer`, as `learn` asks. Return False if a callback stopped training."""
-        obstacle = _obstacle(self, env, rollout_buffer)
-        reason = obstacle or why_workers_lose(self.policy, _chain(env)[0], n_rollout_steps)
+        own: Any = super().collect_rollouts  # type: ignore[misc]
+        obstacle = _obstacle(self, env, rollout_buffer, own)
+        reason = obstacle or why_workers_lose(self.policy, chain(env)[0], n_rollout_steps)
         if reason is None:
-            return _Collection(self, env, rollout_buffer, n_rollout_steps).run(callback)
-        if reason not in (told := _told.setdefault(self, set())):
-            told.add(reason)
+            collection = _Collection(self, env, rollout_buffer, n_rollout_steps)
+            if collection.is_exact():
+                return collection.run(callback)
+            reason = obstacle = "this policy gives other results in numpy than in torch"
+        if _is_news(self, reason):
             message = f"collecting rollouts with SB3's own loop, because {reason}"
             if obstacle:
                 warnings.warn(message, stacklevel=caller()[1])
             else:
                 LOG.info(message)
-        own: Any = super()
-        return bool(
-            own.collect_rollouts(env, callback, rollout_buffer, n_rollout_steps, **keywords)
-        )
+        return bool(own(env, callback, rollout_buffer, n_rollout_steps, *more, **keywords))
 
 
 class PPO(WorkerRollouts, stable_baselines3.PPO):  # type: ignore[misc,unused-ignore]
@@ -81,13 +87,16 @@ def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-def _chain(env: Any) -> list[Any]:
-    """The env, then its wrappers from the inside out."""
-    return [*_chain(env.venv), env] if isinstance(env, VecEnvWrapper) else [env]
+def _is_news(model: Any, topic: str) -> bool:
+    """Return True the first time that it is asked for this model and topic."""
+    told = _told.setdefault(model, set())
+    is_news = topic not in told
+    told.add(topic)
+    return is_news
 
 
-def _obstacle(model: Any, env: VecEnv, buffer: RolloutBuffer) -> str | None:
-    inner, *wrappers = _chain(env)
+def _obstacle(model: Any, env: VecEnv, buffer: RolloutBuffer, own_loop: Any) -> str | None:
+    inner, *wrappers = chain(env)
     kinds = [type(wrapper) for wrapper in wrappers]
     if isinstance(inner, Adapter):
         if not hasattr(type(inner.vector_env), "rollout"):
@@ -101,6 +110,8 @@ def _obstacle(model: Any, env: VecEnv, buffer: RolloutBuffer) -> str | None:
             return f"workers can't apply {kind.__name__}"
     if type(buffer) not in (RolloutBuffer, DictRolloutBuffer):
         return f"it can't fill a {type(buffer).__name__}"
+    if own_loop.__func__ is not OnPolicyAlgorithm.collect_rollouts:
+        return f"{type(model).__name__} inherits a collect_rollouts of its own"
     if model.use_sde:
         return "gSDE draws its noise in the trainer"
     if model.policy.squash_output:
@@ -128,26 +139,45 @@ class _Collection:
         self._env = env
         self._buffer = buffer
         self._steps = steps
-        self._inner, *self._wrappers = _chain(env)
+        self._inner, *self._wrappers = chain(env)
         self._normalizer = next((x for x in self._wrappers if type(x) is VecNormalize), None)
+
+    def is_exact(self) -> bool:
+        """Whether the workers would act as the policy does. Only a numpy actor could differ."""
+        policy = self._model.policy
+        policy.set_training_mode(False)
+        self._make_actor()
+        if not isinstance(self._actor, NumpyActor):
+            return True
+        with _blas().limit(limits=1):
+            return agrees_with_torch(policy, self._actor, self._critic, self._model._last_obs)
 
     def run(self, callback: BaseCallback) -> bool:
         model, buffer = self._model, self._buffer
-        model.policy.set_training_mode(False)
+        has_callback = type(callback) is not ConvertCallback or callback.callback is not None
         buffer.reset()
         callback.on_rollout_start()
+        if has_callback:  # It may just have changed the policy or the normalization.
+            self._make_actor()
         with _blas().limit(limits=1):  # The critic runs in this process, and the actor may too.
             self._roll()
             self._evaluate()
+        self._first_starts = model._last_episode_starts
+        if has_callback:
+            self._store(self._rewards)
         all_infos = map(self._infos, range(self._steps))
+        watch = watching(self._inner, self._note_use) if has_callback else contextlib.nullcontext()
         try:
-            for step, infos in enumerate(all_infos):
-                model.num_timesteps += self._env.num_envs
-                callback.update_locals(self._locals(step, infos, callback))
-                if not callback.on_step():
-                    return False
-                self._note_episodes(infos, self._dones[step])
-                self._note_time_limits(step, infos)
+            with watch:
+                for step, infos in enumerate(all_infos):
+                    model.num_timesteps += self._env.num_envs
+                    if has_callback:
+                        self._show(step)
+                    callback.update_locals(self._locals(step, infos, callback))
+                    if not callback.on_step():
+                        return False
+                    self._note_episodes(infos, self._dones[step])
+                    self._note_time_limits(step, infos)
             self._fill()
         finally:  # The envs have got to the end, wherever the callbacks stopped.
             collections.deque(all_infos, 0)  # For VecMonitor.
@@ -158,25 +188,49 @@ class _Collection:
         callback.on_rollout_end()
         return True
 
+    def _make_actor(self) -> None:
+        policy = self._model.policy
+        self._normalize = frozen(self._normalizer)
+        self._actor: Any = actor_for(policy, self._normalize, np.zeros(2, np.int64))
+        is_numpy = policy.device.type == "cpu" and isinstance(self._actor, NumpyActor)
+        self._critic: Any = numpy_mlp(policy, critic=True) if is_numpy else None
+
     def _roll(self) -> None:
-        self._normalize = normalize = frozen(self._normalizer)
-        seed = torch.randint(2**31, (2,)).numpy()
-        self._actor: Any = actor_for(self._model.policy, normalize, seed)
+        self._actor.seed = torch.randint(2**31, (2,)).numpy()
         raw: Any = self._inner.rollout(self._actor, self._steps)
         self._raw = raw
-        self._obs = normalize(raw.obs) if normalize else raw.obs
+        self._obs = self._normalize(raw.obs) if self._normalize else raw.obs
         self._actions = raw.extras.get("raw", raw.actions)
         self._dones = raw.terminated | raw.truncated
         scale = self._normalizer.normalize_reward if self._normalizer else np.copy
         self._rewards = scale(raw.rewards)
         self._time_limits: list[tuple[int, int, Any]] = []
 
+    def _show(self, step: int) -> None:
+        """Set what a callback can read in the trainer to what SB3's loop has at this step."""
+        self._shown = self._buffer.pos = step
+        self._model._last_obs = self._step_obs[step]
+        self._model._last_episode_starts = self._dones[step - 1] if step else self._first_starts
+        if self._normalizer is not None:
+            self._normalizer.old_obs = each_array(itemgetter(step + 1), self._raw.obs)
+            self._normalizer.old_reward = self._raw.rewards[step]
+
+    def _note_use(self, name: str) -> None:
+        """A callback has used the env. That is exact only at the step where the envs really are."""
+        if self._shown < self._steps - 1 and _is_news(self._model, "a late callback"):
+            warnings.warn(
+                f"a callback used the training env's {name} in on_step, but the workers have "
+                "already played the whole rollout. It reads the state at the rollout's end, and "
+                "what it changes takes effect only from there. Read the step from "
+                "self.locals['infos'], use the env in on_rollout_start or on_rollout_end, or "
+                "train with SB3's own class.",
+                stacklevel=caller()[1],
+            )
+
     def _evaluate(self) -> None:
         """Values and log-probabilities, in few large batches."""
         model, count = self._model, self._env.num_envs
         self._inputs = obs_as_tensor(self._obs, model.device)
-        is_numpy = model.device.type == "cpu" and "output" in self._raw.extras
-        self._critic: Any = numpy_mlp(model.policy, critic=True) if is_numpy else None
         if self._critic:
             values, log_probs = map(torch.as_tensor, self._in_numpy())
         else:
@@ -276,6 +330,13 @@ class _Collection:
             obs = each_array(lambda *arrays: np.stack(arrays), *last)
             with _blas().limit(limits=1):
                 rewards[steps, envs] += model.gamma * self._values_of(obs).ravel()
+        self._store(rewards)
+        buffer.pos = buffer.buffer_size
+        buffer.full = True
+        buffer.compute_returns_and_advantage(self._values[-1], self._dones[-1])
+
+    def _store(self, rewards: Any) -> None:
+        buffer = self._buffer
         observations: Any = buffer.observations
         pairs = [(observations, self._obs)]
         if isinstance(observations, dict):
@@ -284,13 +345,10 @@ class _Collection:
             column[:] = seen[:-1].reshape(column.shape)
         buffer.actions[:] = self._actions.reshape(buffer.actions.shape)
         buffer.rewards[:] = rewards
-        buffer.episode_starts[0] = model._last_episode_starts
+        buffer.episode_starts[0] = self._first_starts
         buffer.episode_starts[1:] = self._dones[:-1]
         buffer.values[:] = self._all_values[:-1, :, 0].cpu().numpy()
         buffer.log_probs[:] = self._all_log_probs.cpu().numpy()
-        buffer.pos = buffer.buffer_size
-        buffer.full = True
-        buffer.compute_returns_and_advantage(self._values[-1], self._dones[-1])
 
     def _update_statistics(self) -> None:
         wrapper, raw = self._normalizer, self._raw

@@ -1,8 +1,15 @@
-"""What SB3's vec wrappers must not pass through to the env inside."""
+"""SB3's vec wrappers, and what they must not pass through to the env inside."""
 
 from __future__ import annotations
 
-from stable_baselines3.common.vec_env import VecEnv
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+
+
+def chain(env: Any) -> list[Any]:
+    """The env, then its wrappers from the inside out."""
+    return [*chain(env.venv), env] if isinstance(env, VecEnvWrapper) else [env]
 
 
 class _Innermost(VecEnv):
@@ -13,6 +20,6 @@ class _Innermost(VecEnv):
                 return None
             raise AttributeError(
                 f"{name}() runs where the envs are, so it would skip the vec wrappers. Call it on "
-                "env.unwrapped. An SB3 model brings along the VecNormalize that it has as its env."
+                "env.unwrapped. An SB3 model brings along the vec wrappers of its own env."
             )
         return super().getattr_depth_check(name, already_found)

@@ -12,12 +12,13 @@ import threadpoolctl
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from shmvec import ShmVecEnv
-from shmvec.sb3 import A2C, PPO
+from shmvec.sb3 import A2C, PPO, WorkerRollouts
 from shmvec.sb3._actors import actor_for, numpy_mlp
 from shmvec.sb3._payoff import MIN_ENVS_FOR_TORCH, MIN_STEPS
 from tests import envs
@@ -315,3 +316,98 @@ def test_numpy_multiplies_on_one_thread_and_gets_its_threads_back():
     with env, threadpoolctl.threadpool_limits(2, "blas"):
         collect(PPO("MlpPolicy", env, **SMALL))
         assert 1 in seen and threads() == {2}
+
+
+def inline(env_id="Pendulum-v1"):
+    return make_vec_env(env_id, 2, vec_env_cls=ShmVecEnv, vec_env_kwargs={"workers": 0})
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "tweak",
+    [
+        lambda x: x.action_net.register_forward_hook(lambda _, __, y: y.tanh()),
+        lambda x: x.mlp_extractor.register_forward_pre_hook(lambda _, y: 2 * y[0]),
+        lambda x: torch.nn.utils.weight_norm(x.action_net),
+        lambda x: setattr(x.action_net, "forward", torch.tanh),
+        lambda x: setattr(x.action_dist, "sample", x.action_dist.mode),
+        lambda x: setattr(x, "action_dist", SquashedDiagGaussianDistribution(1)),
+        lambda x: setattr(x, "features_extractor", torch.nn.Tanh()),
+        lambda x: x.double(),
+    ],
+)
+def test_numpy_leaves_alone_a_policy_that_was_changed(tweak):
+    policy = PPO("MlpPolicy", "Pendulum-v1").policy
+    assert numpy_mlp(policy) is not None
+    tweak(policy)
+    assert numpy_mlp(policy) is None
+
+
+def test_a_numpy_actor_that_differs_from_torch_is_noticed_in_any_rollout(monkeypatch):
+    with inline() as env:
+        model = PPO("MlpPolicy", env, **SMALL).learn(48)
+        monkeypatch.setattr(torch.nn.Tanh, "forward", lambda _, x: x.sigmoid())
+        with pytest.warns(UserWarning, match="other results in numpy"):
+            collect(model)
+    buffer = model.rollout_buffer
+    obs, actions = (torch.as_tensor(x).flatten(0, 1) for x in (buffer.observations, buffer.actions))
+    expected = model.policy.evaluate_actions(obs, actions)[1].detach()
+    np.testing.assert_allclose(buffer.log_probs.ravel(), expected, 1e-4)
+
+
+def test_a_callback_finds_its_own_step_in_the_wrapper_the_model_and_the_buffer():
+    def check(variables, _):
+        step, buffer = variables["n_steps"], variables["rollout_buffer"]
+        equal = np.testing.assert_array_equal
+        equal(env.normalize_obs(env.get_original_obs()), variables["new_obs"])
+        equal(env.normalize_reward(env.get_original_reward()), variables["rewards"])
+        equal(model._last_obs, variables["obs_tensor"])
+        rewards.append(variables["rewards"].copy())
+        equal(buffer.rewards[: buffer.pos], np.array(rewards)[:step])
+        return True
+
+    rewards, env = [], VecNormalize(inline())
+    collect(model := PPO("MlpPolicy", env, **SMALL), check)
+    env.close()
+    assert len(rewards) == 24
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda env: env.get_attr("state"),
+        lambda env: env.set_attr("level", 1),
+        lambda env: env.env_method("get_wrapper_attr", "g"),
+        lambda env: env.unwrapped.reset_infos[0],
+    ],
+)
+def test_a_callback_that_uses_the_env_too_late_is_told_once(use, recwarn):
+    def warnings_with_use_from(first):
+        def callback(variables, _):
+            if variables["n_steps"] >= first:
+                use(model.env)
+            return True
+
+        collect(model, callback)
+        return sum("in on_step" in str(x.message) for x in recwarn)
+
+    with inline() as env:
+        model = PPO("MlpPolicy", VecNormalize(env), **SMALL)
+        assert [warnings_with_use_from(x) for x in (23, 0, 0)] == [0, 1, 1]
+        assert type(env.reset_infos) is list and "get_attr" not in vars(env)
+
+
+def test_the_mixin_leaves_an_algorithms_own_loop_in_place():
+    class Counting(stable_baselines3.PPO):
+        def collect_rollouts(self, *arguments):
+            self.given = arguments[4:]
+            return super().collect_rollouts(*arguments[:4])
+
+    class Mixed(WorkerRollouts, Counting):
+        pass
+
+    with inline() as env, pytest.warns(UserWarning, match="collect_rollouts of its own"):
+        model = Mixed("MlpPolicy", env, **SMALL)
+        callback = model._setup_learn(48)[1]
+        assert model.collect_rollouts(env, callback, model.rollout_buffer, 24, "use_masking")
+    assert model.given == ("use_masking",)

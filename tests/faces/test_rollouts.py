@@ -203,7 +203,7 @@ def test_evaluate_plays_one_episode_for_each_seed_wherever(policy):
             with pytest.raises(shmvec.ShmVecError, match=r"needs a reset.*evaluate"):
                 env.step(env.action_space.sample())
             env.reset(), env.step(env.action_space.sample())
-        return vars(episodes)
+        return vars(episodes) | {"envs": None}
 
     episodes = evaluate(1, 1)
     assert_same(evaluate(7, 3), episodes)

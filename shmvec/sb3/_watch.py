@@ -1,0 +1,60 @@
+"""Noticing that a callback uses the envs, which by then are at the end of the rollout."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shmvec.sb3._adapter import Adapter
+
+# The methods that read or change the state of envs, in SB3's classes and in Gymnasium's.
+_METHODS = (
+    *("get_attr", "set_attr", "env_method", "call", "apply", "action_masks"),
+    *("get_images", "render", "state_dict", "load_state_dict"),
+    *("reset", "step", "step_async", "rollout", "evaluate"),
+)
+
+
+class _WatchedInfos(list[Any]):
+    tell: Callable[[str], None]
+
+    def __getitem__(self, index: Any) -> Any:
+        self.tell("reset_infos")
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.tell("reset_infos")
+        return super().__iter__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+@contextlib.contextmanager
+def watching(env: Any, tell: Callable[[str], None]) -> Iterator[None]:
+    """Meanwhile, `tell` gets the name of whatever is used of `env`, which has no vec wrappers."""
+    infos = _WatchedInfos(env.reset_infos)
+    infos.tell = tell
+    with contextlib.ExitStack() as undo:
+        for owner in [env, env.vector_env] if isinstance(env, Adapter) else [env]:
+            for name in _METHODS:
+                if not hasattr(type(owner), name):
+                    continue
+                if name in vars(owner):
+                    undo.callback(setattr, owner, name, vars(owner)[name])
+                else:
+                    undo.callback(delattr, owner, name)
+                setattr(owner, name, functools.partial(_use, tell, name, getattr(owner, name)))
+        env.reset_infos = infos
+        try:
+            yield
+        finally:
+            if env.reset_infos is infos:
+                env.reset_infos = infos.copy()
+
+
+def _use(tell: Callable[[str], None], name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tell(f"{name}()")
+    return method(*args, **kwargs)
