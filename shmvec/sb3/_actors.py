@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import weakref
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ _PLAIN_DISTRIBUTIONS = {
     spaces.MultiBinary: distributions.BernoulliDistribution,
 }
 _CHECKED_ROWS = 3
+_checked_whole: weakref.WeakSet[Any] = weakref.WeakSet()
 _ACTIVATION_NAMES = {getattr(nn, name): name for name in ACTIVATIONS}
 _DEFAULT_SETTINGS = {nn.ELU: ("alpha", 1.0), nn.LeakyReLU: ("negative_slope", 0.01)}
 
@@ -64,24 +66,32 @@ def agrees_with_torch(policy: Any, actor: NumpyActor, critic: Mlp | None, obs: A
     """Whether numpy computes what the policy does, on a few rows of the batch `obs`.
 
     This notices what `numpy_mlp` can't see, such as a patched class. It draws no random number.
+    The distribution, which takes longer than the networks, is compared only until it has agreed.
     """
     obs = each_array(_rows_to_check, obs)
+    inputs, output = obs_as_tensor(obs, policy.device), actor.mlp(obs)
     with torch.no_grad():
-        outputs = policy(obs_as_tensor(obs, policy.device), deterministic=True)
-    actions, values, log_probs = map(_array, outputs)
-    output = actor.mlp(obs)
-    pairs = [(actor.log_probs(output, actions), log_probs)]
-    if isinstance(actor.action_space, spaces.Box):
-        pairs.append((output, actions.reshape(output.shape)))
-    if critic is not None:
-        pairs.append((critic(obs), values))
+        features = policy.extract_features(inputs)
+        for_actor, for_critic = features if isinstance(features, tuple) else (features, features)
+        trunk = policy.mlp_extractor
+        pairs = [(output, _array(policy.action_net(trunk.forward_actor(for_actor))))]
+        if critic is not None:
+            pairs.append((critic(obs), _array(policy.value_net(trunk.forward_critic(for_critic)))))
+        if policy not in _checked_whole:
+            actions, _, log_probs = map(_array, policy(inputs, deterministic=True))
+            pairs.append((actor.log_probs(output, actions), log_probs))
+            if isinstance(actor.action_space, spaces.Box):
+                pairs.append((output, actions.reshape(output.shape)))
     # Rounding errors grow with the inputs, and a GPU may multiply with fewer digits.
     scale = max(float(abs(x).max()) for x in (obs.values() if isinstance(obs, dict) else [obs]))
     precision = 1e-4 if policy.device.type == "cpu" else 1e-2
-    return not any(
+    agrees = not any(
         (abs(found - expected) > precision * (1 + scale / 10 + abs(expected))).any()
         for found, expected in pairs
     )
+    if agrees:
+        _checked_whole.add(policy)
+    return agrees
 
 
 def _rows_to_check(array: Any) -> Any:
@@ -139,7 +149,8 @@ def _is_as_sb3_made_it(policy: Any) -> bool:
 
 
 def _has_replaced_method(value: Any) -> bool:
-    return not _methods(type(value)).isdisjoint(vars(value))
+    kind: Any = type(value)
+    return not _methods(kind).isdisjoint(vars(value))
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def watching(env: Any, tell: Callable[[str], None]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for owner in [env, env.vector_env] if isinstance(env, Adapter) else [env]:
             for name in _METHODS:
-                if not hasattr(type(owner), name):
+                if not callable(getattr(type(owner), name, None)):  # A property can't be hidden.
                     continue
                 if name in vars(owner):
                     undo.callback(setattr, owner, name, vars(owner)[name])

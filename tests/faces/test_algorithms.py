@@ -18,7 +18,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from shmvec import ShmVecEnv
-from shmvec.sb3 import A2C, PPO, WorkerRollouts
+from shmvec.sb3 import A2C, PPO, WorkerRollouts, as_vec_env
 from shmvec.sb3._actors import actor_for, numpy_mlp
 from shmvec.sb3._payoff import MIN_ENVS_FOR_TORCH, MIN_STEPS
 from tests import envs
@@ -411,3 +411,11 @@ def test_the_mixin_leaves_an_algorithms_own_loop_in_place():
         callback = model._setup_learn(48)[1]
         assert model.collect_rollouts(env, callback, model.rollout_buffer, 24, "use_masking")
     assert model.given == ("use_masking",)
+
+
+def test_a_callback_that_uses_a_compiled_env_too_late_is_told():
+    compiled = pytest.importorskip("shmvec.compiled")
+    with compiled.make_vec("CartPole-v1", 2, autoreset_mode="SameStep") as env:
+        model = PPO("MlpPolicy", as_vec_env(env), **SMALL)
+        with pytest.warns(UserWarning, match=r"get_attr\(\) in on_step"):
+            collect(model, lambda *_: bool(model.env.get_attr("num_envs")))
