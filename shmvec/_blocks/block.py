@@ -57,7 +57,7 @@ class Block(Roster):
         self.out = Output(ring, rows, self.serializer, self.report)
         self._actions = ActionReader(ring, rows)
         self._ring = ring
-        self._roller = Roller(self, ring)
+        self._roller = Roller(self, ring, counts_memory=self._spec.max_memory is not None)
 
     def step_all(self, slot: int, actions: Any = None) -> None:
         """By default with the actions in the ring."""
@@ -230,6 +230,9 @@ class Block(Roster):
         with self._calling(env.index, Phase.CALL):
             if isinstance(order, Repeat):
                 self._store_latest(env, slot)
+            if isinstance(order, Save) and env.k == 0:
+                self._roller.note_checkpoint()
+                self.enter_scope(env.index)
             saved = resuming.save(self, env) if isinstance(order, Save) else None
             self.report.answers[env.index] = self.serializer.dump_result(saved, "its state")
 
@@ -317,7 +320,7 @@ class Block(Roster):
         """A `derived` seed is not the user's, so the env need not accept it."""
         build, limit = env.build, self._spec.max_memory
         if build is None:
-            if limit is not None and _os.memory_of(os.getpid()) > limit:
+            if limit is not None and _os.memory_of(os.getpid()) - self._roller.own_bytes > limit:
                 raise Outgrown
         elif derived is None and (build.force_seed or arguments.get("seed") is None):
             derived = build.seed

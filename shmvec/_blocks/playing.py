@@ -3,24 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shmvec import _os
 from shmvec._blocks.env import Env
 from shmvec._memory.layout import Layout, mismatch
 from shmvec._memory.messages import Phase, Roll
-from shmvec._memory.policies import Resident
+from shmvec._memory.policies import Outlined, Resident
 from shmvec._memory.ring import DONE, LOGGED_RECORDS, Ring, selector
 from shmvec._memory.track import Decision, Entry, TrackWriter
+from shmvec._packing.generators import TORCH
 
 if TYPE_CHECKING:
     from shmvec._blocks.block import Block
 
 _ENDED = selector(DONE)
 _HAS_RECORD = [selector(mark) for mark in LOGGED_RECORDS.values()]
+_LOST_IN_RESTART = (
+    "a worker was replaced, or a spare has taken over, so the state that its copy of the policy "
+    "had built up is lost. The new copy starts from the trainer's."
+)
+_NOT_SAVED = (
+    "the workers' copies of the rollout's policy have built up state, which the checkpoint leaves "
+    "out. After loading it in a new env, they start from the trainer's copy."
+)
+_SEEDED_LATE = (
+    "the policy imported torch and drew from it in its first call, before shmvec could seed it, "
+    "so this rollout won't repeat. Import torch at the top of the policy's module."
+)
 
 
 def decide(policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int) -> Decision:
@@ -66,7 +81,7 @@ def loading(block: Block, k: int) -> Iterator[None]:
 class Roller:
     """A rollout is the ordinary step again and again, each time copied to the track."""
 
-    def __init__(self, block: Block, ring: Ring) -> None:
+    def __init__(self, block: Block, ring: Ring, *, counts_memory: bool) -> None:
         self._block = block
         self._ring = ring
         self._rows = rows = ring.spec.span(block.indices)
@@ -74,12 +89,56 @@ class Roller:
         self._records = [ring.records[kind, own] for kind in LOGGED_RECORDS]
         self._finals = [array[own] for array in ring.final]
         self._has_objects = ring.spec.observation.has_objects
-        self._resident = Resident()
+        self._resident = Resident(block.serializer, rows.start, block.report.notices)
+        self._counts_memory = counts_memory
+        self._policy_bytes = 0
+        self._track: TrackWriter | None = None
         self._last_spills: dict[int, bytes] = {}
         self._spills: dict[int, bytes] = {}  # Of the current step, which may take several jobs.
 
+    @property
+    def own_bytes(self) -> int:
+        """The memory that steps would not have taken, which `max_worker_memory` leaves out."""
+        return self._policy_bytes + (self._track.written_bytes if self._track else 0)
+
+    def note_checkpoint(self) -> None:
+        if not self._resident.is_new:
+            self._enter_scope()
+            if self._resident.has_state():
+                self._block.report.notices["policy not saved"] = _NOT_SAVED
+
     def roll(self, roll: Roll, unfinished: Sequence[Env] | None, slot: int) -> None:
         """After a failure, the first step may be decided on, and owed only by `unfinished`."""
+        has_run = isinstance(roll.policy, Outlined) and (
+            roll.policy.was_sent_before or roll.start > 0 or roll.pending is not None
+        )
+        follows_lost_copy = has_run and self._resident.is_new
+        try:
+            self._play(roll, unfinished, slot)
+        finally:
+            self._track = None
+            self._resident.note_classes()
+        # Nobody can ask the lost copy, but it had state if this one builds up any.
+        if follows_lost_copy:
+            self._enter_scope()
+            if self._resident.has_state():
+                self._block.report.notices["policy lost"] = _LOST_IN_RESTART
+
+    def _enter_scope(self) -> None:
+        if (scope := self._block.policy_scope) is not None:
+            scope.enter()
+
+    def _load(self, roll: Roll) -> Any:
+        before = _os.memory_of(os.getpid()) if self._counts_memory else 0
+        with loading(self._block, 0):
+            self._enter_scope()
+            policy = self._resident.update(roll.policy)
+            TORCH.catch_up()
+        if self._counts_memory:
+            self._policy_bytes = max(self._policy_bytes, _os.memory_of(os.getpid()) - before)
+        return policy
+
+    def _play(self, roll: Roll, unfinished: Sequence[Env] | None, slot: int) -> None:
         block, ring, own = self._block, self._ring, self._own
         report, actions = block.report, ring.spec.action
         arrays = [array[own] for array in ring.slots[slot]]
@@ -92,18 +151,19 @@ class Roller:
             block.repeat_rebuilt(slot)
         scope = block.policy_scope
         enter_scope = scope.enter if scope else bool
-        with loading(block, 0):
-            enter_scope()
-            policy = self._resident.update(roll.policy)
+        policy = self._load(roll)
         getattr(policy, "_shmvec_begin", lambda *_: None)(self._rows.start, roll.start)
         self._forms_logged = 0
         track, decision = None, roll.pending
         for step in range(roll.steps - roll.start):
             enter_scope()
             decision = decision or decide(policy, self._observe(arrays), actions, len(self._rows))
-            track = track or TrackWriter(
-                block.home.track, roll.steps - roll.start, results, decision
-            )
+            if track is None:
+                steps = roll.steps - roll.start
+                track = self._track = TrackWriter(block.home.track, steps, results, decision)
+                if TORCH.has_drawn_early():
+                    report.notices["policy seeded late"] = _SEEDED_LATE
+                TORCH.catch_up()
             track.decide(step, decision)
             if unfinished is None:
                 block.step_all(slot, by_row(decision, actions))
@@ -124,8 +184,24 @@ class Roller:
         layout = self._ring.spec.observation
         if layout.is_array:
             return arrays[0].copy()
-        objects = list(zip(*self._block.out.latest_objects, strict=True))
+        objects = list(zip(*self._objects(), strict=True)) if self._has_objects else []
         return layout.merge([array.copy() for array in arrays], objects)
+
+    def _objects(self) -> list[Any]:
+        """By row, copies of the leaves that are no arrays, as a step would hand out.
+
+        An env with a scope of its own has its own copy of the user's classes. So its objects are
+        pickled in its scope and unpickled in the policy's, which gives them the policy's classes.
+        """
+        block, width = self._block, self._ring.spec.width
+        rows = list(block.out.latest_objects)
+        for k, leaves in enumerate(rows):
+            if any(type(leaf) is not str for leaf in leaves):
+                block.enter_scope(block.indices[k // width])
+                pickled = block.serializer.dump(leaves, "an observation", phase="rollout")
+                self._enter_scope()
+                rows[k] = block.serializer.load(pickled, "an observation")
+        return rows
 
     def _entry(self, step: int) -> Entry | None:
         out, forms = self._block.out, self._block.report.forms

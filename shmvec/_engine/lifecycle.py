@@ -30,7 +30,7 @@ from shmvec._engine.slots import Copied
 from shmvec._engine.user import Notices, caller
 from shmvec._memory.actions import ActionWriter
 from shmvec._memory.messages import BlockSpec, Hook, Phase
-from shmvec._memory.policies import Deep, Weighted
+from shmvec._memory.policies import Deep, Sender, Weighted
 from shmvec._memory.serial import Inherited, Parcel, Serializer
 from shmvec._runners import context, preload
 from shmvec._runners.base import Failure, Job, Site, Terms
@@ -95,6 +95,7 @@ class Lifecycle:
         self._owner = os.getpid()
         self._max_concurrency = max_concurrency
         self.serializer = Serializer(parsed.serializer)
+        self._policies = Sender(self.serializer)
         self._is_inline = parsed.workers == 0
         memory_limit = None if self._is_inline else parsed.max_worker_memory
         taped = parsed.failure_dir is not None
@@ -150,7 +151,7 @@ class Lifecycle:
     def seal_policy(self, policy: Any, *, copy: bool = False) -> Parcel:
         if self._is_inline:
             return Deep(policy) if copy else Parcel(policy)
-        return Weighted.seal(policy, self.serializer)
+        return Weighted.seal(policy, self.serializer) if copy else self._policies.seal(policy)
 
     def _open(self) -> None:
         options, nodes = self.options, self.options.nodes

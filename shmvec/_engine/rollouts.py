@@ -17,6 +17,7 @@ from shmvec._engine.batch import ENDED, Batch
 from shmvec._engine.engine import Engine
 from shmvec._memory.layout import Array, mismatch
 from shmvec._memory.messages import Phase, Roll
+from shmvec._memory.policies import Outlined
 from shmvec._memory.records import RecordReader
 from shmvec._memory.ring import (
     ACTION_ITEM_BYTES,
@@ -35,6 +36,11 @@ from shmvec._runners.base import Job
 from shmvec.errors import ShmVecError
 
 _SURE_TO_FIT = 16 << 20  # Asking the system takes a millisecond.
+_SAME_NUMBERS = (
+    "the policy has a random generator inside an object that is pickled in its own way, so every "
+    "worker gets the same numbers from it. Keep it in an attribute of an ordinary object, or draw "
+    "from np.random."
+)
 _HAS_RECORD = {kind: selector(mark) for kind, mark in LOGGED_RECORDS.items()}
 _POSITIONS = {kind: position for position, kind in enumerate(LOGGED_RECORDS)}
 
@@ -113,6 +119,9 @@ def rollout(
         first = [array.copy() for array in results.ring.slots[first_slot]]
         objects = results.objects(results.all_rows)
         roll = Roll(engine.seal_policy(policy), int(steps), first_slot)
+        hides_generator = isinstance(roll.policy, Outlined) and roll.policy.hides_generator
+        if hides_generator and len(scheduler.blocks) > 1:
+            engine.notices.give("policy generator", _SAME_NUMBERS)
         scheduler.submit(Job(Phase.ROLLOUT, slot=parts.slots.choose(), roll=roll))
         engine.wait()
         if scheduler.uncollected is None:

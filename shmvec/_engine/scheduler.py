@@ -231,6 +231,8 @@ class Scheduler:
             if runner.posted < job.number and (room is None or room > 0 or job.phase is Phase.CALL):
                 runner.post(job)
                 room = room and room - 1
+            if job.is_unwanted_rollout:
+                runner.cancel(job)
         self.site.send(queues)
 
     def step_all(self, job: Job, word: int) -> None:

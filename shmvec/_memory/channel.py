@@ -20,6 +20,7 @@ from shmvec._os import STATUS_BYTES, SharedFile
 
 # Indices of 8-byte words. Each writer has cache lines of its own.
 REQUEST, REQUEST_BYTES, CHOSEN_COUNT, CLOSING, CAPACITY, CORE = range(6)  # The trainer's.
+CANCELLED = 6  # Also the trainer's: the number of a job whose result nobody wants any more.
 REPLY, REPLY_BYTES = range(16, 18)  # The worker's.
 _WORDS = 32
 
@@ -60,6 +61,11 @@ class Channel:
         self.counters = Counters(memory[counters:][: Counters.size(capacity)], capacity)
         self.journal = Journal(memory[journal:])
         self._longest = 0
+
+    def should_stop(self) -> bool:
+        """Whether the worker is to break off a job of many steps."""
+        words = self.words
+        return bool(words[CLOSING]) or words[CANCELLED] == words[REQUEST] & -NUMBER
 
     def write(self, length_word: int, message: Any) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)

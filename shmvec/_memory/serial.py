@@ -37,6 +37,11 @@ COPIED_MODULES: set[str] = set()
 _policy_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
+def comes_with_policies(kind: type) -> bool:
+    """Whether unpickling a policy sets this class's attributes, as no env had it first."""
+    return kind in _policy_classes
+
+
 def _main_class(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
@@ -136,6 +141,12 @@ def _dill_pickler() -> Any:
     return Dill
 
 
+def _is_named_in_module(kind: type) -> bool:
+    """A local class that has come by value has lost the "<locals>" in its name."""
+    module, outermost = sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0]
+    return "<" not in kind.__qualname__ and (module is None or hasattr(module, outermost))
+
+
 @functools.cache
 def _picklers(name: str) -> tuple[Any, Any]:
     base: Any = _dill_pickler() if name == "dill" else _Cloudpickler
@@ -148,7 +159,7 @@ def _picklers(name: str) -> tuple[Any, Any]:
             if in_script and "<" not in value.__qualname__:
                 return _main_class, (value.__qualname__,)
             is_copy = isinstance(value, type) and value.__module__ in COPIED_MODULES
-            if is_copy and "<" not in value.__qualname__:  # It may be another env's copy.
+            if is_copy and _is_named_in_module(value):  # It may be another env's copy.
                 return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)
             return super().reducer_override(value)
 
@@ -262,11 +273,19 @@ class Serializer:
         return Sealed(file.getvalue())
 
     def dump(
-        self, value: Any, what: str, env: int | None = None, phase: str = "call", apart: Any = None
+        self,
+        value: Any,
+        what: str,
+        env: int | None = None,
+        phase: str = "call",
+        apart: Any = None,
+        met: Any = None,
     ) -> bytes:
-        """`apart` takes the memory of numpy's arrays, which is then left out."""
+        """`apart` takes the memory of numpy's arrays, which is then left out. The dict `met` is
+        given the objects in the pickle, as the pickler's memo has them.
+        """
         try:
-            return _dumps(self._pickler, value, apart)
+            return _dumps(self._pickler, value, apart, met)
         except Exception as error:
             raise self._failure(value, what, env, phase, error) from error
 

@@ -24,7 +24,6 @@ from shmvec._os import SharedFile
 
 _FINISHED, _DECIDED, _LOG_BYTES, _HEADER_BYTES = range(4)
 _WORDS = 32
-_COLUMNS = 1 << 16
 _FIRST_LOG_BYTES = 1 << 18
 _KEPT_BYTES = 4 << 20  # Up to this, the pages stay for the next rollout, which saves their faults.
 
@@ -49,26 +48,34 @@ class Entry(NamedTuple):
     objects: bytes | None
 
 
-def _layout(regions: list[Any]) -> tuple[list[Any], int]:
+def _layout(regions: list[Any], header_bytes: int) -> tuple[list[Any], int]:
+    """Return where in the file each column is, and where the log begins."""
+    start = aligned(_WORDS + header_bytes)
     size = sum(aligned(math.prod(shape) * np.dtype(dtype).itemsize) for shape, dtype in regions)
-    return places(regions), _COLUMNS + size
+    return [(*kind, start + offset) for *kind, offset in places(regions)], start + size
 
 
 class TrackWriter:
     def __init__(self, file: SharedFile, steps: int, results: list[Array], first: Decision) -> None:
         """`results` are the block's rows of the ring, which each step writes again."""
         regions = [((steps, *x.shape), x.dtype) for x in (*results, *first.arrays)]
-        where, self._log_start = _layout(regions)
         header = pickle.dumps((regions, len(results), first.names))
+        where, self._log_start = _layout(regions, len(header))
+        self._step_bytes = sum(x.nbytes for x in (*results, *first.arrays))
         self._file = file
         memory = self._map(_FIRST_LOG_BYTES)
         file.write(header, _WORDS)
-        columns = carve(memory[_COLUMNS:], where)
+        columns = carve(memory, where)
         self._names = first.names
         self._results = list(zip(columns, results))  # noqa: B905
         self._decisions = columns[len(results) :]
         self._words = memory[:_WORDS].data.cast("q")
         self._words[_HEADER_BYTES] = len(header)
+
+    @property
+    def written_bytes(self) -> int:
+        """The system counts these as the worker's memory, though they are no env's."""
+        return int(self._words[_DECIDED] * self._step_bytes + self._words[_LOG_BYTES])
 
     def _map(self, log_bytes: int) -> Array:
         self._file.reserve(self._log_start + log_bytes)
@@ -100,6 +107,12 @@ class TrackWriter:
         self._words[_FINISHED] = step + 1
 
 
+def _read_column(file: SharedFile, steps: int, shape: Any, dtype: Any, offset: int) -> Array:
+    """Only the steps that were written are read, or each failure would cost a whole rollout."""
+    shape = steps, *shape[1:]
+    return np.ndarray(shape, dtype, file.read(math.prod(shape) * dtype.itemsize, offset))
+
+
 @dataclasses.dataclass
 class Track:
     """A copy of the steps that were finished."""
@@ -116,10 +129,9 @@ class Track:
         if not words[_DECIDED]:
             return None
         regions, count, names = pickle.loads(file.read(words[_HEADER_BYTES], _WORDS))
-        where, log_start = _layout(regions)
-        columns = carve(np.frombuffer(file.read(log_start - _COLUMNS, _COLUMNS), np.uint8), where)
-        results = [column[: words[_FINISHED]] for column in columns[:count]]
-        decided = [column[: words[_DECIDED]] for column in columns[count:]]
+        where, log_start = _layout(regions, words[_HEADER_BYTES])
+        results = [_read_column(file, words[_FINISHED], *place) for place in where[:count]]
+        decided = [_read_column(file, words[_DECIDED], *place) for place in where[count:]]
         log = file.read(words[_LOG_BYTES], log_start)
         return cls(words[_FINISHED], results, Decision(decided, names), log)
 

@@ -1,4 +1,4 @@
-"""The global generators of a worker, `np.random` and `random`: seeding them, and switching them.
+"""The global generators of a worker, such as `np.random`: seeding them, and switching them.
 
 A process has one of each, and libraries such as SciPy hold references to those very objects. So an
 env can't be given other objects. Instead, its state is copied into them before the env runs.
@@ -34,6 +34,51 @@ _SETTERS = {
 _KEY_WORDS = 624
 
 
+class _Torch:
+    """torch's global generator. All scopes share it, as an env that uses torch stays apart.
+
+    torch may only be imported with a policy, so a seed or a state waits here until `catch_up`.
+    """
+
+    def __init__(self) -> None:
+        self.due: Any = None
+        """A seed, or a saved state."""
+        self._our_seed: int | None = None
+
+    def start(self) -> None:
+        """Without this, a fork would repeat its siblings' stream."""
+        if torch := sys.modules.get("torch"):
+            self._our_seed = torch.default_generator.seed()
+
+    def is_ours(self, torch: Any) -> bool:
+        """Whether no code of the user's has seeded it."""
+        if self._our_seed is None:  # torch starts from a random seed, far longer than a user's.
+            return bool(torch.initial_seed() >> 32)
+        return bool(torch.initial_seed() == self._our_seed)
+
+    def catch_up(self) -> None:
+        if self.due is None or not (torch := sys.modules.get("torch")):
+            return
+        due, self.due = self.due, None
+        if not isinstance(due, int):
+            state, is_ours = due
+            torch.set_rng_state(torch.tensor(state))
+            self._our_seed = torch.initial_seed() if is_ours else -1
+        elif self.is_ours(torch):
+            (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(due)
+            self._our_seed = due
+
+    def has_drawn_early(self) -> bool:
+        """Whether torch was imported and drawn from while its seed was still waiting."""
+        if self.due is None or not (torch := sys.modules.get("torch")):
+            return False
+        unused = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        return self.is_ours(torch) and not torch.equal(unused, torch.get_rng_state())
+
+
+TORCH = _Torch()
+
+
 class Seeding:
     """Seeds the generators at each seeded reset of an env, until that env's code seeds one itself.
 
@@ -50,16 +95,20 @@ class Seeding:
 
     def seed(self, seed: Any) -> None:
         if isinstance(seed, numbers.Integral):
-            states = np.random.SeedSequence([abs(int(seed)), _STREAM]).generate_state(2).tolist()
+            states = np.random.SeedSequence([abs(int(seed)), _STREAM]).generate_state(3).tolist()
             if "own" in self.ours:
                 PYTHON.seed(states[0])
             if "numpy" in self.ours:
                 NUMPY.seed(states[1])
+            TORCH.due = states[2]
+            TORCH.catch_up()
             self._last_seeded = _position()
 
     def get_state(self) -> dict[str, Any]:
         torch = sys.modules.get("torch")
         return {
+            "torch_due": TORCH.due,
+            "torch_is_ours": torch and TORCH.is_ours(torch),
             "numpy": NUMPY.get_state(legacy=False),
             "own": PYTHON.getstate(),
             "torch": torch and torch.get_rng_state().numpy(),
@@ -72,8 +121,10 @@ class Seeding:
         PYTHON.setstate(state["own"])
         self.ours &= set(state["ours"])
         self._last_seeded = None if state["in_use"] else _position()
-        if state["torch"] is not None and (torch := sys.modules.get("torch")):
-            torch.set_rng_state(torch.tensor(state["torch"]))
+        TORCH.due = state.get("torch_due")
+        if TORCH.due is None and state["torch"] is not None:
+            TORCH.due = state["torch"], state.get("torch_is_ours", False)
+        TORCH.catch_up()
 
 
 def _position() -> bytes:
@@ -86,6 +137,7 @@ def watch_seeding(on_seed: Callable[[str], None], *, ran_script: bool) -> None:
     With `ran_script`, code that has imported such a function by name is already loaded, so
     those names are patched too.
     """
+    TORCH.start()
     watchers = {}
     for generator, (module, names) in _SETTERS.items():
         for name in names:

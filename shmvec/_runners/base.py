@@ -45,6 +45,10 @@ class Job(NamedTuple):
     def word(self) -> int:
         return self.phase | self.flags | self.slot << SLOT_SHIFT
 
+    @property
+    def is_unwanted_rollout(self) -> bool:
+        return self.void and self.roll is not None
+
     def envs_in(self, block: range) -> Sequence[int]:
         return block if self.envs is None else self.envs
 
@@ -148,6 +152,9 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def poll(self, job: Job) -> Outcome | None:
         """Once there is an outcome, it stays the same until the next job."""
+
+    def cancel(self, job: Job) -> None:  # noqa: B027
+        """Have a posted rollout end after its current step. It still has to be polled."""
 
     def narrow(self, report: Report) -> None:
         """A worker that met an env which can't be packed has kept that one alone."""

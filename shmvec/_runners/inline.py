@@ -92,9 +92,10 @@ class InlineRunner(Runner):
             )
             failure.tape = read_tape(self._tape, fault.env)
             failures.append(failure)
-        return Outcome(
-            Report.union([report]), failures, track=Track.read(self._track) if job.roll else None
-        )
+        track = Track.read(self._track) if job.roll else None
+        if track is not None:
+            Track.clear(self._track)
+        return Outcome(Report.union([report]), failures, track=track)
 
     def close(self) -> None:
         if self.block is not None:

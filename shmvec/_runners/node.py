@@ -98,6 +98,8 @@ class Node:
         for key, posting in postings.items():
             if posting is not None:
                 self._post(site, key, posting)
+                if posting.job.is_unwanted_rollout:
+                    self._runners[key].cancel(posting.job)
         waiting = {key: self._jobs[key] for key in postings}
         any_will_do = any(job.pooled or job.flags & RING_BELL for job in waiting.values())
         start = perf_counter()

@@ -13,6 +13,7 @@ from typing import Any
 from shmvec import _os
 from shmvec._blocks.build import check_fit
 from shmvec._memory.channel import (
+    CANCELLED,
     HAS_MESSAGE,
     REPLY,
     REPLY_BYTES,
@@ -75,6 +76,10 @@ class ProcessRunner(Runner):
             handle.write(job, self._request(job))
         handle.semaphores.requests.post()
         self.posted = job.number
+
+    def cancel(self, job: Job) -> None:
+        if self.handle is not None:
+            self.handle.words[CANCELLED] = job.number
 
     def _request(self, job: Job) -> Request | None:
         site, starts = self._site, job.fresh or job.phase is Phase.START

@@ -197,7 +197,7 @@ class RemoteSite(Site):
         return closing + (options.start_timeout or math.inf)
 
     def _posting(self, runner: RemoteRunner, job: Job) -> Posting | None:
-        if runner.received == job.number:
+        if runner.received == job.number and not job.is_unwanted_rollout:
             return None
         actions = None
         if job.phase is Phase.STEP and self.ring is not None:

@@ -76,6 +76,12 @@ class Relay(Runner):
             pass
         return None if self.plan.awaited else self.plan.outcome
 
+    def cancel(self, job: Job) -> None:
+        for copy in self.plan.copies:
+            for own in copy.queue:
+                if own.roll is not None:
+                    copy.runner.cancel(own)
+
     def _begin(self, plan: _Plan, job: Job) -> None:
         if job.phase is Phase.STEP and not plan.refreshed:
             self._refresh(plan)

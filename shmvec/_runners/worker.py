@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import functools
 import gc
 import io
 from collections.abc import Callable, Sequence
@@ -178,7 +177,6 @@ class _Worker:
             self._variable_check = VariableCheck()
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
-        is_closing = functools.partial(self._channel.words.__getitem__, CLOSING)
         files = tape, self._track
         home = Home(
             self._channel.counters,
@@ -186,7 +184,7 @@ class _Worker:
             self._report,
             self._factories,
             scopes,
-            is_closing,
+            self._channel.should_stop,
             shift,
         )
         self._block = block_class(spec)(spec, envs, home)
