@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 
 import gymnasium
 import numpy as np
@@ -73,6 +74,21 @@ def test_rollouts_and_evaluations_equal_those_on_one_machine(cluster):
         return rollout.obs, rollout.truncated, rollout.infos[0], after, returns
 
     assert_same(run(nodes=TWO), run())
+
+
+def test_a_reset_ends_the_rest_of_a_failed_rollout(cluster):
+    def policy(obs):
+        if obs[0, 0] == 0:
+            raise KeyError("no such sensor")
+        time.sleep(0.01)
+        return envs.by_rule(obs)
+
+    with shmvec.ShmVectorEnv(envs.counters(), nodes=TWO) as env:
+        env.reset()
+        with pytest.raises(KeyError):
+            env.rollout(policy, 2000)
+        env.reset()
+        assert max(x["steps"] for x in env.stats()["envs"]) < 2000
 
 
 def test_attributes_rendering_stats_and_close(cluster):

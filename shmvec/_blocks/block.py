@@ -57,7 +57,8 @@ class Block(Roster):
         self.out = Output(ring, rows, self.serializer, self.report)
         self._actions = ActionReader(ring, rows)
         self._ring = ring
-        self._roller = Roller(self, ring, counts_memory=self._spec.max_memory is not None)
+        if not hasattr(self, "_roller"):  # The same ring may come again; the policy stays.
+            self._roller = Roller(self, ring, counts_memory=self._spec.max_memory is not None)
 
     def step_all(self, slot: int, actions: Any = None) -> None:
         """By default with the actions in the ring."""

@@ -61,6 +61,7 @@ def history(workers):
             shared.weights += 1
             shared.memory["scale"] = local.offset = step = turn
             if turn == 2:
+                env.evaluate(by_rule, [0]), env.reset()
                 shared.h = np.zeros(1)
             leading_there = shared, shared.__call__, lambda obs: shared(obs)
             for policy in (*leading_there, counting, local, Recurrent(np.zeros(1))):
@@ -169,6 +170,7 @@ def test_objects_reach_the_policy_and_the_trainer_in_their_own_class(is_local):
     with shmvec.ShmVectorEnv([Dealer] * (2 * os.cpu_count())) as env:
         env.reset()
         rollout = env.rollout(lambda obs: showing(obs, all(type(x) is kind for x in obs)), 2)
+        assert len(env.stats()["workers"]) < env.num_envs
     assert rollout.extras["x"].all()
     assert {type(x) for step in rollout.obs for x in step} == {kind}
 
