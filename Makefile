@@ -49,6 +49,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/mypy --platform win32 --follow-imports silent shmvec/_os/windows/*.py
 	$(BIN)/lint-imports
 

@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from shmvec import _tianshou
 from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
 from shmvec._engine import AwaitablePool, Batch, Engine, MisuseError
 from shmvec._infos import batch_infos
@@ -80,6 +81,9 @@ class ShmEnvPool(Attributes, Closing):
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
         self._pool: AwaitablePool = AwaitablePool(self._engine, int(self.batch_size))
+        self._for_tianshou = _tianshou.TianshouResults(
+            first.observation_space, same_step=self._same_step
+        )
 
     def async_reset(
         self,
@@ -161,14 +165,21 @@ class ShmEnvPool(Attributes, Closing):
         self, seed: Seed = None, options: Any = None, **keywords: Any
     ) -> tuple[Any, dict[str, Any]]:
         """Call `async_reset` with these arguments, then `recv`, and return (obs, info)."""
+        convert = self._result
+        if _tianshou.is_the_caller():
+            convert = self._for_tianshou.convert
+            is_plain = seed is None and options is None and keywords.keys() == {"env_id"}
+            if is_plain and (starts := self._for_tianshou.take_starts(keywords["env_id"])):
+                return starts
         send = functools.partial(self.async_reset, seed, options, **keywords)
-        obs, *_, info = self._pool.receive(None, self._result, after=send)
+        obs, *_, info = self._pool.receive(None, convert, after=send)
         return obs, info
 
     def step(self, actions: Any, env_id: Iterable[int] | None = None) -> _Result:
         """Call `send`, then `recv`, whose batch may be of other envs than those sent."""
         send = functools.partial(self.send, actions, env_id)
-        return self._pool.receive(None, self._result, after=send)
+        convert = self._for_tianshou.convert if _tianshou.is_the_caller() else self._result
+        return self._pool.receive(None, convert, after=send)
 
     def close(self, timeout: float | None = None) -> None:
         """Close the envs and end the workers. Closing again does nothing.

@@ -57,7 +57,9 @@ def run(folder, *calls):
 
 
 def chosen(*factories):
-    return {library.name for library in preload.choose(factories, {}, []).libraries}
+    return {
+        library.name for library in preload.choose(preload.needs_of(factories), {}, []).libraries
+    }
 
 
 def test_only_imports_that_always_run_are_followed(tmp_path, monkeypatch):

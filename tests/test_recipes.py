@@ -1,5 +1,6 @@
 """Each recipe runs. `make test-recipes` installs the libraries that they are for."""
 
+import functools
 import os
 import re
 import shutil
@@ -7,9 +8,12 @@ import signal
 import subprocess
 import sys
 
+import gymnasium
+import numpy as np
 import pytest
 
-from tests.helpers import ROOT, run_python, script
+import shmvec
+from tests.helpers import ROOT, assert_same, run_python, script
 
 RECIPES = (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
 
@@ -30,3 +34,50 @@ def test_a_recipe_runs(recipe, tmp_path):
         pid, _ = job.stdout.readline(), job.stdout.readline()
         os.kill(int(pid), signal.SIGTERM)
         assert job.stdout.read().endswith("requeue 7\n") and (tmp_path / "7.pkl").exists()
+
+
+class Walk(gymnasium.Env):
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, length, nested):
+        box = gymnasium.spaces.Box(0, 99, (2,))
+        self.observation_space = gymnasium.spaces.Dict(place=box) if nested else box
+        self.length, self.nested, self.episode = length, nested, 0
+
+    def observe(self):
+        place = np.array([self.episode, self.time], np.float32)
+        return {"place": place} if self.nested else place
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.time = self.episode + 1, 0
+        return self.observe(), {"time": 0}
+
+    def step(self, action):
+        self.time += 1
+        return self.observe(), 1.0, self.time == self.length, False, {"time": self.time}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_tianshou_collects_what_it_would_from_its_own_vector_env(mode, nested):
+    from tianshou.algorithm.algorithm_base import Policy
+    from tianshou.data import Batch, Collector, VectorReplayBuffer
+    from tianshou.env import DummyVectorEnv
+
+    class Still(Policy):
+        def forward(self, batch, state=None, **_):
+            return Batch(act=np.zeros(len(batch.obs), int))
+
+    def collect(env):
+        buffer = VectorReplayBuffer(300, 3)
+        collector = Collector(Still(action_space=Walk.action_space), env, buffer)
+        collector.collect(n_step=30, reset_before_collect=True)
+        collector.collect(n_episode=5)
+        env.close()
+        data = buffer.sample(0)[0]
+        obs = [x.place if nested else x for x in (data.obs, data.obs_next)]
+        return [*obs, data.rew, data.terminated, data.info.time, data.info.env_id]
+
+    fns = [functools.partial(Walk, length, nested) for length in (2, 3, 4)]
+    pool = shmvec.ShmEnvPool(fns, autoreset_mode=mode, workers=0)
+    assert_same(collect(pool), collect(DummyVectorEnv(fns)))

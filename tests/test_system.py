@@ -162,3 +162,28 @@ def test_a_frozen_app_runs_its_main_once(tmp_path):
     app = tmp_path / "dist/script" / f"script{'.exe' * (sys.platform == 'win32')}"
     assert app.exists(), built.stderr
     assert subprocess.check_output(app, text=True, timeout=60) == "main\n[1. 1. 1. 1.]\n"
+
+
+def test_a_temporary_folder_outside_ascii_and_words_with_barriers(tmp_path):
+    (folder := tmp_path / "Zoë 临时").mkdir()
+    code = """
+    import gymnasium, shmvec
+    with shmvec.ShmVectorEnv([lambda: gymnasium.make("CartPole-v1")]) as env:
+        env.reset()
+        assert [env.step([0])[1][0] for _ in range(3)] == [1, 1, 1]
+    """
+    variables = {"SHMVEC_PORTABLE": "1", **dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(folder))}
+    result = run_python(script(tmp_path, code), env=variables)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(envs.WINDOWS, reason="Windows has no such limit")
+def test_a_low_soft_limit_on_descriptors_is_raised(tmp_path):
+    code = """
+    import resource, gymnasium, shmvec
+    resource.setrlimit(resource.RLIMIT_NOFILE, (40, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    with shmvec.make_vec("CartPole-v1", 14, workers="per_env") as env:
+        assert len(env.reset()[0]) == 14
+    """
+    result = run_python(script(tmp_path, code))
+    assert result.returncode == 0, result.stderr

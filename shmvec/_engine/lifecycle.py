@@ -32,7 +32,7 @@ from shmvec._memory.actions import ActionWriter
 from shmvec._memory.messages import BlockSpec, Hook, Phase
 from shmvec._memory.policies import Deep, Sender, Weighted
 from shmvec._memory.serial import Inherited, Parcel, Serializer
-from shmvec._runners import context, preload
+from shmvec._runners import context, patches, preload
 from shmvec._runners.base import Failure, Job, Site, Terms
 from shmvec._runners.inline import InlineSite
 from shmvec._runners.notes import Logged, Note
@@ -142,7 +142,9 @@ class Lifecycle:
                 parcels[id(factory)] = self.seal(factory, "the factory", env, "start")
         if terms.start_method is None and not self._is_inline:
             variables = terms.variables.values()
-            terms.preload = preload.choose(factories, terms.trainer.environ, variables)
+            needs = preload.needs_of(factories)
+            terms.preload = preload.choose(needs, terms.trainer.environ, variables)
+            terms.trainer.script = patches.capture(needs.all_modules)
         return [parcels[id(factory)] for factory in factories]
 
     def seal(self, value: Any, what: str, env: int | None, phase: str) -> Parcel:

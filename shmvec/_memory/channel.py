@@ -3,6 +3,7 @@
 Requests and replies strictly alternate. The sender fills the ring and the mailbox, writes its word,
 and posts a semaphore; the receiver takes the semaphore before it reads anything else. Each word
 carries its job's number, so a spare post is harmless and a late reply can't pass for a new one.
+A spare post is no memory barrier, though, so the words have their own where the CPU needs them.
 
 The mailbox is a file, not a pipe: a message of any size is written whole without a reader, so
 neither side can block on the other, and a death or a Ctrl-C never leaves half a message to be read.
@@ -16,7 +17,7 @@ from typing import Any
 from shmvec._memory.counters import Counters
 from shmvec._memory.journal import JOURNAL_BYTES, Journal
 from shmvec._memory.ring import aligned
-from shmvec._os import STATUS_BYTES, SharedFile
+from shmvec._os import STATUS_BYTES, SharedFile, ordered
 
 # Indices of 8-byte words. Each writer has cache lines of its own.
 REQUEST, REQUEST_BYTES, CHOSEN_COUNT, CLOSING, CAPACITY, CORE = range(6)  # The trainer's.
@@ -54,7 +55,7 @@ class Channel:
             file.write(bytes(journal), 0)
             file.resize(self._mailbox)
         memory = file.map(self._mailbox)
-        self.words = memory[STATUS_BYTES:chosen].data.cast("q")
+        self.words = ordered(memory[STATUS_BYTES:chosen].data.cast("q"))
         self.words[CAPACITY] = capacity
         self.chosen = memory[chosen:counters].data.cast("q")
         """The envs that a request is for, if not all."""

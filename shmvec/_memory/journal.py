@@ -11,6 +11,7 @@ import pickle
 from typing import Any
 
 from shmvec._memory.layout import Array
+from shmvec._os import ordered
 
 JOURNAL_BYTES = 4 << 20  # Only the pages in use take memory.
 _WRITTEN, _READ = 0, 16
@@ -19,7 +20,7 @@ _HEADER = 256
 
 class Journal:
     def __init__(self, memory: Array) -> None:
-        self._counts = memory[:_HEADER].data.cast("q")
+        self._counts = ordered(memory[:_HEADER].data.cast("q"))
         self._circle = memory[_HEADER:].data
 
     @property

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -51,6 +51,27 @@ class Hook:
         return None
 
 
+class Digest(NamedTuple):
+    """What two processes compare of one variable."""
+
+    checksum: int
+    parts: frozenset[int] | None
+    """For a container, the checksums of its items."""
+    is_code: bool
+
+
+@dataclasses.dataclass
+class ScriptState:
+    """What a worker needs to notice that the script has changed a module."""
+
+    digests: dict[str, dict[str, Digest]] = dataclasses.field(default_factory=dict)
+    """By module and variable."""
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By module."""
+    sources: list[str] = dataclasses.field(default_factory=list)
+    """The text of the user's files that are making the vector env."""
+
+
 @dataclasses.dataclass
 class TrainerState:
     """The trainer as it was at construction."""
@@ -63,6 +84,8 @@ class TrainerState:
     environ: dict[str, str]
     log_levels: dict[str, int]
     inheritance: Inheritance
+    settings: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    script: ScriptState = dataclasses.field(default_factory=ScriptState)
 
 
 @dataclasses.dataclass

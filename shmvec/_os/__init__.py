@@ -10,6 +10,7 @@ from shmvec._os.common import (
     plug_standard_descriptors,
     poll,
 )
+from shmvec._os.ordering import ordered as ordered
 from shmvec._os.preloading import Library as Library
 from shmvec._os.preloading import Preload as Preload
 
@@ -34,6 +35,7 @@ available_memory = _system.available_memory
 current_core = _system.current_core
 killer_of = _system.killer_of
 make_private = _system.make_private
+make_room_for_descriptors = _system.make_room_for_descriptors
 out_of_memory_kills = _system.out_of_memory_kills
 prepare_worker = _system.prepare_worker
 set_affinity = _system.set_affinity

@@ -51,6 +51,10 @@ def own_memory_of(pid: int) -> int:
     """The bytes that the process shares with no other, which is what one more like it costs."""
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
+    except psutil.AccessDenied:
+        # macOS tells only root. Resident memory includes shared libraries, and too high a guess
+        # would refuse workers that fit.
+        return memory_of(pid) // 2
     except (psutil.Error, OSError):
         return 0
 

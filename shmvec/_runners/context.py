@@ -1,4 +1,4 @@
-"""Making a worker see what the trainer saw: registry, paths, folder, environment and limits."""
+"""Making a worker see what the trainer saw: registry, paths, environment, limits and settings."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import gymnasium
 from shmvec import _os
 from shmvec._memory.messages import TrainerState
 from shmvec._memory.serial import Serializer
+from shmvec._runners import settings
 from shmvec._runners.notes import log_levels
 from shmvec.errors import SerializationError
 
@@ -46,7 +47,9 @@ def capture(serializer: Serializer) -> TrainerState:
     environ = {k: x for k, x in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
     path = [str(entry) for entry in sys.path]
     inheritance = _os.Inheritance.capture()
-    return TrainerState(registry, path, list(sys.argv), cwd, environ, log_levels(), inheritance)
+    return TrainerState(
+        registry, path, list(sys.argv), cwd, environ, log_levels(), inheritance, settings.capture()
+    )
 
 
 def adopt(trainer: TrainerState, start_method: str | None) -> None:
@@ -60,6 +63,8 @@ def adopt(trainer: TrainerState, start_method: str | None) -> None:
     sys.argv[:] = trainer.argv
     importlib.invalidate_caches()
     trainer.inheritance.adopt()
+    if start_method != "fork":
+        settings.adopt(trainer.settings)
     if start_method is not None and len(caps) == len(THREAD_VARIABLES):
         import threadpoolctl
 

@@ -22,6 +22,7 @@ class Handle:
     """It is made before the process, so there is no moment at which that has no owner."""
 
     def __init__(self, envs: range, *, taped: bool) -> None:
+        _os.make_room_for_descriptors()
         self.envs = envs
         self.channel = Channel(_os.SharedFile(), len(envs))
         self.words = self.channel.words

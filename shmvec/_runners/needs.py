@@ -51,6 +51,11 @@ class Needs:
             self._imports.extend(filter(_DOTTED_NAME.fullmatch, sorted(self.words)))
         self._follow_imports()
 
+    @property
+    def all_modules(self) -> set[str]:
+        """The modules of `libraries`, and all others that the search has found."""
+        return self.modules | {name for name, spec in self._specs.items() if spec}
+
     def _follow_objects(self) -> None:
         seen: dict[int, Any] = {}
         while self._objects and len(seen) < _MAX_OBJECTS:

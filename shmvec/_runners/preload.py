@@ -44,14 +44,17 @@ _SETS_ANY_VARIABLE = {"environ.update", "putenv", "load_dotenv"}
 _NEVER = ("matplotlib.backends", "mujoco.viewer", "mujoco.egl", "mujoco.osmesa", "numba.cuda")
 
 
+def needs_of(factories: Sequence[Any]) -> Needs:
+    return Needs(factories, LIBRARIES)
+
+
 def choose(
-    factories: Sequence[Any], environ: Mapping[str, str], per_env: Iterable[Mapping[str, str]]
+    needs: Needs, environ: Mapping[str, str], per_env: Iterable[Mapping[str, str]]
 ) -> Preload:
     """The libraries that the envs need, less those whose variables the envs may set themselves.
 
     `per_env` has what the `environ` option gave.
     """
-    needs = Needs(factories, LIBRARIES)
     modules: dict[str, list[str]] = {}
     for module in sorted(needs.modules):
         if not module.startswith(_NEVER):

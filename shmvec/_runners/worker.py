@@ -39,6 +39,7 @@ from shmvec._packing.registry import adopt_registry
 from shmvec._packing.scopes import Scopes
 from shmvec._runners import context
 from shmvec._runners.notes import Forwarder
+from shmvec._runners.patches import PatchCheck
 from shmvec._runners.preload import VariableCheck
 
 WORKER_SPIN_SECONDS = 2e-3
@@ -57,6 +58,7 @@ class _Worker:
     _block: Block | None = None
     _home: int | None = None
     _variable_check: VariableCheck | None = None
+    _patch_check: PatchCheck | None = None
 
     def __init__(
         self,
@@ -158,6 +160,8 @@ class _Worker:
         if request.roll is not None and self._home is not None:
             self._on_core(self._home, _os.yield_core)
         block.serve(word & PHASE_BITS, envs, request, word >> SLOT_SHIFT & SLOT_BITS)
+        if self._patch_check is not None:  # An env may import a module as late as in a reset.
+            self._report.notices.update(self._patch_check.notices())
         if word & WITH_EXTRAS and not block.report.faults:
             block.store_extras()
         return block
@@ -175,6 +179,7 @@ class _Worker:
         )
         if start_method is None:
             self._variable_check = VariableCheck()
+            self._patch_check = PatchCheck(trainer.script)
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
         files = tape, self._track

@@ -5,7 +5,7 @@ none of them: it polls, and uses unlinked temporary files. SHMVEC_PORTABLE=1 for
 """
 
 from shmvec._os.posix.cores import affinity, current_core, set_affinity, usable_cores, yield_core
-from shmvec._os.posix.files import SharedFile, make_private
+from shmvec._os.posix.files import SharedFile, make_private, make_room_for_descriptors
 from shmvec._os.posix.inheritance import Inheritance
 from shmvec._os.posix.launch import Launcher, Process
 from shmvec._os.posix.libc import PORTABLE

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+import sys
 from collections.abc import Callable, Collection
 
 from shmvec._os.posix.libc import PORTABLE, cgroups, kernel_file
@@ -17,12 +18,14 @@ current_core: Callable[[], int] = (lambda: 0) if PORTABLE else ctypes.PyDLL(None
 
 def affinity() -> list[int]:
     """The cores that this thread may run on; empty where the system doesn't say."""
-    return [] if PORTABLE else sorted(os.sched_getaffinity(0))
+    if sys.platform == "linux" and not PORTABLE:
+        return sorted(os.sched_getaffinity(0))
+    return []
 
 
 def set_affinity(cores: Collection[int]) -> None:
     try:
-        if cores:
+        if sys.platform == "linux" and cores:
             os.sched_setaffinity(0, cores)
     except OSError:  # They have been taken from the job.
         pass

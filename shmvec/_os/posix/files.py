@@ -7,6 +7,7 @@ number that came along in a factory names nothing. Mappings hold no descriptor a
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -23,6 +24,7 @@ from shmvec._os.posix.libc import PORTABLE, Owned, last_error, libc
 
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_SPARE_DESCRIPTORS = 64
 _FAILED = ctypes.c_void_p(-1).value
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -37,6 +39,25 @@ def move_high(fd: int) -> int:
         high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
     os.close(fd)
     return high
+
+
+def make_room_for_descriptors() -> None:
+    """Raise this process's soft limit on open files, if it has come close to that.
+
+    macOS starts with a limit of 256, and there each semaphore takes a descriptor too.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft in (hard, resource.RLIM_INFINITY):
+        return
+    try:
+        os.close(lowest_free := os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        lowest_free = soft
+    if lowest_free + _SPARE_DESCRIPTORS > soft:
+        wanted = soft + 4 * _SPARE_DESCRIPTORS
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below the hard limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 class SharedFile:

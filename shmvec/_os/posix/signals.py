@@ -8,13 +8,17 @@ import faulthandler
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 
 import psutil
-import setproctitle
 
 from shmvec._os.posix.files import SharedFile
 from shmvec._os.posix.libc import PORTABLE, kernel_file
+
+# On macOS setproctitle calls CoreFoundation, from its import on, which can crash after a fork.
+if sys.platform != "darwin":
+    import setproctitle
 
 NUDGE = signal.SIGURG  # Ignored by default, and left alone by Julia, which takes SIGUSR1 and 2.
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -29,7 +33,8 @@ def ignore(*_: object) -> None:
 
 def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> int:
     """Return the descriptor for writing stacks."""
-    setproctitle.getproctitle()  # It finds its way by the environment, which is about to change.
+    if sys.platform != "darwin":
+        setproctitle.getproctitle()  # It finds its way by the environment, which will change.
     signal.signal(signal.SIGINT, ignore)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.signal(NUDGE, on_nudge)
@@ -58,8 +63,9 @@ def start_deaf_thread(function: Callable[[], None]) -> None:
 
 def set_title(envs: range) -> None:
     """What `ps` shows."""
-    held = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]}-{envs[-1]}"
-    setproctitle.setproctitle(f"shmvec {held}")
+    if sys.platform != "darwin":
+        held = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]}-{envs[-1]}"
+        setproctitle.setproctitle(f"shmvec {held}")
 
 
 around_forks = os.register_at_fork

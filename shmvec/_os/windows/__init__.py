@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from shmvec._os.windows.api import yield_core
+from shmvec._os.windows.api import count_groups, count_processors, yield_core
 from shmvec._os.windows.child import prepare_worker
 from shmvec._os.windows.files import SharedFile
 from shmvec._os.windows.launch import Launcher, Process
@@ -66,7 +66,12 @@ def available_memory() -> int:
 
 
 def usable_cores() -> int:
-    return len(psutil.Process().cpu_affinity())
+    """An affinity mask covers one group of at most 64 CPUs, and is empty for a process that spans
+    several. So only a mask that leaves out a part of its group is taken for a limit.
+    """
+    allowed = len(psutil.Process().cpu_affinity())
+    groups: list[int] = [count_processors(group) for group in range(count_groups())]
+    return max(sum(groups), 1) if allowed in (0, *groups) else allowed
 
 
 def times_slept() -> int:
@@ -90,4 +95,5 @@ def _not_here(*_: Any, **__: Any) -> None:
 
 
 around_forks = make_private = out_of_memory_kills = set_title = _not_here
+make_room_for_descriptors = _not_here
 set_affinity: Callable[[Collection[int]], None] = _not_here

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from ctypes.wintypes import BOOL, DWORD, HANDLE, LONG, LPCWSTR, LPVOID, UINT
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LONG, LPCWSTR, LPVOID, UINT, WORD
 from typing import Any
 
 INFINITE = 0xFFFFFFFF
+INVALID_HANDLE = HANDLE(-1).value
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 
 
@@ -29,6 +30,11 @@ def _check(result: Any, *_: Any) -> Any:
 yield_core = _function("SwitchToThread", BOOL, checked=False)
 close_handle = _function("CloseHandle", BOOL, HANDLE, checked=False)
 wait = _function("WaitForSingleObject", DWORD, HANDLE, DWORD, checked=False)
+create_file = _function(
+    "CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE, checked=False
+)
+count_groups = _function("GetActiveProcessorGroupCount", WORD, checked=False)
+count_processors = _function("GetActiveProcessorCount", DWORD, WORD, checked=False)
 create_semaphore = _function("CreateSemaphoreW", HANDLE, LPVOID, LONG, LONG, LPCWSTR)
 release_semaphore = _function("ReleaseSemaphore", BOOL, HANDLE, LONG, LPVOID, checked=False)
 register_wait = _function(

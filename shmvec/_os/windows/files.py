@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _winapi
 import contextlib
+import ctypes
 import itertools
 import mmap
 import msvcrt
@@ -15,6 +16,8 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
+from shmvec._os.windows import api
+
 _NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED
 _SHARE_ALL = 7
 _DISK_FULL = 112
@@ -25,7 +28,10 @@ _high_numbers = itertools.count(4096)
 def open_shared(path: str, flags: int = 0) -> int:
     """In a worker. Not as temporary: closing that would keep the next worker from opening it."""
     access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE
-    handle = _winapi.CreateFile(path, access, _SHARE_ALL, 0, _winapi.OPEN_EXISTING, 0, 0)
+    # In older Pythons `_winapi.CreateFile` can't find a path with letters outside ASCII.
+    handle = api.create_file(path, access, _SHARE_ALL, None, _winapi.OPEN_EXISTING, 0, None)
+    if handle == api.INVALID_HANDLE:
+        raise ctypes.WinError(ctypes.get_last_error())
     low = msvcrt.open_osfhandle(handle, flags | os.O_NOINHERIT)
     high = os.dup2(low, next(_high_numbers), inheritable=False)
     os.close(low)

@@ -1,0 +1,45 @@
+"""Running a function in a worker as soon as a module has been imported, whoever imports it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Container
+from typing import Any
+
+
+def after_import(names: Container[str], then: Callable[[Any], None]) -> None:
+    """Call `then(module)` after each later import of one of these modules."""
+    sys.meta_path.insert(0, _Finder(names, then))
+
+
+class _Finder:
+    def __init__(self, names: Container[str], then: Callable[[Any], None]) -> None:
+        self._names = names
+        self._then = then
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._names:
+            return None
+        # A finder before this one may be the caller, so only the later ones are asked.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        found = (x.find_spec(name, path, target) for x in later if hasattr(x, "find_spec"))
+        spec = next(filter(None, found), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, self._then)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """It stands in for the real loader until the module runs, so the module never sees it."""
+
+    def __init__(self, loader: Any, then: Callable[[Any], None]) -> None:
+        self._loader = loader
+        self._then = then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._then(module)

@@ -1,0 +1,61 @@
+"""The pool's results in the form of Tianshou's own vector envs.
+
+Tianshou's collector takes the pool for one of its own. It indexes observations by env, which a dict
+of arrays doesn't allow. It also stores a step's observation as the episode's last one, and then
+resets the env itself, so a same-step reset has to be hidden from it until then.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+from gymnasium.vector.utils import batch_space, iterate
+
+from shmvec._engine import DONE, Batch
+
+
+def is_the_caller() -> bool:
+    """Whether Tianshou has called the function that calls this one."""
+    if "tianshou" not in sys.modules:
+        return False
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("tianshou.")
+
+
+class TianshouResults:
+    def __init__(self, space: Space[Any], *, same_step: bool) -> None:
+        self._space = space
+        self._same_step = same_step
+        self.starts: dict[int, tuple[Any, dict[str, Any]]] = {}
+        """The first observation and info of each env that the latest step has reset."""
+
+    def convert(self, batch: Batch) -> tuple[Any, Any, Any, Any, Any]:
+        obs, envs = batch.obs, list(batch.rows)
+        is_nested = isinstance(obs, dict | tuple)
+        rows = list(iterate(batch_space(self._space, len(envs)), obs) if is_nested else obs)
+        infos: list[dict[str, Any]] = [{"env_id": env} for env in envs]
+        self.starts = {}
+        for i in batch.pick():
+            infos[i] = {**batch.info(i), "env_id": envs[i]}
+            if self._same_step and batch.marks[i] & DONE:
+                self.starts[envs[i]] = rows[i], {**batch.reset_info(i), "env_id": envs[i]}
+                rows[i] = batch.final_observation(i)
+        if is_nested or self.starts:
+            obs = _stacked(rows)
+        return obs, batch.rewards, *batch.flags(), _stacked(infos)
+
+    def take_starts(self, envs: Any) -> tuple[Any, Any] | None:
+        """Return what `reset` would, if the latest step has reset all these envs already."""
+        if envs is None or not (self.starts and self.starts.keys() >= set(envs)):
+            return None
+        obs, infos = zip(*(self.starts.pop(env) for env in envs), strict=True)
+        return _stacked(obs), _stacked(infos)
+
+
+def _stacked(rows: Any) -> Any:
+    try:
+        return np.stack(rows)
+    except ValueError:  # The rows have different shapes.
+        return np.fromiter(rows, object, len(rows))
