@@ -81,7 +81,7 @@ class ShmEnvPool(Attributes, Closing):
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
         self._pool: AwaitablePool = AwaitablePool(self._engine, int(self.batch_size))
-        self._for_tianshou = _tianshou.TianshouResults(
+        self._for_tianshou: _tianshou.TianshouResults = _tianshou.TianshouResults(
             first.observation_space, same_step=self._same_step
         )
 

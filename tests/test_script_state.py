@@ -7,6 +7,7 @@ from tests.helpers import run_python, script
 MODULE = """
 import dataclasses, os, time, types
 import gymnasium
+from gymnasium import registry
 
 @dataclasses.dataclass
 class Physics:
@@ -126,7 +127,7 @@ def test_state_that_the_script_didnt_set_is_no_cause_for_a_warning(tmp_path):
     assert not (found := warnings_of(my_envs.make)), found
     for env in (my_envs.make(), my_envs.make()):
         env.reset(seed=1), env.step(0)
-    print(my_envs.MADE, my_envs.HISTORY, my_envs.FOLDER)
+    print(my_envs.MADE, my_envs.HISTORY, my_envs.FOLDER, len(my_envs.registry))
     assert not (found := warnings_of(my_envs.make)), found
     """
     run(tmp_path, code)

@@ -19,6 +19,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from shmvec._memory.messages import Digest, ScriptState
@@ -106,7 +107,7 @@ class PatchCheck:
         return {
             "patches": (
                 f"your script has changed {listed}, but workers import modules anew and don't run "
-                f"the script, so the envs don't see that. Make the change in the factory. Or else "
+                "the script, so the envs don't see that. Make the change in the factory. Or else "
                 f"{FORK_HINT}"
             )
         }
@@ -127,6 +128,8 @@ def _variables(module: Any) -> Iterator[tuple[str, Any]]:
 
 def _is_compared(name: Any, value: Any) -> bool:
     if type(name) is not str or issubclass(type(value), types.ModuleType):
+        return False
+    if value is gymnasium.registry:  # A worker gets the trainer's specs in a registry of its own.
         return False
     return not name.startswith("__") or type(value) is types.FunctionType
 
