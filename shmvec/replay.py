@@ -19,9 +19,10 @@ import numpy as np
 
 from shmvec._blocks.build import make_env
 from shmvec._blocks.finite import FiniteCheck
+from shmvec._memory.moved import unpickle
 from shmvec._packing.registry import adopt_registry
 from shmvec._replay import tape
-from shmvec._replay.file import Replay, unpickle
+from shmvec._replay.file import Replay
 from shmvec._sb3_hook import SB3Hook
 from shmvec._sb3_hook.monitors import protect
 from shmvec.errors import ShmVecError

@@ -25,6 +25,7 @@ def save(block: Block, env: Env) -> dict[str, Any]:
         "python": None,
         "data": None,
         "obstacle": None,
+        "doubts": [],
         "reset_due": env.state is State.RESET_DUE,
         "was_reset": env.build is None or env.build.ending is not None,
         "block": block.indices,
@@ -62,7 +63,8 @@ def restore(block: Block, env: Env, order: Restore, slot: int) -> None:
         env.build = _lost_episode(order, rows)
         state = state if saved["reset_due"] else State.ENDING_DUE
     else:
-        saving.load(env.own, saved["data"])
+        for doubt in saving.load(env.own, saved["data"]):
+            block.report.notices[doubt] = f"env {env.index} was loaded, but {doubt}."
         if env.recorder is not None:
             loading = Call(Sealed(pickle.dumps((saving.load, saved["data"]))))
             env.recorder.begin_with(order.kept_calls, loading)

@@ -1,8 +1,11 @@
 """Saving all envs, and going on from there in another program.
 
 A checkpoint is a dict of "format", "version", "crc32" and "payload". The payload is a pickle of a
-dict with "facts" that must match, "envs", and the pool's "in_flight" and "ready". It says nothing
-of workers. Loading is tried out in every env before any is changed.
+dict with "facts" that must match, "envs", and the pool's "in_flight" and "ready". Loading is tried
+out in every env before any is changed.
+
+Version 2 added each env's "own_generators", "doubts" and "sharing". Its "data" was the pickle of
+its layers, and became a dict that also holds its globals.
 """
 
 from __future__ import annotations
@@ -12,15 +15,16 @@ import zlib
 from typing import Any
 
 from shmvec._blocks import saving
+from shmvec._blocks.saving import stored_calls
 from shmvec._engine.batch import Batch
 from shmvec._engine.engine import Engine
 from shmvec._memory.messages import Call, Phase, Restore, Save, derived_seed
 from shmvec._memory.ring import ABSENT, DONE, TERMINATED, TRUNCATED
-from shmvec._memory.serial import Sealed, Serializer
+from shmvec._memory.serial import Serializer
 from shmvec._runners.base import Job
 from shmvec.errors import CheckpointError
 
-_FORMAT, _VERSION = "shmvec-checkpoint", 1
+_FORMAT, _VERSION = "shmvec-checkpoint", 2
 
 
 def pack(facts: dict[str, Any], **content: Any) -> dict[str, Any]:
@@ -36,17 +40,25 @@ def pack(facts: dict[str, Any], **content: Any) -> dict[str, Any]:
 def unpack(state: Any, facts: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise CheckpointError(f"this is not the state_dict() of a shmvec env: {state!r:.60}")
-    if state.get("version") != _VERSION:
+    if state.get("version") not in (1, _VERSION):
         version = state.get("version")
         raise CheckpointError(f"the checkpoint has version {version!r}; upgrade shmvec to load it")
     payload = state.get("payload")
     if not isinstance(payload, bytes) or zlib.crc32(payload) != state.get("crc32"):
         raise CheckpointError("the checkpoint is damaged: its checksum doesn't match")
-    content: dict[str, Any] = Serializer.load(payload, "the checkpoint")
+    content: dict[str, Any] = _unpickle(payload, "the checkpoint")
     for name, own in facts.items():
         if (saved := content["facts"].get(name)) != own:
             raise CheckpointError(f"the checkpoint's {name} is {saved}, but this env's is {own}")
     return content
+
+
+def _unpickle(data: bytes, what: str) -> Any:
+    try:
+        return stored_calls.Unpickler(data).load()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise CheckpointError(f"{what} could not be unpickled ({cause})", cause=cause) from error
 
 
 def _facts(engine: Engine) -> dict[str, Any]:
@@ -80,10 +92,35 @@ def save(engine: Engine, *, pooled: bool, allow_new_episodes: bool) -> dict[str,
             )
             message = f"env {env} can't be saved exactly: {state['obstacle']}. {hint}"
             raise CheckpointError(message, env_index=env, cause=state["obstacle"], hint=hint)
+    _warn_of_doubts(engine, states)
+    _share_chunks(states)
     saved = [
         {"state": states[x], "rows": _rows(engine, x, slot), **_entry(engine, x)} for x in envs
     ]
     return pack(facts, envs=saved, in_flight=[*scheduler.in_flight], ready=[*scheduler.ready])
+
+
+def _warn_of_doubts(engine: Engine, states: list[dict[str, Any]]) -> None:
+    for env, state in enumerate(states):
+        for doubt in state.get("doubts", ()):
+            engine.notices.give(doubt, f"env {env} may not resume exactly: {doubt}.")
+
+
+def _share_chunks(states: list[dict[str, Any]]) -> None:
+    """Make equal chunks one object, which the pickle then holds only once."""
+    known: dict[bytes, bytes] = {}
+    for data in filter(None, (state["data"] for state in states)):
+        data["chunks"] = [known.setdefault(chunk, chunk) for chunk in data["chunks"]]
+
+
+def _sharing(engine: Engine, env: int) -> range:
+    """Return the envs that have the same globals as this one."""
+    scheduler = engine.parts.scheduler
+    if engine.options.workers == 0:
+        return range(engine.num_envs)
+    if scheduler.descriptions[env].has_own_generators:
+        return range(env, env + 1)
+    return next(block for block in scheduler.blocks if env in block)
 
 
 def _entry(engine: Engine, env: int) -> dict[str, Any]:
@@ -93,6 +130,7 @@ def _entry(engine: Engine, env: int) -> dict[str, Any]:
         "kept_options": entry.kept_options and entry.kept_options.pickled(serializer),
         "seed": entry.seed,
         "builds": entry.builds,
+        "sharing": _sharing(engine, env),
     }
 
 
@@ -127,7 +165,7 @@ def load(engine: Engine, state: Any, *, pooled: bool) -> Any:
     if (failure := scheduler.failure) is not None:
         scheduler.submit(Job(Phase.START, mends=True))
     try:
-        _try_out(engine, orders)
+        _try_out(engine, content["envs"])
     except CheckpointError:
         scheduler.fail(failure)
         raise
@@ -137,16 +175,21 @@ def load(engine: Engine, state: Any, *, pooled: bool) -> Any:
     except KeyboardInterrupt:
         scheduler.fail(CheckpointError("load_state_dict() was interrupted"))
         raise
+    _warn_of_doubts(engine, [order.saved for order in orders.values()])
     return obs
 
 
 def _order(engine: Engine, env: int, saved: dict[str, Any]) -> Restore:
+    def renew(data: bytes, what: str) -> Any:
+        """The new pickle names this program's modules and classes."""
+        return engine.seal(_unpickle(data, what), what, env, "reset")
+
     options = saved["kept_options"]
     return Restore(
         saved=saved["state"],
         rows=engine.seal(saved["rows"], "the saved observation", env, "reset"),
-        kept_calls=tuple(Call(Sealed(call), name) for name, call in saved["kept_calls"]),
-        kept_options=options and Sealed(options),
+        kept_calls=tuple(Call(renew(x, "a kept call"), name) for name, x in saved["kept_calls"]),
+        kept_options=options and renew(options, "the kept reset options"),
         seed=saved["seed"],
         builds=saved["builds"],
         new_seed=derived_seed(
@@ -155,15 +198,17 @@ def _order(engine: Engine, env: int, saved: dict[str, Any]) -> Restore:
     )
 
 
-def _try_out(engine: Engine, orders: dict[int, Restore]) -> None:
-    for env, order in orders.items():
-        if (envs := _must_share(engine, env, order.saved)) is not None:
+def _try_out(engine: Engine, entries: list[dict[str, Any]]) -> None:
+    trials = []
+    for env, saved in enumerate(entries):
+        if (envs := _must_share(engine, env, saved["state"])) is not None:
             raise CheckpointError(
                 f"env {env} or a policy beside it drew from np.random or random, so exactly envs "
                 f"{envs[0]} to {envs[-1]} must share those again. Pass the same `workers`.",
                 env_index=env,
             )
-    trials = [(env, (saving.objection, order.saved)) for env, order in orders.items()]
+        is_regrouped = saved.get("sharing") != _sharing(engine, env)
+        trials.append((env, (saving.objection, saved["state"], is_regrouped)))
     for env, objection in enumerate(engine.call_each(trials)):
         if objection is not None:
             raise CheckpointError(f"env {env} can't be loaded: {objection}", env_index=env)

@@ -5,14 +5,13 @@
     tape          the entries of tape.py
 
 Version 1 had no hook, but the fields "monitor_files" and "convert", and its tape didn't begin with
-the kept calls. Pickles name private modules, so `MOVED` must follow any that moves.
+the kept calls. Pickles name private modules, so they are loaded with `moved.unpickle`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
 import json
 import os
 import pickle
@@ -23,13 +22,6 @@ from shmvec._replay.tape import entries
 from shmvec.errors import ShmVecError
 
 _FORMAT, _VERSION = "shmvec-replay", 2
-MOVED = {
-    "shmvec._worker.calls": "shmvec._blocks.calls",
-    "shmvec._transport.serial": "shmvec._memory.serial",
-    "shmvec.multiagent._AsOneEnv": "shmvec._version1.AgentsAsOneEnv",
-    "shmvec.compiled._lanes.LanesAsOneEnv": "shmvec._version1.LanesAsOneEnv",
-    "shmvec.compiled._lanes.BatchedLanes": "shmvec.compiled._batched.BatchedLanes",
-}
 _OBJECTS = ("factory", "kept_calls", "registry", "hook")
 
 
@@ -113,15 +105,3 @@ class Replay:
             raise TypeError("a field has the wrong type")
         if not all(isinstance(entry, tuple) and len(entry) > 1 for entry in entries(self.tape)):
             raise TypeError("the tape holds something else")
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if moved := MOVED.get(f"{module}.{name}"):
-            module, _, name = moved.rpartition(".")
-        return super().find_class(MOVED.get(module, module), name)
-
-
-def unpickle(data: bytes) -> Any:
-    """An object in a replay file of any version."""
-    return _Unpickler(io.BytesIO(data)).load()

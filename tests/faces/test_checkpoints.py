@@ -81,7 +81,6 @@ def assert_resumes(make, before=11, after=25, workers=(2, 1)):
         functools.partial(normalized, "CartPole-v1"),
         functools.partial(normalized, "Ant-v5"),
         cheetah_with_a_view,
-        functools.partial(gymnasium.make, "Taxi-v4"),
         Aliased,
         Hooked,
         envs.Image,

@@ -1,32 +1,52 @@
-"""ALE's own snapshot lacks the action that a sticky frame repeats, and no call reads or sets it."""
+"""ALE's own snapshot lacks the action that a sticky frame repeats, and no call reads or sets it.
+
+That action matters only until the first frame that isn't sticky. So any will do that gives the same
+frames from here, and `_search` plays ahead to find one. In some games a snapshot doesn't undo that
+playing, and in none does it bring the screen back. So the search runs in a fork, if there can be
+one.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
+import os
 import pickle
+import signal
+import sys
+import warnings
 from typing import Any
+
+import numpy as np
 
 from shmvec.errors import SerializationError
 
 _NEVER = 1e-12  # The chance that every one of `_frames` is sticky.
+_SEARCH_SECONDS = 60
+STALE_FRAME = "ALE's snapshot holds no screen, so render() shows another frame until the next step"
 
 
-def save(env: Any) -> tuple[Any, int]:
-    """That action matters only until the first frame that isn't sticky. So any will do that gives
-    the same frames from here, and the emulator is left with that one.
-    """
+def save(env: Any, doubts: list[str]) -> tuple[Any, int]:
+    """Return the snapshot and the sticky action, and add what may not be exact to `doubts`."""
     ale = env.ale
     if env.continuous and _frames(ale):
         raise SerializationError("ALE can't tell the strength of a sticky continuous action")
     snapshot = ale.cloneState(include_rng=True)
-    expected = _future(ale)
-    for action in ale.getLegalActionSet():
-        load(ale, snapshot, action.value)
-        if _future(ale) == expected:
-            load(ale, snapshot, action.value)
-            return snapshot, action.value
-    ale.restoreState(snapshot)
-    raise SerializationError("ALE does not repeat itself from its own snapshot")
+    found = _search_in_fork(ale, snapshot) if env.render_mode != "human" else None
+    if found is None:
+        found = _search(ale, snapshot)
+        load(ale, snapshot, found[-1])
+        if any(found[:-1]):
+            doubts.append("saving had to play this game ahead, and ALE can't wholly undo that")
+        if env.render_mode == "rgb_array":
+            doubts.append(STALE_FRAME)
+    screen, memory, rest, action = found
+    if screen or (memory and env._obs_type == "ram"):
+        raise SerializationError("ALE does not repeat itself from its own snapshot")
+    if memory or rest:
+        doubts.append("ALE's snapshot lacks a part of this game's state")
+    return snapshot, action
 
 
 def load(ale: Any, snapshot: Any, sticky_action: int) -> None:
@@ -40,9 +60,62 @@ def _frames(ale: Any) -> int:
     return math.ceil(math.log(_NEVER, chance)) if 0 < chance < 1 else 0
 
 
-def _future(ale: Any) -> list[bytes]:
-    states = []
-    for _ in range(_frames(ale)):
+def _search(ale: Any, snapshot: Any) -> tuple[int, ...]:
+    """Return how many bytes of the screens, RAM and snapshots the best action misses, and it."""
+    expected = _future(ale)
+    results = []
+    for action in ale.getLegalActionSet():
+        load(ale, snapshot, action.value)
+        misses = [_misses(*pair) for pair in zip(_future(ale), expected, strict=True)]
+        results.append((*misses, action.value))
+        if not any(misses):
+            break
+    return min(results)
+
+
+def _future(ale: Any) -> list[list[bytes]]:
+    screens, memories, snapshots = [], [], []
+    for _ in range(max(_frames(ale), 8)):
         ale.act(0)
-        states.append(pickle.dumps(ale.cloneState()) + ale.getScreen().tobytes())
-    return states
+        screens.append(ale.getScreen().tobytes())
+        memories.append(ale.getRAM().tobytes())
+        snapshots.append(pickle.dumps(ale.cloneState()))
+    return [screens, memories, snapshots]
+
+
+def _misses(found: list[bytes], expected: list[bytes]) -> int:
+    first, second = (np.frombuffer(b"".join(x), np.uint8) for x in (found, expected))
+    return int((first != second).sum()) if len(first) == len(second) else len(second)
+
+
+def _search_in_fork(ale: Any, snapshot: Any) -> tuple[int, ...] | None:
+    """Return None if this system has no fork, or if the fork fails."""
+    if sys.platform == "win32":
+        return None
+    reading, writing = os.pipe()
+    with open(reading, "rb") as answer:
+        try:
+            with warnings.catch_warnings():  # Python warns of threads, but the child needs none.
+                warnings.simplefilter("ignore", DeprecationWarning)
+                pid = os.fork()
+            if pid == 0:
+                _answer_and_exit(ale, snapshot, writing)
+        except OSError:
+            return None
+        finally:
+            os.close(writing)
+        text = answer.read()
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+    return pickle.loads(text) if text else None
+
+
+def _answer_and_exit(ale: Any, snapshot: Any, descriptor: int) -> None:
+    try:
+        gc.disable()  # A finalizer would act on the parent's files.
+        if sys.platform != "win32":
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_SEARCH_SECONDS)
+        os.write(descriptor, pickle.dumps(_search(ale, snapshot)))
+    finally:
+        os._exit(0)

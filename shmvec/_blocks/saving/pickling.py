@@ -1,119 +1,219 @@
-"""A pickle that loses nothing in silence, where the usual one does."""
+"""A pickle that loses nothing in silence, where the usual one does.
+
+What the env doesn't own goes by a *persistent id*, which is one of these:
+
+    a number                         a global generator, a layer, or a layer's emulator
+    ("chunks", numbers)              long bytes, whose chunks are stored once for all envs
+    ("code", key)                    a class, a function or a module's globals
+    ("refilled", key, form)          an object in a global, whose content is saved apart
+    ("opaque", key, pickle or None)  a library's object in a global
+    (module, name)                   a class, in version 1
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import pickle
+import sys
+import threading
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
+from gymnasium.spaces import Text
 from gymnasium.utils import EzPickle
 
+from shmvec._blocks.saving import contents, views
+from shmvec._blocks.saving.contents import attributes_of, set_attributes
+from shmvec._blocks.saving.surroundings import Key, Surroundings, describe
+from shmvec._memory import moved
 from shmvec._memory.serial import is_handle
-from shmvec._packing.generators import GLOBAL_GENERATORS
+from shmvec._packing import libraries
+
+_CHUNK = 16384
+_STATELESS = (type(threading.Lock()), type(threading.RLock()), io.TextIOWrapper)
 
 
-def dumps(layers: list[Any], value: Any) -> tuple[bytes, bool]:
-    """Also return whether it holds code."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, layers)
+def dump(value: Any, anchors: list[Any], around: Surroundings, owners: list[Any]) -> Pickler:
+    """`anchors` are the objects that stay in place, and `owners` the known MuJoCo structures."""
+    pickler = Pickler(anchors, around, owners)
     pickler.dump(value)
-    return file.getvalue(), pickler.has_code
+    if not pickler.views.strangers:
+        return pickler
+    met = {number: entry[1] for number, entry in pickler.memo.copy().items()}
+    if len(all_owners := views.owners_among([*owners, *met.values()])) > len(owners):
+        return dump(value, anchors, around, all_owners)
+    for lender in pickler.views.strangers:
+        if id(lender) in met:
+            raise TypeError(f"an array is a view of a {type(lender).__name__}, as no copy would be")
+    return pickler
 
 
-def loads(layers: list[Any], data: bytes) -> Any:
-    return _Unpickler(data, layers).load()
+def is_code(key: Key) -> bool:
+    return len(key) == 4
 
 
-def attributes_of(thing: Any) -> dict[str, Any]:
-    members = (item for base in type(thing).__mro__ for item in vars(base).items())
-    slots = [name for name, x in members if type(x) is types.MemberDescriptorType]
-    return {**vars(thing), **{x: getattr(thing, x) for x in slots if hasattr(thing, x)}}
+def _lies_outside(value: Any) -> bool:
+    kind = type(value)
+    is_file = isinstance(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
+    return is_file or is_handle(value) or str(kind.__module__).startswith("Box2D")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    has_code = False
+def _plain_pickle(value: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return None if _lies_outside(value) else pickle.dumps(value, 4)
+    return None
 
-    def __init__(self, file: io.BytesIO, layers: list[Any]) -> None:
-        super().__init__(file, 4)
-        self._layers = layers
-        self._positions = {
-            id(x): position for position, x in enumerate([*GLOBAL_GENERATORS, *layers])
-        }
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, anchors: list[Any], around: Surroundings, owners: list[Any]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, 4)
+        self.has_code = False
+        self.has_set = False
+        self.chunks: dict[bytes, int] = {}
+        self.unsaved: list[str] = []
+        """The globals that can't be pickled."""
+        self._around = around
+        self._owners = owners
+        self._ids: dict[int, Any] = {id(x): position for position, x in enumerate(anchors)}
+        self._views: views.Views | None = None
+
+    @property
+    def views(self) -> Any:
+        if self._views is None:
+            self._views = views.Views(self._owners)
+        return self._views
 
     def persistent_id(self, value: Any) -> Any:
-        """A script's class goes by name, so that the program which resumes uses its own."""
-        if isinstance(value, type) and (
-            value.__module__ == "__main__" or "<" in value.__qualname__
-        ):
-            return value.__module__, value.__qualname__
-        return self._positions.get(id(value))
+        if type(value) is bytes and len(value) > _CHUNK:
+            pieces = (value[start : start + _CHUNK] for start in range(0, len(value), _CHUNK))
+            return "chunks", [self.chunks.setdefault(x, len(self.chunks)) for x in pieces]
+        if id(value) not in self._ids:
+            if (key := self._around.keys.get(id(value))) is not None:
+                self._ids[id(value)] = self._id_of(key, value)
+            elif isinstance(value, set | frozenset) and len(value) > 1:
+                self.has_set = True
+        return self._ids.get(id(value))
+
+    def _id_of(self, key: Key, value: Any) -> Any:
+        if is_code(key):
+            return "code", key
+        if contents.can_refill(value):
+            return "refilled", key, contents.form_of(value)
+        pickled = _plain_pickle(value)
+        if pickled is None and not isinstance(value, _STATELESS):
+            self.unsaved.append(describe(key))
+        return "opaque", key, pickled
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         self.has_code |= kind is types.CodeType
-        is_file = isinstance(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
-        if is_file or is_handle(value) or kind.__module__.startswith("Box2D"):
+        if _lies_outside(value):
             raise TypeError("its state lies outside Python")
         if kind is object:
             raise TypeError("it stands for itself, which no copy can")
         if kind is np.ndarray:
-            return self._reduce_array(value)
+            return self.views.reduce_array(value) if value.base is not None else NotImplemented
         if isinstance(value, EzPickle):  # Which would call the constructor again.
             return object.__new__, (kind,), attributes_of(value), None, None, set_attributes
         if kind.__name__ == "MujocoRenderer":
             return object.__new__, (kind,), {**vars(value), "viewer": None, "_viewers": {}}
-        return super().reducer_override(value)
+        if views.is_mujoco(value):
+            return self.views.reduce_mujoco(value)
+        if kind is Text:  # It samples from a list, so the order of its set doesn't matter.
+            self._ids[id(value.character_set)] = None
+        reduced = super().reducer_override(value)
+        if kind is types.FunctionType and reduced is not NotImplemented:
+            return self._with_own_globals(value, *reduced)
+        return reduced
 
-    def _reduce_array(self, array: Any) -> Any:
-        """A view stays a view, of another array or of MuJoCo's memory."""
-        root = array
-        while type(root.base) is np.ndarray:
-            root = root.base
-        for owner, name, field in self._mujoco_fields if root.base is not None else ():
-            if array is field:
-                return getattr, (owner, name)
-            if np.may_share_memory(array, field):
-                root = field
-        if root is array or array.dtype.hasobject or not root.flags.forc:
-            return NotImplemented
-        offset = array.ctypes.data - root.ctypes.data
-        return np.ndarray, (array.shape, array.dtype, root, offset, array.strides)
+    def _with_own_globals(self, function: Any, make: Any, arguments: Any, *rest: Any) -> Any:
+        """A lambda goes on sharing its module's globals, where cloudpickle would copy them."""
+        if id(function.__globals__) in self._around.keys:
+            arguments = (arguments[0], function.__globals__, *arguments[2:])
+            rest[0][1]["__globals__"] = {}
+        return make, arguments, *rest
+
+
+class Unpickler(moved.Unpickler):
+    """Loading changes no object that exists already, so it can be tried out."""
+
+    def __init__(
+        self, data: bytes, chunks: Sequence[bytes], anchors: list[Any], around: Surroundings
+    ) -> None:
+        super().__init__(data)
+        self._chunks = chunks
+        self._anchors = anchors
+        self._around = around
+        self._found: dict[Key, Any] = {}
+        self._taken: set[int] = set()
+
+    def persistent_load(self, pid: Any) -> Any:
+        if isinstance(pid, int):
+            return self._anchors[pid]
+        if isinstance(pid[1], str):
+            return self._class_of_version_1(*pid)
+        if pid[0] == "chunks":
+            return b"".join(self._chunks[number] for number in pid[1])
+        sort, key, *details = pid
+        if key not in self._found:
+            self._found[key] = self._find(sort, key, *details)
+            self._taken.add(id(self._found[key]))
+        return self._found[key]
+
+    def _find(self, sort: str, key: Key, detail: Any = None) -> Any:
+        """Two objects that were distinct never become one, so each is given out only once."""
+        own = self._around.things.get(key)
+        is_free = own is not None and id(own) not in self._taken
+        if sort == "refilled":
+            return own if is_free and contents.form_of(own) == detail else contents.blank(*detail)
+        if sort == "opaque" and detail is not None:
+            return own if is_free and _plain_pickle(own) == detail else moved.unpickle(detail)
+        if own is None and key[0] == "globals":
+            return vars(_module(key[1]))
+        if own is None and (own := find_by_name(key) if is_code(key) else None) is None:
+            raise pickle.UnpicklingError(
+                f"the env knows no {key[2] if is_code(key) else describe(key)}"
+            )
+        return own
+
+    def _class_of_version_1(self, module: str, name: str) -> Any:
+        found = self._around.things.get(("class", module, name, 0))
+        if found is None and (found := self._all_classes.get((module, name))) is None:
+            raise pickle.UnpicklingError(f"the env knows no class {name}")
+        return found
 
     @functools.cached_property
-    def _mujoco_fields(self) -> list[tuple[Any, str, Any]]:
-        values = (value for layer in self._layers for value in vars(layer).values())
-        owners = [x for x in values if type(x).__name__ in ("MjData", "MjModel")]
-        fields = ((x, name, getattr(x, name, None)) for x in owners for name in dir(x))
-        return [field for field in fields if type(field[2]) is np.ndarray]
-
-
-def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        object.__setattr__(thing, name, value)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, layers: list[Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._layers = layers
-
-    def persistent_load(self, key: Any) -> Any:
-        if isinstance(key, int):
-            return [*GLOBAL_GENERATORS, *self._layers][key]
-        if key not in self._classes:
-            raise pickle.UnpicklingError(f"the env knows no class {key[1]}")
-        return self._classes[key]
-
-    @functools.cached_property
-    def _classes(self) -> dict[tuple[str, str], type]:
-        """Of two with one name, the later."""
+    def _all_classes(self) -> dict[tuple[str, str], type]:
+        """Of two with one name, the later. Listing them takes milliseconds."""
         classes: list[type] = [object]
         for known in classes:
             heirs: list[type] = type.__subclasses__(known)
             classes += [x for x in heirs if x.__base__ is known]
-        classes += map(type, self._layers)
         return {(str(vars(x).get("__module__")), x.__qualname__): x for x in classes}
+
+
+def _module(name: str) -> types.ModuleType:
+    __import__(name)
+    return sys.modules[name]
+
+
+def find_by_name(key: Key) -> Any:
+    """Return a class or function that its module has, or None."""
+    _, module, name, _ = key
+    with contextlib.suppress(ImportError, AttributeError):
+        return functools.reduce(getattr, name.split("."), _module(module))
+    return None
+
+
+def spare_copy(kind: type) -> bytes | None:
+    """Pickle a class that the program which loads may have no other way to get."""
+    if libraries.is_script(kind.__module__) or "<" in kind.__qualname__:
+        with contextlib.suppress(Exception):
+            return bytes(cloudpickle.dumps(kind, 4))
+    return None

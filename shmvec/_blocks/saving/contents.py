@@ -1,0 +1,139 @@
+"""Reading an object's content and putting it back, so that the object stays the one that it is."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import random
+import types
+from typing import Any
+
+import numpy as np
+
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+_SEQUENCES = (list, collections.deque, bytearray)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+def attributes_of(thing: Any) -> dict[str, Any]:
+    attributes = dict(vars(thing)) if type(thing).__dictoffset__ else {}
+    for name in _slots_of(type(thing)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            attributes[name] = object.__getattribute__(thing, name)
+    return attributes
+
+
+@functools.lru_cache(1024)
+def _slots_of(kind: type) -> list[str]:
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = (item for base in bases for item in vars(base).items())
+    return [name for name, x in members if type(x) is types.MemberDescriptorType]
+
+
+def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        object.__setattr__(thing, name, value)
+
+
+def can_refill(thing: Any) -> bool:
+    kind: Any = type(thing)
+    if kind is np.ndarray:
+        return thing.base is None
+    if kind in (*_MAPPINGS, *_SEQUENCES, *_GENERATORS, set, types.CellType, types.SimpleNamespace):
+        return True
+    hooks = ("__new__", "__reduce__", "__reduce_ex__", "__setstate__")
+    is_plain = all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
+    if not is_plain or str(kind.__module__).partition(".")[0] in ("shmvec", "threading"):
+        return False
+    try:
+        object.__reduce_ex__(thing, 4)
+    except Exception:  # It has native state, as a generator or a lock has.
+        return False
+    return True
+
+
+def form_of(thing: Any) -> tuple[Any, ...]:
+    """Return what `blank` needs. One object can take another's content if their forms are equal."""
+    kind = type(thing)
+    if kind is np.ndarray:
+        return kind, thing.shape, thing.dtype, "F" if np.isfortran(thing) else "C"
+    if kind is collections.deque:
+        return kind, (), thing.maxlen
+    if kind is np.random.Generator:
+        return kind, type(thing.bit_generator)
+    return (kind,)
+
+
+def blank(kind: Any, *details: Any) -> Any:
+    if kind is np.ndarray:
+        return np.zeros(*details)
+    if kind is np.random.Generator:
+        return kind(details[0]())
+    return kind(*details) if kind in (*_MAPPINGS, *_SEQUENCES, *_GENERATORS) else kind.__new__(kind)
+
+
+def read(thing: Any) -> Any:
+    kind = type(thing)
+    if kind is np.ndarray:
+        return thing.copy()
+    if kind in _MAPPINGS:
+        return list(thing.items()), getattr(thing, "default_factory", None)
+    if kind in (*_SEQUENCES, set):
+        return list(thing)
+    if kind is np.random.Generator:
+        return thing.bit_generator.state
+    if kind is np.random.RandomState:
+        return thing.get_state(legacy=False)
+    if kind is random.Random:
+        return thing.getstate()
+    if kind is types.CellType:
+        return [] if thing == types.CellType() else [thing.cell_contents]
+    return attributes_of(thing)
+
+
+def holds(thing: Any, content: Any) -> bool:
+    return thing == set(content) if type(thing) is set else alike(read(thing), content)
+
+
+def write(thing: Any, content: Any) -> None:
+    kind = type(thing)
+    if kind is np.ndarray:
+        thing[...] = content
+    elif kind in _MAPPINGS:
+        thing.clear()
+        thing.update(dict(content[0]))
+        if kind is collections.defaultdict:
+            thing.default_factory = content[1]
+    elif kind in (*_SEQUENCES, set):
+        thing.clear()
+        (thing.update if kind is set else thing.extend)(content)
+    elif kind is np.random.Generator:
+        thing.bit_generator.state = content
+    elif kind is np.random.RandomState:
+        thing.set_state(content)
+    elif kind is random.Random:
+        thing.setstate(content)
+    elif kind is types.CellType:
+        for value in content:
+            thing.cell_contents = value
+    else:
+        for name in attributes_of(thing).keys() - content.keys():
+            object.__delattr__(thing, name)
+        set_attributes(thing, content)
+
+
+def alike(own: Any, saved: Any) -> bool:
+    """Whether `own` may stay in place of `saved`. It is safe to say no when in doubt."""
+    if own is saved or type(own) is not type(saved):
+        return own is saved
+    if isinstance(own, np.ndarray):
+        return form_of(own) == form_of(saved) and own.tobytes() == saved.tobytes()
+    if type(own) is dict:
+        return alike(list(own.items()), list(saved.items()))
+    if isinstance(own, list | tuple):
+        return len(own) == len(saved) and all(map(alike, own, saved))
+    if isinstance(own, types.FunctionType):
+        return own.__code__ == saved.__code__ and not own.__closure__
+    is_value = isinstance(own, int | float | complex | str | bytes | range | frozenset | np.generic)
+    return is_value and bool(own == saved or (own != own and saved != saved))

@@ -1,0 +1,45 @@
+"""Loading a kept call, or reset options, that an earlier run of the script has pickled.
+
+Such a pickle holds the script's classes by value. Loaded as usual, it would make a twin of each,
+and a member of the twin of an Enum equals no member of the Enum that the envs use.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import cloudpickle.cloudpickle
+
+from shmvec._memory import moved
+
+
+class Unpickler(moved.Unpickler):
+    """It gives this program's class for a stored one, if exactly one has that name."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._sent = dict(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID)
+        script = vars(sys.modules["__main__"]).values()
+        self._own = {*self._sent.values(), *(x for x in script if isinstance(x, type))}
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if module.startswith("cloudpickle.") and name.startswith("_make_skeleton_"):
+            return functools.partial(_make, found, self._sent, self._own)
+        if module.startswith("cloudpickle.") and name == "_class_setstate":
+            return functools.partial(_fill, found, self._own)
+        return found
+
+
+def _make(make: Any, sent: dict[str, type], own: set[type], *arguments: Any) -> Any:
+    name, tracker_id = arguments[1], arguments[-2]
+    module = arguments[4] if make.__name__.endswith("enum") else arguments[3].get("__module__")
+    matches = [x for x in own if x.__name__ == name and module in (None, x.__module__)]
+    return matches[0] if len(matches) == 1 and tracker_id not in sent else make(*arguments)
+
+
+def _fill(fill: Any, own: set[type], kind: type, state: Any) -> None:
+    if kind not in own:
+        fill(kind, state)

@@ -1,0 +1,247 @@
+"""Finding what an env's own code keeps outside the env: classes, globals and class attributes.
+
+Each thing gets a *key*, which says how it was reached. The same search in the program that loads
+gives the same key to that program's thing. So a loaded env refers to its own classes and
+constants, and not to copies of them.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import enum
+import functools
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmvec._blocks.saving import contents
+from shmvec._packing import libraries
+from shmvec._packing.generators import GLOBAL_GENERATORS
+
+Key = tuple[Any, ...]
+
+_ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
+_BY_VALUE = (tuple, frozenset, np.ndarray, np.generic, enum.Enum, functools.partial, *_ATOMS)
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_BRIDGES = ("ctypes", "_ctypes", "cffi", "_cffi_backend", "juliacall", "jpype")
+
+
+def is_own(module: Any) -> bool:
+    """Whether a module may keep an env's state. Libraries and the trusted envs are known not to."""
+    name = str(module)
+    return not libraries.is_library(name) and libraries.package_of(name) not in libraries.TRUSTED
+
+
+class Surroundings:
+    def __init__(self, layers: list[Any]) -> None:
+        self.things: dict[Key, Any] = {}
+        self.keys: dict[int, Key] = {}
+        """By the id of the thing."""
+        self.variables: dict[tuple[Key, str], Any] = {}
+        """The values of globals and class attributes, by their holder's key and their name."""
+        self.certain: set[Key] = set()
+        """The keys that the program which loads is sure to find too."""
+        self.native: str | None = None
+        """The first use of unknown native code that was met."""
+        self._seen: dict[tuple[int, bool], Any] = {
+            (id(x), is_kept): x for x in (*layers, *GLOBAL_GENERATORS) for is_kept in (False, True)
+        }
+        self._queue: collections.deque[tuple[Key | None, Any]] = collections.deque()
+        self._names_functions = True
+
+    def add_code(self, classes: Iterable[type]) -> None:
+        """Search from classes that the program which loads is sure to have."""
+        before = set(self.things)
+        self._search(classes, names_functions=True)
+        self.certain |= self.things.keys() - before
+
+    def add_data(self, values: Iterable[Any]) -> None:
+        """Search an env's attributes for further classes and functions, and go on from those."""
+        self._search(values, names_functions=False)
+
+    def adopt(self, key: Key, kind: type) -> None:
+        """Search from a class that the env has not met yet, under the key that it was saved by."""
+        self.things[key] = kind
+        self.keys.setdefault(id(kind), key)
+        self.add_data([kind])
+
+    def _search(self, roots: Iterable[Any], *, names_functions: bool) -> None:
+        self._names_functions = names_functions
+        self._queue.extend((None, root) for root in roots)
+        while self._queue:
+            key, value = self._queue.popleft()
+            mark = id(value), key is not None and not isinstance(value, _CODE)
+            if type(value) not in _ATOMS and mark not in self._seen:
+                self._seen[mark] = value
+                self._visit(key, value)
+
+    def _visit(self, key: Key | None, value: Any) -> None:
+        """`key` is None for a value that only the env holds."""
+        if isinstance(value, type):
+            self._visit_class(value)
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(key, value)
+        elif not isinstance(value, _CODE):
+            if key is not None and not isinstance(value, types.MethodType):
+                if contents.can_refill(value) or not isinstance(value, _BY_VALUE):
+                    self._register(key, value)
+            self._queue.append((None, type(value)))
+            for step, part in _parts(value):
+                if type(part) not in _ATOMS:
+                    self._queue.append((None if None in (key, step) else (key, step), part))
+
+    def _visit_class(self, kind: type) -> None:
+        if not is_own(kind.__module__):
+            return
+        key = self._name("class", kind.__module__, kind.__qualname__, kind)
+        self._queue.extend((None, base) for base in kind.__bases__)
+        for name, value in vars(kind).items():
+            if hasattr(type(value), "__get__"):
+                self._queue.extend(((key, name), x) for x in _functions_in(value))
+            elif not issubclass(kind, enum.Enum) and not name.startswith("_abc_"):
+                self._variable(key, name, value)
+
+    def _visit_function(self, key: Key | None, function: types.FunctionType) -> None:
+        namespace, title = function.__globals__, function.__qualname__
+        module = namespace.get("__name__")
+        parts = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        parts += function.__closure__ or ()
+        if not is_own(module):  # It may be a library's decorator around the env's own function.
+            self._queue.extend((key, x) for x in _functions_in(function)[1:])
+            return
+        if self._names_functions and "<" not in title:
+            key = self._name("function", module, title, function)
+        self._queue.extend((key and (key, n), part) for n, part in enumerate(parts))
+        read, assigned, attributes, imported = _names_in(function.__code__)
+        values = [sys.modules[name] for name in imported if name in sys.modules]
+        if self._names_functions or vars(sys.modules.get(str(module), sys)) is namespace:
+            holder: Key | None = self._name("globals", module, "", namespace)
+        else:  # These globals came with the function, and are saved with it.
+            holder = self.keys.get(id(namespace))
+        for name in read:
+            if name in namespace:
+                values.append(namespace[name])
+                self._variable(holder, name, namespace[name], is_assigned=name in assigned)
+        self._follow_modules(values, attributes, title)
+
+    def _follow_modules(self, values: list[Any], attributes: Iterable[str], user: str) -> None:
+        """Visit `module.name` for each module that a function uses, and each name in its code."""
+        for value in values:
+            if (native := _native_module_of(value)) is not None:
+                self.native = self.native or f"{user} uses {native}"
+            elif isinstance(value, types.ModuleType) and is_own(value.__name__):
+                namespace = vars(value)
+                holder = self._name("globals", value.__name__, "", namespace)
+                for name in attributes:
+                    if name in namespace and not any(namespace[name] is x for x in values):
+                        self._variable(holder, name, namespace[name])
+                        if callable(namespace[name]) or isinstance(namespace[name], _CODE):
+                            values.append(namespace[name])
+
+    def _variable(
+        self, holder: Key | None, name: str, value: Any, is_assigned: bool = False
+    ) -> None:
+        if name.startswith("__") and name.endswith("__"):
+            return
+        functions = _functions_in(value) if callable(value) else []
+        is_fixed = isinstance(value, _CODE) or bool(functions) or _is_location(value)
+        if holder is not None and (is_assigned or not is_fixed):
+            self.variables[holder, name] = value
+        self._queue.extend((holder and (holder, name), x) for x in functions or [value])
+
+    def _name(self, sort: str, module: Any, name: str, thing: Any) -> Key:
+        """Things with one name, such as the classes that a factory defines, are numbered."""
+        if id(thing) not in self.keys:
+            number = 0
+            while (sort, module, name, number) in self.things:
+                number += 1
+            self._register((sort, module, name, number), thing)
+        return self.keys[id(thing)]
+
+    def _register(self, key: Key, thing: Any) -> None:
+        if key not in self.things and id(thing) not in self.keys:
+            self.things[key] = thing
+            self.keys[id(thing)] = key
+
+
+def describe(key: Key) -> str:
+    """Return the variable that a key starts from, for a message."""
+    step = ""
+    while len(key) == 2:
+        key, step = key
+    return f"{key[2] or key[1]}.{step}"
+
+
+def _is_location(value: Any) -> bool:
+    """A path belongs to the machine, so the program that loads keeps its own."""
+    return isinstance(value, os.PathLike) or (type(value) is str and os.path.isabs(value))
+
+
+def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each part with the step that leads to it, or with None if it has no fixed place."""
+    if isinstance(value, dict):
+        for n, (name, item) in enumerate(value.items()):
+            yield None, name
+            yield (name if type(name) is str else n), item
+    elif isinstance(value, list | tuple | collections.deque):
+        yield from enumerate(value)
+    elif isinstance(value, set | frozenset):
+        yield from ((None, item) for item in value)
+    elif isinstance(value, np.ndarray):
+        if type(value.base) is np.ndarray:
+            yield "base", value.base
+        if value.dtype == object:
+            yield from enumerate(value.flat)
+    elif isinstance(value, functools.partial):
+        yield from enumerate([value.func, value.args, *value.keywords.values()])
+    elif isinstance(value, types.MethodType):
+        yield from enumerate([value.__func__, value.__self__])
+    elif isinstance(value, types.CellType):
+        yield from enumerate(contents.read(value))
+    is_open = contents.can_refill(value)
+    for name, item in contents.attributes_of(value).items():
+        yield (f".{name}" if is_open else None), item
+
+
+def _functions_in(value: Any) -> list[Any]:
+    """Return the functions behind a method, a property or a decorator."""
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, functools.cached_property):
+        return [value.func]
+    attributes = {} if isinstance(value, type) else contents.attributes_of(value)
+    found = [value, attributes.get("__wrapped__")]
+    return [x for x in found if isinstance(x, types.FunctionType)]
+
+
+def _native_module_of(value: Any) -> str | None:
+    if isinstance(value, types.ModuleType):
+        name = value.__name__
+    else:
+        name = str((value if isinstance(value, _CODE) else type(value)).__module__)
+    is_unknown = is_own(name) and libraries.is_native(sys.modules.get(name))
+    return name if is_unknown or libraries.package_of(name) in _BRIDGES else None
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> tuple[list[str], ...]:
+    """Return the globals that it uses, those that it assigns, all its names, and its imports."""
+    instructions = [(x.opname, x.argval) for x in dis.get_instructions(code)]
+    found = (
+        [name for op, name in instructions if op.endswith("_GLOBAL") or op == "LOAD_NAME"],
+        [name for op, name in instructions if op == "STORE_GLOBAL"],
+        list(code.co_names),
+        [name for op, name in instructions if op == "IMPORT_NAME"],
+    )
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            for names, more in zip(found, _names_in(inner), strict=True):
+                names += more
+    return tuple(sorted(set(names)) for names in found)

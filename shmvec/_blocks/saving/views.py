@@ -1,0 +1,79 @@
+"""A view of an array, or of MuJoCo's memory, must still be that view after loading."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+_OWNERS = ("MjData", "MjModel")
+_STRUCTS = ("opt", "stat", "vis", "global_", "quality", "headlight", "map", "scale", "rgba")
+
+
+def is_mujoco(value: Any) -> bool:
+    return str(type(value).__module__).startswith("mujoco.")
+
+
+def owners_among(values: Iterable[Any]) -> list[Any]:
+    owners = {id(x): x for x in values if type(x).__name__ in _OWNERS}
+    return list(owners.values())
+
+
+class Views:
+    def __init__(self, owners: list[Any]) -> None:
+        self._fields = [(x, *field) for x in owners for field in _fields_of(x)]
+        self.strangers: list[Any] = []
+        """The objects that lend memory to an array, and that weren't recognised."""
+
+    def reduce_array(self, array: Any) -> Any:
+        root = array
+        while type(root.base) is np.ndarray:
+            root = root.base
+        if root.base is not None and not isinstance(root.base, bytes):
+            for owner, path, field in self._fields:
+                if array is field:
+                    return operator.attrgetter(path), (owner,)
+                if type(field) is np.ndarray and np.may_share_memory(array, field):
+                    root = field
+                    break
+            else:
+                self.strangers.append(getattr(root.base, "obj", root.base))
+        if root is array:
+            return NotImplemented
+        if array.dtype.hasobject or not root.flags.forc:
+            self.strangers.append(root)
+            return NotImplemented
+        offset = array.ctypes.data - root.ctypes.data
+        return np.ndarray, (array.shape, array.dtype, root, offset, array.strides)
+
+    def reduce_mujoco(self, value: Any) -> Any:
+        if type(value).__name__ == "MjData" and hasattr(sys.modules["mujoco"], "mj_copyData"):
+            return data_of, (value.model, pickle.dumps(value, 4))
+        if type(value).__name__ not in _OWNERS:
+            for owner, path, field in self._fields:
+                if value is field:
+                    return operator.attrgetter(path), (owner,)
+            self.strangers.append(None)  # It may be a part of a model that is met later.
+        return NotImplemented
+
+
+def data_of(model: Any, pickled: bytes) -> Any:
+    """MuJoCo's own pickle would tie the data to a copy of its model."""
+    mujoco = sys.modules["mujoco"]
+    data = mujoco.MjData(model)
+    mujoco.mj_copyData(data, model, pickle.loads(pickled))
+    return data
+
+
+def _fields_of(owner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name in dir(owner):
+        value = None if name.startswith("_") else getattr(owner, name, None)
+        if type(value) is np.ndarray:
+            yield prefix + name, value
+        elif name in _STRUCTS and is_mujoco(value):
+            yield prefix + name, value
+            yield from _fields_of(value, f"{prefix}{name}.")

@@ -1,0 +1,33 @@
+"""Stored files hold pickles, and those name private modules. This is where such names are now.
+
+Whoever moves a module or an object that a replay file or a checkpoint may name adds a line here.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+MOVED = {
+    "shmvec._worker.calls": "shmvec._blocks.calls",
+    "shmvec._transport.serial": "shmvec._memory.serial",
+    "shmvec.multiagent._AsOneEnv": "shmvec._version1.AgentsAsOneEnv",
+    "shmvec.compiled._lanes.LanesAsOneEnv": "shmvec._version1.LanesAsOneEnv",
+    "shmvec.compiled._lanes.BatchedLanes": "shmvec.compiled._batched.BatchedLanes",
+}
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+
+    def find_class(self, module: str, name: str) -> Any:
+        if moved := MOVED.get(f"{module}.{name}"):
+            module, _, name = moved.rpartition(".")
+        return super().find_class(MOVED.get(module, module), name)
+
+
+def unpickle(data: bytes) -> Any:
+    """Load an object from a stored file of any version."""
+    return Unpickler(data).load()
