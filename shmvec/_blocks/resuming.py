@@ -33,8 +33,10 @@ def save(block: Block, env: Env) -> dict[str, Any]:
         "generators": _generators(block.policy_scope),
         "own_generators": None if env.scope is block.policy_scope else _generators(env.scope),
     }
+    if env.build is not None:
+        return saved
     try:
-        return saved if env.build is not None else saved | saving.save(env.own)
+        return saved | saving.save(env.own, has_generators=saved["generators"] is not None)
     except SerializationError as error:
         return saved | {"obstacle": str(error).partition(". Create it")[0]}
 

@@ -239,7 +239,7 @@ def test_envs_that_shared_their_globals_are_not_split():
     with inline(Globals, Globals) as env, shmvec.ShmVectorEnv([Globals] * 2) as resumed:
         env.reset(seed=0)
         steps(env, 1)
-        with pytest.raises(shmvec.CheckpointError, match="globals.*same `workers`"):
+        with pytest.raises(shmvec.CheckpointError, match=r"globals.*same `workers`"):
             resumed.load_state_dict(env.state_dict())
 
 
@@ -253,7 +253,14 @@ class WithGenerator(Plain):
         return next(NUMBERS)
 
 
-@pytest.mark.parametrize(("factory", "words"), [(WithSet, "a set"), (WithGenerator, "NUMBERS")])
+class Drawing(Plain):
+    def reward(self):
+        return np.random.normal()
+
+
+@pytest.mark.parametrize(
+    ("factory", "words"), [(WithSet, "a set"), (WithGenerator, "NUMBERS"), (Drawing, "workers=0")]
+)
 def test_what_may_not_be_exact_is_warned_of(factory, words):
     with inline(factory) as env:
         env.reset()

@@ -27,10 +27,11 @@ _DRAWING_TOOLS = ("Surface", "Clock", "Font")
 _GENERATOR = ("_np_random", "_np_random_seed")
 
 
-def save(env: Any) -> dict[str, Any]:
+def save(env: Any, *, has_generators: bool) -> dict[str, Any]:
     """Raise SerializationError, naming the part, if it can't be saved exactly.
 
     Under "doubts" is what might not go on exactly, of which the user must be warned.
+    `has_generators` says that the caller saves the global generators.
     """
     layers = _layers(env)
     around, native = _surroundings(layers)
@@ -53,6 +54,8 @@ def save(env: Any) -> dict[str, Any]:
         pickler = dump((states, refills, variables))
     except Exception as error:
         raise _blame(dump, layers, states, error) from None
+    if around.draws and not has_generators:
+        doubts.append("it draws from np.random or random, which aren't saved with workers=0")
     if pickler.has_set and around.things:
         doubts.append("it holds a set, and the order in which that is iterated can't be saved")
     doubts += [f"its code uses {name}, which can't be pickled" for name in pickler.unsaved]
@@ -228,4 +231,5 @@ def _is_for_drawing(value: Any) -> bool:
         value = list(value.values())
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_is_for_drawing, value))
-    return type(value).__module__.startswith("pygame") and type(value).__name__ in _DRAWING_TOOLS
+    kind = type(value)
+    return contents.module_of(kind).startswith("pygame") and kind.__name__ in _DRAWING_TOOLS

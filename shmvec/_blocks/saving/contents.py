@@ -16,6 +16,11 @@ _SEQUENCES = (list, collections.deque, bytearray)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
+def module_of(definition: Any) -> str:
+    """Return the module of a class or function. SWIG's classes name none."""
+    return str(getattr(definition, "__module__", "builtins"))
+
+
 def attributes_of(thing: Any) -> dict[str, Any]:
     attributes = dict(vars(thing)) if type(thing).__dictoffset__ else {}
     for name in _slots_of(type(thing)):  # type: ignore[arg-type]
@@ -44,7 +49,7 @@ def can_refill(thing: Any) -> bool:
         return True
     hooks = ("__new__", "__reduce__", "__reduce_ex__", "__setstate__")
     is_plain = all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
-    if not is_plain or str(kind.__module__).partition(".")[0] in ("shmvec", "threading"):
+    if not is_plain or module_of(kind).partition(".")[0] in ("shmvec", "threading"):
         return False
     try:
         object.__reduce_ex__(thing, 4)

@@ -60,7 +60,7 @@ def is_code(key: Key) -> bool:
 def _lies_outside(value: Any) -> bool:
     kind = type(value)
     is_file = isinstance(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
-    return is_file or is_handle(value) or str(kind.__module__).startswith("Box2D")
+    return is_file or is_handle(value) or contents.module_of(kind).startswith("Box2D")
 
 
 def _plain_pickle(value: Any) -> bytes | None:

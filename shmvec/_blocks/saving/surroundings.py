@@ -26,7 +26,15 @@ from shmvec._packing.generators import GLOBAL_GENERATORS
 Key = tuple[Any, ...]
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
-_BY_VALUE = (tuple, frozenset, np.ndarray, np.generic, enum.Enum, functools.partial, *_ATOMS)
+_BY_VALUE = (
+    tuple,
+    frozenset,
+    np.ndarray,
+    np.generic,
+    enum.Enum,
+    functools.partial,
+    types.MethodType,
+)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _BRIDGES = ("ctypes", "_ctypes", "cffi", "_cffi_backend", "juliacall", "jpype")
 
@@ -46,6 +54,8 @@ class Surroundings:
         """The values of globals and class attributes, by their holder's key and their name."""
         self.certain: set[Key] = set()
         """The keys that the program which loads is sure to find too."""
+        self.draws = False
+        """Whether the code names a function that draws from `np.random` or `random`."""
         self.native: str | None = None
         """The first use of unknown native code that was met."""
         self._seen: dict[tuple[int, bool], Any] = {
@@ -87,16 +97,15 @@ class Surroundings:
         elif isinstance(value, types.FunctionType):
             self._visit_function(key, value)
         elif not isinstance(value, _CODE):
-            if key is not None and not isinstance(value, types.MethodType):
-                if contents.can_refill(value) or not isinstance(value, _BY_VALUE):
-                    self._register(key, value)
+            if key is not None and (contents.can_refill(value) or not isinstance(value, _BY_VALUE)):
+                self._register(key, value)
             self._queue.append((None, type(value)))
             for step, part in _parts(value):
                 if type(part) not in _ATOMS:
                     self._queue.append((None if None in (key, step) else (key, step), part))
 
     def _visit_class(self, kind: type) -> None:
-        if not is_own(kind.__module__):
+        if not is_own(contents.module_of(kind)):
             return
         key = self._name("class", kind.__module__, kind.__qualname__, kind)
         self._queue.extend((None, base) for base in kind.__bases__)
@@ -117,7 +126,7 @@ class Surroundings:
         if self._names_functions and "<" not in title:
             key = self._name("function", module, title, function)
         self._queue.extend((key and (key, n), part) for n, part in enumerate(parts))
-        read, assigned, attributes, imported = _names_in(function.__code__)
+        read, assigned, attributes, imported, dotted = _names_in(function.__code__)
         values = [sys.modules[name] for name in imported if name in sys.modules]
         if self._names_functions or vars(sys.modules.get(str(module), sys)) is namespace:
             holder: Key | None = self._name("globals", module, "", namespace)
@@ -128,6 +137,7 @@ class Surroundings:
                 values.append(namespace[name])
                 self._variable(holder, name, namespace[name], is_assigned=name in assigned)
         self._follow_modules(values, attributes, title)
+        self.draws |= any(_draws(namespace, name) for name in dotted)
 
     def _follow_modules(self, values: list[Any], attributes: Iterable[str], user: str) -> None:
         """Visit `module.name` for each module that a function uses, and each name in its code."""
@@ -221,24 +231,43 @@ def _functions_in(value: Any) -> list[Any]:
     return [x for x in found if isinstance(x, types.FunctionType)]
 
 
+def _draws(namespace: dict[str, Any], dotted: str) -> bool:
+    first, *rest = dotted.split(".")
+    value = namespace.get(first)
+    for name in rest:
+        if value is np and name == "random":  # numpy imports it only when it is asked for.
+            value = np.random
+        elif isinstance(value, types.ModuleType):
+            value = vars(value).get(name)
+    is_function = callable(value) and type(value).__name__.endswith("method")
+    return is_function and any(getattr(value, "__self__", None) is x for x in GLOBAL_GENERATORS)
+
+
 def _native_module_of(value: Any) -> str | None:
     if isinstance(value, types.ModuleType):
         name = value.__name__
     else:
-        name = str((value if isinstance(value, _CODE) else type(value)).__module__)
+        name = contents.module_of(value if isinstance(value, _CODE) else type(value))
     is_unknown = is_own(name) and libraries.is_native(sys.modules.get(name))
     return name if is_unknown or libraries.package_of(name) in _BRIDGES else None
 
 
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> tuple[list[str], ...]:
-    """Return the globals that it uses, those that it assigns, all its names, and its imports."""
+    """Return the globals that it uses, those that it assigns, all its names, its imports, and
+    each global with the two names that follow it, such as "np.random.normal".
+    """
     instructions = [(x.opname, x.argval) for x in dis.get_instructions(code)]
     found = (
         [name for op, name in instructions if op.endswith("_GLOBAL") or op == "LOAD_NAME"],
         [name for op, name in instructions if op == "STORE_GLOBAL"],
         list(code.co_names),
         [name for op, name in instructions if op == "IMPORT_NAME"],
+        [
+            ".".join(x if isinstance(x, str) else "" for _, x in instructions[n : n + 3])
+            for n, (op, _) in enumerate(instructions)
+            if op == "LOAD_GLOBAL"
+        ],
     )
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):

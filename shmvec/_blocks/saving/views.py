@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from shmvec._blocks.saving.contents import module_of
+
 _OWNERS = ("MjData", "MjModel")
 _STRUCTS = ("opt", "stat", "vis", "global_", "quality", "headlight", "map", "scale", "rgba")
 
 
 def is_mujoco(value: Any) -> bool:
-    return str(type(value).__module__).startswith("mujoco.")
+    return module_of(type(value)).startswith("mujoco.")
 
 
 def owners_among(values: Iterable[Any]) -> list[Any]:
