@@ -13,6 +13,7 @@ What the env doesn't own goes by a *persistent id*, which is one of these:
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import io
 import pickle
@@ -63,6 +64,12 @@ def _lies_outside(value: Any) -> bool:
     return is_file or is_handle(value) or contents.module_of(kind).startswith("Box2D")
 
 
+def _is_stateless(value: Any) -> bool:
+    if isinstance(value, contextvars.ContextVar):
+        return value not in contextvars.copy_context()
+    return isinstance(value, _STATELESS)
+
+
 def _plain_pickle(value: Any) -> bytes | None:
     with contextlib.suppress(Exception):
         return None if _lies_outside(value) else pickle.dumps(value, 4)
@@ -106,7 +113,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if contents.can_refill(value):
             return "refilled", key, contents.form_of(value)
         pickled = _plain_pickle(value)
-        if pickled is None and not isinstance(value, _STATELESS):
+        if pickled is None and not _is_stateless(value):
             self.unsaved.append(describe(key))
         return "opaque", key, pickled
 
