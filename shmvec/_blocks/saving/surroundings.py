@@ -233,7 +233,7 @@ def _functions_in(value: Any) -> list[Any]:
 
 def _draws(namespace: dict[str, Any], dotted: str) -> bool:
     first, *rest = dotted.split(".")
-    value = namespace.get(first)
+    value: Any = namespace.get(first)
     for name in rest:
         if value is np and name == "random":  # numpy imports it only when it is asked for.
             value = np.random
