@@ -50,6 +50,20 @@ COPIED = {
     "a sibling": ("import sibling", "sibling.N += 1; return sibling.N"),
     "a late import": ("", "import late; late.N += 1; return late.N"),
     "an import by name": ("", "m = importlib.import_module('na' + 'med'); m.N += 1; return m.N"),
+    "a namesake of a library": ("import tree", "tree.N += 1; return tree.N"),
+    "a namespace package": (
+        "",
+        "importlib.import_module('folders.a.b.' + 'leaf')\n"
+        "m = sys.modules['folders'].a.b.leaf; m.N += 1; return m.N",
+    ),
+    "an installed package by name": (
+        "",
+        "m = importlib.import_module('plug' + 'in'); m.N += 1; return m.N",
+    ),
+    "a function that only sounds like rendering": (
+        "import deck\ndef draw_card(): deck.N += 1; return deck.N\ndef show(): time.sleep(0)",
+        "if self.render_mode == 'human': show()\nreturn draw_card()",
+    ),
     "a trusted package's constant": (
         "",
         "torques = gymnasium.make('Acrobot-v1').unwrapped.AVAIL_TORQUE\n"
@@ -61,6 +75,7 @@ ONLY_IN_MODULES = {
         "@functools.cache\ndef store(): return []",
         "store().append(1); return len(store())",
     ),
+    "an integer of ctypes": ("from ctypes import c_int8", "return c_int8(200).value"),
     "np.random by name": ("", "return rand()"),
     "random by name": ("", "return gauss(0, 1)"),
     "sys.modules": ("N = 0", "m = sys.modules[__name__]; m.N += 1; return m.N"),
@@ -168,6 +183,10 @@ class Leaky(gymnasium.Env):
 
 
 def write_siblings(folder):
-    for name in ("sibling", "late", "named"):
+    """What lies in `folder / "site-packages"` counts as installed."""
+    installed = ("site-packages/plugin", "site-packages/deck")
+    for name in ("sibling", "late", "named", "tree", "folders/a/b/leaf", *installed):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.py").write_text("N = 0")
+    (folder / "site-packages/seeder.py").write_text("import random\nrandom.seed(3)")
     (folder / "sleeper.py").write_text("import time\ndef nap(): time.sleep(0)")

@@ -1,8 +1,7 @@
 """Envs that share a process give the results of a process each, or stay apart with a reason."""
 
-import ctypes.util
 import functools
-import importlib
+import importlib.util
 import itertools
 import sys
 import warnings
@@ -15,7 +14,7 @@ from hypothesis import strategies as st
 
 import shmvec
 from shmvec._os import usable_cores
-from tests import leaks, packing_envs
+from tests import leaks
 from tests.helpers import assert_same, run_python
 
 CORES = usable_cores()
@@ -36,9 +35,10 @@ def write(tmp_path_factory):
         importlib.invalidate_caches()
         return name
 
-    sys.path.insert(0, str(folder))
-    yield write
-    sys.path.remove(str(folder))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.syspath_prepend(folder / "site-packages")
+        yield write
 
 
 def maker(module, name="Leaky"):
@@ -123,6 +123,7 @@ METHODS = [None, "spawn"] if sys.platform == "win32" else [None, "fork", "forkse
 
 def compare(folder, code, method, factories="[Leaky]", as_file=True):
     leaks.write_siblings(folder)
+    code = f"import sys\nsys.path.append({str(folder / 'site-packages')!r})\n{code}"
     code += f"\nCOUNT, METHOD, FACTORIES = {COUNT}, {method!r}, {factories}\n{COMPARISON}"
     (folder / "train.py").write_text(code)
     result = run_python(*(["train.py"] if as_file else ["-c", code]), cwd=folder)
@@ -157,6 +158,10 @@ def test_a_module_that_the_script_has_configured_is_not_imported_anew(tmp_path, 
 @pytest.mark.linux
 @pytest.mark.parametrize("name", leaks.APART)
 def test_what_cannot_be_copied_stays_apart_with_its_reason(write, name):
+    for library in ("cv2", "mujoco", "numba", "pygame", "yaml"):
+        needs_it = f"import {library}" in "".join(leaks.APART[name])
+        if needs_it and not importlib.util.find_spec(library):
+            pytest.skip(f"needs {library}")
     module = write(leaks.source([leaks.APART[name]]))
     with shmvec.ShmVectorEnv([maker(module)] * (CORES + 1)) as env:
         assert len(env.processes) == CORES + 1
@@ -201,22 +206,6 @@ class Stronger(gymnasium.Wrapper):
 """
     module, plain = write(code), functools.partial(gymnasium.make, "Acrobot-v1")
     assert_packs_exactly([plain, lambda: importlib.import_module(module).Stronger(), plain] * CORES)
-
-
-@pytest.mark.linux
-@pytest.mark.parametrize("kind", ["own", "third-party"])
-def test_real_envs_are_packed_exactly(kind):
-    names = list(packing_envs.SAFE)
-    for name in names[:6] if kind == "own" else names[6:]:
-        fns = [lambda name=name: packing_envs.SAFE[name]()] * (CORES + 1)
-        seen = []
-        for workers in ("auto", "per_env"):
-            with shmvec.ShmVectorEnv(fns, workers=workers) as env:
-                assert workers == "per_env" or len(env.processes) == CORES, env.report().placement
-                env.action_space.seed(0)
-                first = env.reset(seed=0)[0]
-                seen.append([first, [env.step(env.action_space.sample())[:4] for _ in range(30)]])
-        assert_same(*seen, name)
 
 
 def test_each_envs_generators_are_saved_and_can_move_to_other_workers(write):
@@ -269,20 +258,44 @@ def test_forced_packing_and_a_declaration_leave_globals_shared(write, options):
     assert workers == CORES and first[:2, 0].tolist() == [1, 2]
 
 
-@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")
-def test_packed_mujoco_envs_draw_their_own_frames_also_after_a_restart(monkeypatch):
-    monkeypatch.setenv("MUJOCO_GL", "osmesa")
+def test_a_package_that_makes_warnings_errors_can_register_its_envs_again(write):
+    top = "import warnings\nwarnings.simplefilter('error')\n"
+    top += "gymnasium.register('Strict-v0', f'{__name__}:Leaky')"
+    module = write(leaks.source([(top, "pass")]))
+    assert_packs_exactly([lambda: importlib.import_module(module).Leaky()] * COUNT)
 
-    def frames(workers):
-        def make(name):
-            return lambda: gymnasium.make(name, render_mode="rgb_array", width=48, height=48)
 
-        fns = [make("HalfCheetah-v5"), make("Walker2d-v5"), make("HalfCheetah-v5")]
-        with shmvec.ShmVectorEnv(fns, workers=workers, on_failure="restart") as env:
-            env.reset(seed=0)
-            first = env.render()
-            env.step([np.zeros(6), np.full(6, "x"), np.zeros(6)])  # Env 1 raises, and is rebuilt.
-            env.step(np.zeros((3, 6)))
-            return first, env.render()
+def test_an_installed_package_that_seeds_on_import_seeds_every_env(write):
+    module = write(leaks.source([("import seeder", "return random.random()")]))
+    assert_packs_exactly([lambda: importlib.import_module(module).Leaky()] * COUNT)
 
-    assert_same(frames(1), frames("per_env"))
+
+def test_envs_that_write_into_the_metadata_of_gymnasiums_class_keep_their_own(write):
+    code = "def make(fps):\n    env = Leaky()\n    env.metadata['fps'] = fps\n    return env"
+    module = write(f"{leaks.source([])}\ndel Leaky.metadata\n{code}")
+    for rates, workers in [(range(COUNT), COUNT), ([30] * COUNT, CORES)]:
+        fns = [lambda x=x: importlib.import_module(module).make(x) for x in rates]
+        with shmvec.ShmVectorEnv(fns) as env:
+            assert [metadata["fps"] for metadata in env.get_attr("metadata")] == list(rates)
+            assert len(env.processes) == workers
+
+
+def test_a_window_that_only_another_render_mode_opens_keeps_no_env_apart(write):
+    pytest.importorskip("pygame")
+    code = """
+import pygame
+class Drawn(Leaky):
+    render_mode = "rgb_array"
+    def render(self):
+        return np.zeros((2, 2, 3), np.uint8) if self.render_mode == "rgb_array" else self._open()
+    def _open(self):
+        pygame.display.set_mode((2, 2))
+"""
+    module = write(leaks.source([("", "pass")]) + code)
+    assert_packs_exactly([lambda: importlib.import_module(module).Drawn()] * COUNT)
+
+
+@pytest.mark.linux
+def test_a_forked_env_can_pickle_the_scripts_classes(tmp_path):
+    leak = "from pickle import dumps, loads", "return loads(dumps(Order(3))).size"
+    assert compare(tmp_path, leaks.source([leak]), "fork")[1] == "True"

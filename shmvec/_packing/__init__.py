@@ -3,6 +3,9 @@
 Each env gets a scope with a private copy of its own code (scopes.py). What can't be copied is a
 reason for the env to stay apart. Such reasons come from the names in its code (reach.py), from what
 its factory does to the process (changes.py), and from importing its modules again (trial.py).
+
+Two kinds of env need no copy. Those that are declared packable (layers.py) all stay in the first
+scope. Those of a trusted package get scopes, but with the same modules in each (trusted.py).
 """
 
 from __future__ import annotations
@@ -16,23 +19,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
-
 from shmvec._memory.serial import Parcel
-from shmvec._packing import libraries, trial
-from shmvec._packing.changes import (
-    Fingerprint,
-    Snapshot,
-    first_difference,
-    process_state,
-    watch_process,
-)
+from shmvec._packing import layers, libraries, trial, trusted
+from shmvec._packing.changes import first_difference, process_state, shared_settings, watch_process
+from shmvec._packing.layers import DECLARATION
 from shmvec._packing.reach import Reach, entry_points
 from shmvec._packing.scopes import Scope, Scopes
 from shmvec._packing.trial import CopyError
 
 LOG = logging.getLogger("shmvec")
-DECLARATION = "shmvec_packable"
 
 
 @dataclasses.dataclass
@@ -60,10 +55,11 @@ class Packer:
         self._tried: set[str] = set()  # The modules that have been imported twice.
         self._from_script: list[str] = []  # The modules that every scope imports at once.
         self._script_classes: set[type] | None = None  # In a fork: those that are copied.
-        self._trusted: dict[str, Any] = {}
-        self._snapshot: Snapshot | None = None
-        self._is_pristine = True  # No factory has been seen to change a trusted package.
-        self._is_declared = False
+        self._trusted = trusted.TrustedCopy()
+        self._is_declared = False  # All envs so far are declared packable.
+        self._state: dict[str, Any] = {}  # Of the process, after the latest env was built.
+        self._settings: dict[str, Any] = {}  # Likewise.
+        scopes.watch_imports()
         self.needs_switching = False
         """Whether an env's steps depend on its scope. Those of a trusted package don't."""
         self.drawing: set[int] = set()
@@ -79,9 +75,7 @@ class Packer:
     def policy_scope(self) -> Scope:
         """The scope for a rollout's policy. Envs that are declared packable all share it."""
         home = self._scopes.current
-        scope = home if self._is_declared else self._scopes.enter_new()
-        for name in self._from_script:
-            importlib.import_module(name)
+        scope = home if self._is_declared else self._enter_new_scope()
         home.enter()
         return scope
 
@@ -105,7 +99,7 @@ class Packer:
             self.drawing.add(index)
         placed.is_spoiled |= not is_first
         self._count += 1
-        self._state = self._whole_state()
+        self._state, self._settings = _whole_state(), shared_settings()
         return placed
 
     def _build_first(self, index: int, make: Callable[[Any], Any]) -> Placed:
@@ -115,24 +109,23 @@ class Packer:
             obstacle = "shmvec can't switch the state of these global generators"
         elif self._scopes.ran_script:
             obstacle = self._prepare_copies(index)
-        has_tried = bool(self._tried)
+        has_tried = bool(self._tried)  # A trial import leaves traces that a new process lacks.
         factory = self.open(index)
         with watch_process() as changes:
             env = make(factory)
-        if obstacle is not None and not _is_declared(env):
+        if obstacle is not None and not layers.is_declared(env):
             return Placed(env, self._scopes.first, obstacle, is_spoiled=has_tried)
         placed = self._judge(env, factory, changes)
         placed.is_spoiled |= has_tried
         return placed
 
     def _build_next(self, index: int, make: Callable[[Any], Any]) -> Placed:
-        scopes, path = self._scopes, set(sys.path)
-        shares = self._is_declared or bool(self._trusted)
+        """It is built on the guess that it is of the same kind as the env before it."""
+        path = set(sys.path)
+        guessed_declared, guessed_trusted = self._is_declared, bool(self._trusted.modules)
         try:
-            if not self._is_declared:
-                scopes.enter_new(self._trusted)
-                for name in self._from_script:
-                    importlib.import_module(name)
+            if not guessed_declared:
+                self._enter_new_scope(self._trusted.modules)
             factory = self.open(index)
             with watch_process() as changes:
                 env = make(factory)
@@ -140,16 +133,23 @@ class Packer:
             raise CopyError(f"building it beside another env raised {error!r:.200}") from error
         if set(sys.path) != path:
             changes.append("changed sys.path")
-        if self._snapshot is not None and (variable := self._snapshot.changed()):
-            changes.append(f"changed {variable}")
-        was_declared = self._is_declared
+        if name := self._changed_setting():
+            changes.append(f"changed {name}")
         placed = self._judge(env, factory, changes)
-        if shares and placed.reason is None and not (self._trusted or self._is_declared):
-            if was_declared:
-                return dataclasses.replace(placed, reason="unlike others, it has no declaration")
+        if placed.reason is not None or self._trusted.modules or self._is_declared:
+            return placed
+        if guessed_declared:
+            return dataclasses.replace(placed, reason="unlike others, it has no declaration")
+        if guessed_trusted:
             env.close()  # It has code of its own, which might change the modules that it shares.
             return self._build_next(index, make)
         return placed
+
+    def _enter_new_scope(self, modules: dict[str, Any] | None = None) -> Scope:
+        scope = self._scopes.enter_new(modules)
+        for name in self._from_script:
+            importlib.import_module(name)
+        return scope
 
     def _prepare_copies(self, first: int) -> str | None:
         """Under a named start method, the worker has the script's modules as the script left them.
@@ -180,41 +180,39 @@ class Packer:
         return None
 
     def _judge(self, env: Any, factory: Any, changes: list[str]) -> Placed:
+        """Decide whether an env may stay. If so, its modules become private to its scope."""
         scopes = self._scopes
-        placed = Placed(env, scopes.current)
-        layers = _layers(env)
-        undeclared = _undeclared(layers)
-        self.starts_nothing &= undeclared == layers and not any(map(_may_render, layers))
+        every_layer = layers.layers_of(env)
+        unvouched = layers.undeclared(every_layer)
+        vouched = every_layer[len(unvouched) :]
+        self.starts_nothing &= not vouched and not any(map(layers.may_render, every_layer))
         if not env.metadata.get(DECLARATION, True):
-            return dataclasses.replace(placed, reason="")
-        self._is_declared = scopes.current is scopes.first and _is_declared(env)
+            return Placed(env, scopes.current, "")
+        self._is_declared = scopes.current is scopes.first and layers.is_declared(env)
         if self._is_declared:
-            return placed
-        reach = Reach(renders=env.render_mode is not None)
-        reach.follow(undeclared, stop_at=layers[len(undeclared) :])
-        of_factory = Reach(is_factory=True).follow([factory] if undeclared == layers else [])
+            return Placed(env, scopes.current)
+
+        # First come the reasons that show without touching the process.
+        reach = Reach(renders=env.render_mode is not None).follow(unvouched, stop_at=vouched)
+        of_factory = Reach(is_factory=True).follow([] if vouched else [factory])
         reasons = [*reach.reasons, *of_factory.reasons]
         if not env.metadata.get(DECLARATION):
             reasons += [f"its factory {change}" for change in changes]
             reasons += ["it has a window"] * (env.render_mode == "human")
-        packages = reach.packages | of_factory.packages
-        placed.reason = next(iter(reasons), None) or self._uncopyable(packages, reach)
-        if placed.reason is not None:
-            return placed
+        packages = reach.packages | of_factory.packages | scopes.seeding_packages
+        if reason := next(iter(reasons), None) or self._uncopyable(packages, reach):
+            return Placed(env, scopes.current, reason)
+
         scopes.make_private(packages)
-        is_trusted = not (reach.has_own_code or reach.draws_globally) and _are_trusted(layers)
+        has_own_state = reach.has_own_code or reach.draws_globally or scopes.seeding_packages
+        is_trusted = not has_own_state and layers.are_trusted(every_layer)
         try:
-            self._is_pristine &= self._try_copy(
-                reach, compare_trusted=is_trusted and self._is_pristine
-            )
+            self._try_copy(reach, is_trusted=is_trusted)
         except CopyError as error:
-            reach.reasons.append(str(error))
-        if reach.reasons:
-            return dataclasses.replace(placed, reason=reach.reasons[0], is_spoiled=True)
+            return Placed(env, scopes.current, str(error), is_spoiled=True)
         self.needs_switching |= not is_trusted
-        self._share_trusted(is_trusted and self._is_pristine)
-        placed.may_draw = reach.draws_globally
-        return placed
+        self._trusted.pass_on(scopes.current.modules if is_trusted else {})
+        return Placed(env, scopes.current, may_draw=reach.draws_globally)
 
     def _uncopyable(self, packages: set[str], reach: Reach) -> str | None:
         if unchecked := (packages & self._scopes.inherited) - self._tried:
@@ -225,47 +223,43 @@ class Packer:
                     return f"its factory reaches the script's {kind.__name__} only indirectly"
         return _native_code(packages - self._tried)
 
-    def _try_copy(self, reach: Reach, *, compare_trusted: bool) -> bool:
-        """Import the env's new modules once more. Return whether the trusted ones are unchanged."""
+    def _try_copy(self, reach: Reach, *, is_trusted: bool) -> None:
+        """Import the env's new modules once more, and raise `CopyError` if that shows a reason."""
         modules = self._scopes.current.modules
         new = {name: x for name, x in modules.items() if name not in self._tried}
-        is_compared = compare_trusted and _trusted_of(modules).keys() != self._trusted.keys()
+        is_compared = is_trusted and self._trusted.needs_comparing(modules)
         if not (new or reach.unloaded - self._tried or is_compared):
-            return True
+            return
         trial.check_patches(new)
 
         def examine(copies: dict[str, Any]) -> dict[str, Any]:
-            late = Reach(renders=reach.renders, after=reach)
-            trial.follow_late_imports(late)
-            reach.reasons += filter(None, [*late.reasons, _native_code(late.packages)])
-            reach.draws_globally |= late.draws_globally
-            self._scopes.make_private(late.packages - self._scopes.inherited)
-            if earlier := (late.packages & self._scopes.inherited) - self._tried:
-                reach.reasons.append(f"it uses {min(earlier)}, which was loaded before the env")
-            return Fingerprint(_trusted_of(copies) if is_compared else {}).checksums
+            self._examine_late_imports(reach)
+            return trusted.checksums(copies) if is_compared else {}
 
         importable = [x for x in sys.modules if x in modules and _is_importable(x, modules[x])]
-        pristine = trial.import_again(self._scopes, importable, examine)
+        of_new_import = trial.import_again(self._scopes, importable, examine)
         self._tried.update(modules, reach.unloaded)
-        own = Fingerprint(_trusted_of(modules) if is_compared else {}).checksums
-        if (name := first_difference(own, pristine)) and self._trusted:
-            raise CopyError(f"its factory changed {name}")
-        return name is None
+        if is_compared:
+            self._trusted.compare(modules, of_new_import)
 
-    def _share_trusted(self, may_share: bool) -> None:
-        """Envs of a trusted package with no other code around them can use one copy of it."""
-        trusted = _trusted_of(self._scopes.current.modules) if may_share else {}
-        if trusted.keys() != self._trusted.keys():
-            self._trusted = trusted
-            self._snapshot = Snapshot(trusted) if trusted else None
+    def _examine_late_imports(self, reach: Reach) -> None:
+        """This runs in a trial's scope, so that the env still imports them at its own time."""
+        scopes = self._scopes
+        late = Reach(renders=reach.renders, after=reach)
+        trial.follow_late_imports(late)
+        if reason := next(iter(late.reasons), None) or _native_code(late.packages):
+            raise CopyError(reason)
+        if earlier := (late.packages & scopes.inherited) - self._tried:
+            raise CopyError(f"it uses {min(earlier)}, which was loaded before the env")
+        reach.draws_globally |= late.draws_globally
+        scopes.make_private(late.packages - scopes.inherited)
 
-    def _whole_state(self) -> dict[str, Any]:
-        return {**process_state(), "the environment variables": dict(os.environ._data)}  # type: ignore[attr-defined]
+    def _changed_setting(self) -> str | None:
+        return first_difference(self._settings, shared_settings()) or self._trusted.changed()
 
     def audit(self) -> str | None:
         """Return a warning if the envs have changed something that they share since their start."""
-        name = first_difference(self._state, self._whole_state())
-        name = name or (self._snapshot.changed() if self._snapshot else None)
+        name = first_difference(self._state, _whole_state()) or self._changed_setting()
         if name is None or self._is_declared:
             return None
         return (
@@ -284,10 +278,12 @@ def apart_notice(env: int, reason: str) -> str:
 
 
 def _native_code(packages: set[str]) -> str | None:
-    for name, module in list(sys.modules.items()) if packages else ():
-        if libraries.package_of(name) in packages and libraries.is_native(module):
-            return f"it uses {name}, whose native code may keep state"
-    return None
+    name = libraries.native_module_in(packages)
+    return name and f"it uses {name}, whose native code may keep state"
+
+
+def _whole_state() -> dict[str, Any]:
+    return {**process_state(), "the environment variables": dict(os.environ._data)}  # type: ignore[attr-defined]
 
 
 def _is_importable(name: str, module: Any) -> bool:
@@ -298,44 +294,3 @@ def _is_importable(name: str, module: Any) -> bool:
     parent = sys.modules.get(name.rpartition(".")[0])
     finders = (x for x in sys.meta_path if hasattr(x, "find_spec"))
     return any(x.find_spec(name, getattr(parent, "__path__", None)) for x in finders)
-
-
-def _trusted_of(modules: dict[str, Any]) -> dict[str, Any]:
-    return {k: x for k, x in modules.items() if libraries.package_of(k) in libraries.TRUSTED}
-
-
-def _layers(env: Any) -> list[Any]:
-    """Return the wrappers from the outside in, and then the env."""
-    layers = [getattr(env, "parallel_env", env)]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    return layers
-
-
-def _undeclared(layers: list[Any]) -> list[Any]:
-    """A declaration covers its own layer and those under it."""
-    for position, layer in enumerate(layers):
-        metadata = getattr(layer, "metadata", {})
-        is_passed_on = metadata is getattr(getattr(layer, "env", None), "metadata", None)
-        if metadata.get(DECLARATION) and not is_passed_on:
-            return layers[:position]
-    return layers
-
-
-def _is_declared(env: Any) -> bool:
-    """Whether a declaration covers all of the env that isn't trusted anyway."""
-    layers = _layers(env)
-    above = _undeclared(layers)
-    if len(above) == len(layers) or not _are_trusted(above):
-        return False
-    return not Reach().follow(above, stop_at=layers[len(above) :]).has_own_code
-
-
-def _are_trusted(layers: list[Any]) -> bool:
-    return all(type(layer).__module__.startswith(libraries.TRUSTED_LAYERS) for layer in layers)
-
-
-def _may_render(layer: Any) -> bool:
-    """Renderers start threads, and video encoders are processes."""
-    bases = (base.__module__ + base.__name__ for base in type(layer).__mro__)
-    return any("render" in name.lower() for name in bases)

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from shmvec._packing import libraries
@@ -37,6 +38,14 @@ def process_state() -> dict[str, Any]:
         "MuJoCo's control callback": mujoco and mujoco.get_mjcb_control(),
     }
     return {name: value for name, value in state.items() if value}
+
+
+def shared_settings() -> dict[str, Any]:
+    """Return what a factory may change in a library, provided that all of them change it alike."""
+    return {
+        # An env whose class has no `metadata` of its own writes into this one.
+        "gymnasium.Env.metadata": repr(gymnasium.Env.metadata),
+    }
 
 
 def first_difference(before: dict[str, Any], after: dict[str, Any]) -> str | None:

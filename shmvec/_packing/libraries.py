@@ -6,7 +6,9 @@ Code that is listed nowhere here is the env's *own code*. Each env gets a privat
 from __future__ import annotations
 
 import functools
+import glob
 import importlib.machinery
+import importlib.metadata
 import os
 import site
 import sys
@@ -88,7 +90,12 @@ _BINDINGS = (
 )  # Shared by native modules.
 _SCRIPT = ("__main__", "__mp_main__")
 _INSTALLED = tuple(
-    os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages())
+    os.path.join(folder, "")
+    for folder in (
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        os.path.dirname(os.__file__),
+    )
 )
 
 
@@ -109,7 +116,26 @@ def why_unshareable(module: str) -> str | None:
 def is_library(module: str) -> bool:
     """Whether a process has one copy of this module, whatever its envs do."""
     package = package_of(module)
-    return package in LIBRARIES or package in UNSHAREABLE or package.startswith(_BINDINGS)
+    if package in LIBRARIES or package in UNSHAREABLE:
+        return not _is_namesake(package, _file_of(sys.modules.get(package)))
+    return package.startswith(_BINDINGS)
+
+
+@functools.cache
+def _is_namesake(package: str, file: str) -> bool:
+    """Whether a file of the user's, such as `tree.py`, has taken the name of a library."""
+    if package == "shmvec" or not _is_users(file) or is_script(package):
+        return False
+    if file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
+        return False
+    folder = os.path.dirname(file.removesuffix(f"{os.sep}__init__.py"))
+    if glob.glob("*.dist-info", root_dir=folder):  # As `pip install --target` leaves it.
+        return False
+    try:  # The library itself may have been installed from a checkout.
+        importlib.metadata.distribution(package)
+    except importlib.metadata.PackageNotFoundError:
+        return True
+    return False
 
 
 def is_script(module: str) -> bool:
@@ -123,7 +149,22 @@ def is_native(module: Any) -> bool:
 def is_users_file(module: Any) -> bool:
     """Whether the module lies outside the folders that packages are installed in."""
     file = _file_of(module)
-    return bool(file) and not file.startswith(_INSTALLED) and "site-packages" not in file
+    if not file and isinstance(module, types.ModuleType):  # It may be a folder without __init__.py.
+        folders = getattr(vars(module).get("__path__"), "_path", ())
+        return any(map(_is_users, folders))
+    return _is_users(file)
+
+
+def _is_users(path: str) -> bool:
+    return bool(path) and not path.startswith(_INSTALLED) and "site-packages" not in path
+
+
+def native_module_in(packages: set[str]) -> str | None:
+    """Return the name of a loaded module of these packages that is native code, if there is one."""
+    modules = list(sys.modules.items()) if packages else ()
+    return next(
+        (name for name, x in modules if package_of(name) in packages and is_native(x)), None
+    )
 
 
 def _file_of(module: Any) -> str:

@@ -32,9 +32,12 @@ from shmvec._packing.generators import GLOBAL_GENERATORS
 _PLAIN = frozenset([type(None), bool, int, float, complex, bytes, np.float64, np.float32, np.int64])
 _DEAD_ENDS = (logging.Logger, logging.Handler, types.FrameType, types.CodeType, np.dtype)
 _HANDLES = (threading.Thread, socket.socket, subprocess.Popen, *Connection.__bases__)
-_DRAWING = re.compile("render|draw|display|view|plot|show|window|screen|video|pygame|^plt$", re.I)
+_RENDERING = re.compile("render|display|viewer|plot|screen|video|pygame|^plt$", re.I)
+_DRAWING = re.compile(f"{_RENDERING.pattern}|draw|view|show|window", re.I)
+"""The further words may also mean something else, as in `draw_card`."""
 _HUMAN_ONLY = ("close", "play", "teleop")
 _WINDOW_IS_OPTIONAL = {"headless", "human", "offscreen"}
+_INTEGER_CODES = tuple("bBhHiIlLqQ")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_BORROW")
 
 
@@ -43,6 +46,8 @@ class Code:
     """What a function mentions, together with the functions that are nested in it."""
 
     names: frozenset[str]
+    unguarded: frozenset[str]
+    """The names that it also uses outside the body of an `if` that tests `render_mode`."""
     strings: frozenset[str]
     imports: tuple[tuple[str, int], ...]
     """The modules that it imports as it runs, each with its number of leading dots."""
@@ -81,12 +86,26 @@ def read_code(code: types.CodeType, *, nested: bool = True) -> Code:
     inner = [read_code(x) for x in code.co_consts if nested and isinstance(x, types.CodeType)]
     return Code(
         frozenset(code.co_names).union(*(x.names for x in inner)),
+        frozenset(_unguarded_names(steps)).union(*(x.unguarded for x in inner)),
         frozenset(x for x in constants if type(x) is str).union(*(x.strings for x in inner)),
         tuple(imports) + sum((x.imports for x in inner), ()),
         frozenset(from_imports).union(*(x.from_imports for x in inner)),
         tuple(stores) + sum((x.stores for x in inner), ()),
         _may_set_variables(steps) or any(x.may_set_variables for x in inner),
     )
+
+
+def _unguarded_names(steps: list[dis.Instruction]) -> Iterator[str]:
+    guarded_until, is_testing = -1, False
+    for step in steps:
+        if step.opname.startswith("POP_JUMP") and is_testing:
+            guarded_until = max(guarded_until, step.argval)
+        if step.opname.startswith(("POP_", "STORE_")):
+            is_testing = False
+        elif step.argval == "render_mode":
+            is_testing = True
+        if step.opcode in dis.hasname and step.offset >= guarded_until:
+            yield step.argval
 
 
 def _may_set_variables(steps: list[dis.Instruction]) -> bool:
@@ -159,6 +178,7 @@ class Reach:
         self.draws_globally = False
         """It names `np.random` or `random`."""
         self._uses_numba = False
+        self._chosen_by_mode: set[str] = set()  # What `render` may call, depending on its mode.
         self._seen: dict[int, Any] = {}
         self._waiting: dict[str, list[Any]] = {}  # Members that no function has named so far.
         self._todo: list[Any] = []
@@ -283,10 +303,14 @@ class Reach:
         self.has_own_code = True
         code = read_code(function.__code__)
         names = code.names
-        if "render_mode" in names and not self.renders:  # What it draws depends on that mode.
-            if _DRAWING.search(function.__name__):
+        if "render_mode" in names:  # What it draws depends on that mode.
+            is_renderer = _RENDERING.search(function.__name__)
+            if is_renderer and not self.renders:
                 return
-            names = frozenset(name for name in names if not _DRAWING.search(name))
+            if is_renderer:
+                self._chosen_by_mode |= names
+            elif not self.renders:
+                names = frozenset(name for name in names if not _is_for_drawing(name, code))
         variables = {
             name: function.__globals__[name] for name in names & function.__globals__.keys()
         }
@@ -334,6 +358,8 @@ class Reach:
         module = (
             vars(value).get("__name__", "") if is_module else module_of(value) if is_code else ""
         )
+        if module == "ctypes" and getattr(value, "_type_", None) in _INTEGER_CODES:
+            return  # A type such as `c_int64` only makes integers overflow.
         if found := self._unshareable.get(id(value)):
             self._refuse(use, *found)
         elif why := module and libraries.why_unshareable(module):
@@ -355,7 +381,8 @@ class Reach:
     def _refuse(self, use: _Use, name: str, why: str) -> None:
         function = use.function
         words = use.code.names | use.code.strings
-        if why == libraries.DISPLAY and "pyplot" not in name and words & _WINDOW_IS_OPTIONAL:
+        is_optional = words & _WINDOW_IS_OPTIONAL or function.__name__ in self._chosen_by_mode
+        if why == libraries.DISPLAY and "pyplot" not in name and is_optional:
             return  # If the env does open a window, that is seen when it happens.
         is_watched = self._is_factory or function.__name__ == "__init__"  # By `watch_process`.
         if name == "os.environ" and (is_watched or not use.code.may_set_variables):
@@ -375,6 +402,10 @@ class _Use:
     @property
     def where(self) -> str:
         return f"{self.function.__qualname__.rpartition('<locals>.')[2]}()"
+
+
+def _is_for_drawing(name: str, code: Code) -> bool:
+    return bool((_RENDERING if name in code.unguarded else _DRAWING).search(name))
 
 
 def _cells(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import traceback
-import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from shmvec.errors import SerializationError
 
 Pickled = dict[str, bytes | str]
 """Each of the trainer's specs, pickled, or the reason why it couldn't be."""
+_REGISTER = registration.register.__code__
 
 
 def adopt_registry(
@@ -34,7 +34,6 @@ def adopt_registry(
     """
     if is_fork and own_specs is not None:
         own_specs().update(gymnasium.registry)
-    warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
     only: dict[str, Any] = {}
     registry: Any = _Registry(pickled, own_specs or (lambda: only), load)
     gymnasium.registry = gymnasium.envs.registry = registration.registry = registry  # type: ignore[attr-defined,unused-ignore]
@@ -68,6 +67,12 @@ class _Registry(ChainMap[str, Any]):
     @property
     def maps(self) -> list[Any]:  # type: ignore[override]
         return [self._own_specs(), self._common]
+
+    def __contains__(self, name: object) -> bool:
+        # `register` asks only so as to warn of a duplicate. Every copy of a package registers its
+        # ids again, and some packages turn warnings into errors.
+        is_registering = sys._getframe(1).f_code is _REGISTER
+        return not is_registering and (name in self._common or name in self._own_specs())
 
     def __getitem__(self, name: str) -> Any:
         own = self._own_specs()

@@ -13,6 +13,7 @@ import functools
 import importlib.machinery
 import marshal
 import sys
+import traceback
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,7 @@ import cloudpickle.cloudpickle
 from shmvec._memory import serial
 from shmvec._packing import generators, libraries
 from shmvec._packing.generators import PYTHON, Seeding
+from shmvec._packing.registry import importing_module
 
 _MODULES = sys.modules
 _CLOUDPICKLE = vars(cloudpickle.cloudpickle)
@@ -80,8 +82,8 @@ class Scope:
 class Scopes:
     """The scopes of one worker, and which of its modules are private to them.
 
-    Private are the packages that an env's code reaches, and all the user's own files. Any other
-    module stays in `sys.modules` for all scopes.
+    Private are all the user's own files, and the packages that an env's code reaches or asks for
+    by name. Any other module stays in `sys.modules` for all scopes.
     """
 
     def __init__(self, *, ran_script: bool) -> None:
@@ -96,21 +98,28 @@ class Scopes:
         self._private_packages = {*libraries.ENV_PACKAGES, *libraries.TRUSTED} - self.inherited
         self.module_count = len(_MODULES)
         self.loader = _CachingFinder()
+        self.seeding_packages: set[str] = set()
+        """Those that seed a global generator as they are imported, which each env must see."""
         self.first = self.current = Scope(self, _CLOUDPICKLE[_CLASS_TABLE])
         self.first.seeding = Seeding()
         generators.watch_seeding(self._note_seeding, ran_script=ran_script)
 
     def _note_seeding(self, generator: str) -> None:
         self.current.seeding.ours.discard(generator)
+        if (module := importing_module()) and not libraries.is_library(module):
+            self.seeding_packages.add(libraries.package_of(module))
 
     def intern(self, names: Iterable[str]) -> frozenset[str]:
         frozen = frozenset(names)
         return self._names.setdefault(frozen, frozen)
 
-    def enter_new(self, modules: dict[str, Any] | None = None) -> Scope:
-        """Make a scope and enter it. It starts with these private modules, or with none."""
+    def watch_imports(self) -> None:
         if self.loader not in sys.meta_path:
             sys.meta_path.insert(0, self.loader)
+
+    def enter_new(self, modules: dict[str, Any] | None = None) -> Scope:
+        """Make a scope and enter it. It starts with these private modules, or with none."""
+        self.watch_imports()
         scope = Scope(self, weakref.WeakValueDictionary())
         scope.modules = dict(modules or {})
         scope.names = self.intern(scope.modules)
@@ -129,7 +138,11 @@ class Scopes:
         """Give the private modules that have been imported lately to the current scope."""
         scope = self.current
         scope.modules = {}
-        for name in _MODULES.keys() - self._shared:
+        while self.loader.asked_for:
+            package = self.loader.asked_for.pop()
+            if package not in self._shared and not libraries.native_module_in({package}):
+                self._private_packages.add(package)
+        for name in sorted(_MODULES.keys() - self._shared):  # A package comes before its modules.
             if name in self.loader.names or self._becomes_private(name):
                 scope.modules[name] = _MODULES[name]
                 _unbind_from_shared_parent(name, self._shared)
@@ -147,10 +160,6 @@ class Scopes:
             if is_alias or package in self.inherited or not libraries.is_users_file(module):
                 return False
             self._private_packages.add(package)
-            self._shared.discard(package)  # A folder without `__init__.py` has no file to tell by.
-            if package != name and package in _MODULES:
-                self.loader.names.add(package)
-                self.current.modules[package] = _MODULES[package]
         self.loader.names.add(name)
         serial.COPIED_MODULES.add(name)
         return True
@@ -183,10 +192,14 @@ class _CachingFinder:
     def __init__(self) -> None:
         self.names: set[str] = set()
         """The modules that are private in any scope."""
+        self.asked_for: set[str] = set()
+        """New packages that an env's code has imported by a name, which no search can foresee."""
         self._specs: dict[tuple[str, ...], Any] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.names:
+            if path is None and _is_asked_for_by_name(sys._getframe(1)):
+                self.asked_for.add(name)
             return None
         key = name, *(sys.path if path is None else path)
         if key not in self._specs:
@@ -199,6 +212,17 @@ class _CachingFinder:
         spec = copy.copy(self._specs[key])
         spec.submodule_search_locations = copy.copy(spec.submodule_search_locations)
         return spec
+
+
+def _is_asked_for_by_name(importing: types.FrameType) -> bool:
+    """Whether this import comes from a call of `import_module` in code that is no library."""
+    is_by_name = False
+    for frame, _ in traceback.walk_stack(importing):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(("importlib", "_frozen_importlib")):
+            return is_by_name and not libraries.is_library(module)
+        is_by_name |= frame.f_code.co_name == "import_module"
+    return False
 
 
 class _CachingLoader(importlib.machinery.SourceFileLoader):

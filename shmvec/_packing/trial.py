@@ -28,6 +28,7 @@ from shmvec._packing.scopes import Scopes
 
 LARGEST_COPY = 8 << 20
 """In bytes. Forks share the trainer's memory, so copies of larger data would be a loss."""
+_PICKLING = frozenset(map(id, (pickle.dump, pickle.dumps, pickle.load, pickle.loads)))
 
 
 class CopyError(Exception):
@@ -169,6 +170,10 @@ class _ExactPickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise pickle.PicklingError("it holds a view of other memory")
         if isinstance(value, types.CodeType) and {"globals", "eval", "exec"} & set(value.co_names):
             raise pickle.PicklingError(f"{value.co_name}() looks names up in the script")
+        if isinstance(value, types.FunctionType) and libraries.is_script(str(value.__module__)):
+            named = map(value.__globals__.get, read_code(value.__code__).names)
+            if _PICKLING.intersection(map(id, named)):
+                raise pickle.PicklingError(f"{value.__name__}() may pickle the script's classes")
         if isinstance(value, types.ModuleType) and value.__name__ in ("__main__", "pickle"):
             raise pickle.PicklingError("it may look names up in the script")
 
