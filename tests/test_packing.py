@@ -299,3 +299,33 @@ class Drawn(Leaky):
 def test_a_forked_env_can_pickle_the_scripts_classes(tmp_path):
     leak = "from pickle import dumps, loads", "return loads(dumps(Order(3))).size"
     assert compare(tmp_path, leaks.source([leak]), "fork")[1] == "True"
+
+
+NESTED = """
+import dataclasses, enum, shmvec
+class Side: "It has the name of the nested class."
+class Market:
+    class Side(enum.Enum):
+        BUY = 1
+
+def main():
+    @dataclasses.dataclass
+    class Fill:
+        size: int
+    Pair = collections.namedtuple("Pair", "a b")
+    class Trader(Leaky):
+        def reset(self, **options):
+            return self.observe(), {"side": Market.Side.BUY, "fill": Fill(1), "at": Pair(1, 2)}
+    with shmvec.ShmVectorEnv([Trader] * COUNT, context=METHOD) as env:
+        info = env.reset()[1]
+        assert list(info["side"]) == [Market.Side.BUY] * COUNT
+        assert list(info["fill"]) == [Fill(1)] * COUNT
+        assert {*map(type, info["at"])} == {Pair}
+main()
+"""
+
+
+@pytest.mark.parametrize("method", [None, pytest.param("fork", marks=pytest.mark.linux)])
+def test_nested_and_local_classes_of_the_script_come_back_as_the_trainers(method):
+    result = run_python("-c", f"{leaks.source([])}\nCOUNT, METHOD = {COUNT}, {method!r}{NESTED}")
+    assert result.returncode == 0, result.stderr

@@ -42,8 +42,15 @@ def comes_with_policies(kind: type) -> bool:
     return kind in _policy_classes
 
 
-def _main_class(name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
+def _main_class(name: str, sent_as: str | None = None) -> Any:
+    """`sent_as` is cloudpickle's id, for a class such as a namedtuple that a function has made."""
+    try:
+        return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
+    except AttributeError:
+        sent = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+        if sent_as in sent:
+            return sent[sent_as]
+        raise
 
 
 class _Unpickler(pickle.Unpickler):
@@ -117,7 +124,18 @@ class _Cloudpickler(_Handles, cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is _CACHED and not _is_importable(value):
             return _cache_anew, (value.__wrapped__, value.cache_parameters())
-        return super().reducer_override(value)
+        return keep_qualified_name(value, super().reducer_override(value))
+
+
+def keep_qualified_name(value: Any, reduced: Any) -> Any:
+    """Add `__qualname__` to what cloudpickle has reduced a class to, as it would leave that out.
+
+    A nested or local class would then be taken for a top-level one on its way back to the trainer.
+    """
+    if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+        attributes, _slots = reduced[2]
+        attributes["__qualname__"] = value.__qualname__
+    return reduced
 
 
 def _dill_pickler() -> Any:
@@ -157,7 +175,8 @@ def _picklers(name: str) -> tuple[Any, Any]:
         def reducer_override(self, value: Any) -> Any:
             in_script = isinstance(value, type) and value.__module__ == "__main__"
             if in_script and "<" not in value.__qualname__:
-                return _main_class, (value.__qualname__,)
+                sent_as = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(value)
+                return _main_class, (value.__qualname__, sent_as)
             is_copy = isinstance(value, type) and value.__module__ in COPIED_MODULES
             if is_copy and _is_named_in_module(value):  # It may be another env's copy.
                 return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)

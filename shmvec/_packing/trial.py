@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from shmvec._memory.serial import Parcel, Sealed, is_handle
+from shmvec._memory.serial import Parcel, Sealed, is_handle, keep_qualified_name
 from shmvec._packing import libraries
 from shmvec._packing.changes import Fingerprint, first_difference
 from shmvec._packing.generators import GLOBAL_GENERATORS
@@ -181,7 +181,7 @@ class _ExactPickler(cloudpickle.Pickler):  # type: ignore[misc]
         for position, generator in enumerate(GLOBAL_GENERATORS):
             if value is generator:
                 return _global_generator, (position,)
-        return super().reducer_override(value)
+        return keep_qualified_name(value, super().reducer_override(value))
 
 
 def _global_generator(position: int) -> Any:
