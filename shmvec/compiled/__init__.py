@@ -8,8 +8,8 @@ if importlib.util.find_spec("numba") is None:
     raise _missing_extra("shmvec.compiled", "numba", "numba")
 
 from shmvec.compiled._definition import CompileError, Env
-from shmvec.compiled._random import integers, normal, uniform
+from shmvec.compiled._random import integers, normal, poisson, uniform
 from shmvec.compiled._single import make
 from shmvec.compiled._vector import make_vec
 
-__all__ = ["CompileError", "Env", "integers", "make", "make_vec", "normal", "uniform"]
+__all__ = ["CompileError", "Env", "integers", "make", "make_vec", "normal", "poisson", "uniform"]

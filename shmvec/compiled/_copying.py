@@ -15,9 +15,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.experimental.jitclass.base import JitClassType
 from numba.np.ufunc.dufunc import DUFunc
+from numba.np.ufunc.gufunc import GUFunc
 
 from shmvec.compiled._definition import CompileError
 
@@ -36,6 +38,8 @@ class Copier:
         self._copies: dict[Any, Any] = {}
         self.fingerprint: list[Any] = []
         """Equal for two copiers whose functions would compile to the same."""
+        self.unchecked: set[str] = set()
+        """The names of what can be given a lane's arrays, but can't be compiled with checks."""
 
     @property
     def copies(self) -> list[Any]:
@@ -66,7 +70,7 @@ class Copier:
         for (kind, name, line), (_, before, _) in zip(uses, [("", "", 0), *uses], strict=False):
             scope = closure if kind == "LOAD_DEREF" else plain.__globals__
             if kind in _ATTRIBUTES and name == "random" and before not in _RECORDS:
-                raise _shared_generator(plain, line)
+                raise shared_generator(plain, line)
             if kind in _ATTRIBUTES and name == "flat" and before not in _RECORDS:
                 where = f'File "{code.co_filename}", line {line}'
                 raise CompileError(f"numba checks no index into .flat ({where}). Use .ravel().")
@@ -79,15 +83,17 @@ class Copier:
 
     def _value(self, value: Any, attributes: list[str], user: Any, line: int) -> Any:
         if _is_generator(value):
-            raise _shared_generator(user, line)
+            raise shared_generator(user, line)
         if isinstance(value, tuple):
             self.fingerprint.append((getattr(value, "_fields", None), len(value)))
             items = [self._value(item, attributes, user, line) for item in value]
             return getattr(type(value), "_make", tuple)(items)
         if isinstance(value, np.ndarray):  # numba keeps a large one by its address.
             value = value.copy("K")
-        for inner in _compiled_apart(value):
+        for inner in (apart := _compiled_apart(value)):
             self.function(inner)  # Only to see what it uses.
+        if apart and not isinstance(value, DUFunc):  # A vectorized function gets single numbers.
+            self.unchecked.add(value.__name__)
         if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
             stand_in = types.ModuleType(f"copy of {value.__name__}")
             for name in sorted(vars(value).keys() & attributes):
@@ -97,7 +103,8 @@ class Copier:
         plain = getattr(value, "py_func", value)
         if isinstance(plain, types.FunctionType) and not _is_library(plain.__module__):
             copy = self.function(value)
-            return value if value is plain and _known_as(value) else copy
+            is_replaced = value is plain and _known_as(value) and not _is_jitable(value)
+            return value if is_replaced else copy
         self.fingerprint.append(_print_of(value))
         return value
 
@@ -116,7 +123,7 @@ def _uses(code: types.CodeType) -> Iterator[tuple[str, str, int]]:
 
 def _options_of(function: Any) -> dict[str, Any]:
     if not hasattr(function, "py_func"):
-        return dict(getattr(function, OPTIONS, {"error_model": "numpy"}))
+        return dict(getattr(function, OPTIONS, {}))
     options = {**function.targetoptions, "locals": dict(function.locals)}
     if not function._can_compile:  # It converts its arguments and result to the types it was given.
         options["signatures"] = list(function.nopython_signatures)
@@ -132,16 +139,31 @@ def _is_library(module: str | None) -> bool:
 
 
 def _compiled_apart(value: Any) -> list[Any]:
-    """The functions behind `vectorize`, `jitclass` and `overload`."""
+    """The functions behind `vectorize`, `guvectorize`, `cfunc`, `jitclass` and `overload`."""
     if isinstance(value, DUFunc):
         return [value._dispatcher.py_func]
+    if isinstance(value, GUFunc):
+        return [value.gufunc_builder.py_func]
+    if isinstance(value, CFunc):
+        return [value._pyfunc]  # type: ignore[attr-defined,unused-ignore]
     if isinstance(value, JitClassType):
-        return list(value.class_type.jit_methods.values())
+        kind = value.class_type
+        accessors = [x for pair in kind.jit_props.values() for x in pair.values()]
+        return [*kind.jit_methods.values(), *kind.jit_static_methods.values(), *accessors]
     if isinstance(value, types.FunctionType) and not _is_library(value.__module__):
-        templates = getattr(_known_as(value), "templates", ())
-        functions = (getattr(x, "_overload_func", None) for x in templates)
-        return [x for x in functions if x is not None and not _is_library(x.__module__)]
+        return [x for x in _overloads_of(value) if not _is_library(x.__module__)]
     return []
+
+
+def _overloads_of(function: Any) -> list[Any]:
+    templates = getattr(_known_as(function), "templates", ())
+    return [x._overload_func for x in templates if hasattr(x, "_overload_func")]
+
+
+def _is_jitable(function: Any) -> bool:
+    """`register_jitable` has numba compile the function as it is, so a checked copy will do."""
+    names = [x.__qualname__ for x in _overloads_of(function)]
+    return bool(names) and all(name.startswith("register_jitable.") for name in names)
 
 
 def _known_as(function: Any) -> Any:
@@ -161,11 +183,11 @@ def _is_generator(value: Any) -> bool:
     return isinstance(getattr(value, "__self__", value), kinds) or module.startswith("numpy.random")
 
 
-def _shared_generator(function: Any, line: int) -> CompileError:
+def shared_generator(function: Any, line: int) -> CompileError:
     return CompileError(
         f"{function.__name__} uses a generator that all lanes share "
         f'(File "{function.__code__.co_filename}", line {line}), so results would depend on the '
-        "number of workers. Draw from `rng` with uniform, normal or integers."
+        "number of workers. Draw from `rng` with uniform, normal, integers or poisson."
     )
 
 

@@ -16,6 +16,8 @@ from shmvec.options import _Options
 
 STEPPED = "_stepped"
 """A field beside the infos: the lane took a step, rather than its reset."""
+_TABLE_BYTES = 256
+"""A larger parameter is a table, which is stored apart from the lanes so that they can share it."""
 _ARRAYS = spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Discrete
 _TAKEN = {"autoreset_mode", "max_episode_steps", "num_envs", "render_mode", "reset_mask"}
 
@@ -28,8 +30,9 @@ class CompileError(ShmVecError):
 class Env:
     """One env, as plain functions that numba can compile.
 
-    They draw random numbers only from `rng`, with `uniform`, `normal` and `integers`. Each may take
-    a further argument named `params`, and `step` one named `info`. Named fields are attributes.
+    They draw random numbers only from `rng`, with `uniform`, `normal`, `integers` and `poisson`.
+    Each may take a further argument named `params`, and `step` one named `info`. Named fields are
+    attributes.
 
     Args:
         reset: `reset(state, obs, rng)` fills `state` and `obs`.
@@ -93,7 +96,11 @@ class Env:
             vars(self)["params"] = next(same, self).params
 
 
-def lane_dtype(env: Env) -> np.dtype[Any]:
+def tables_of(env: Env) -> list[str]:
+    return [name for name, x in (env.params or {}).items() if np.asarray(x).nbytes > _TABLE_BYTES]
+
+
+def lane_dtype(env: Env, *, with_tables: bool = True) -> np.dtype[Any]:
     """All that one lane holds."""
     seen = env.observation_space
     obs: Any
@@ -103,6 +110,8 @@ def lane_dtype(env: Env) -> np.dtype[Any]:
         obs = seen.dtype, seen.shape or (1,)
     state = ("f8", (env.state_size,)) if env.state is None else _record("state", env.state)
     defaults = {name: np.asarray(value) for name, value in (env.params or {}).items()}
+    for name in [] if with_tables else tables_of(env):
+        del defaults[name]
     params = _record("parameter", {name: (x.dtype, x.shape) for name, x in defaults.items()})
     fields = {"state": state, "rng": ("u8", (1,)), "age": "i8", "obs": obs, "params": params}
     return np.dtype([(name, np.dtype(kind)) for name, kind in fields.items()])  # type: ignore[call-overload,unused-ignore]

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import re
 import types as python_types
+import warnings
 from typing import Any
 
 import numba
@@ -14,28 +15,36 @@ from gymnasium.vector import AutoresetMode
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import NumbaError
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, register_model
 
-from shmvec.compiled._copying import OPTIONS, Copier
-from shmvec.compiled._definition import CompileError, Env, info_dtype, lane_dtype
+from shmvec.compiled._copying import OPTIONS, Copier, shared_generator
+from shmvec.compiled._definition import CompileError, Env, info_dtype, lane_dtype, tables_of
 from shmvec.compiled._loops import ARGUMENTS, Loops, arguments_of, make_loops, taking_all
+from shmvec.compiled._params import record_dtype
 from shmvec.compiled._python import COMPILED, python_loops
 from shmvec.compiled._random import jit
+from shmvec.compiled._shapes import CheckedCompiler
 
 _KEPT = 64
 _cache: dict[Any, Loops] = {}
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _rows(_: Any, array: Any) -> Any:
-    """The array without its owner, so that taking a row of it counts no references."""
+def _rows_as(item: Any = None) -> Any:
+    """A function that gives an array without its owner, so that taking a row counts no references.
 
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        view = context.make_array(array)(context, builder, arguments[0])
-        view.meminfo, view.parent = view.meminfo.type(None), view.parent.type(None)
-        return view._getvalue()
+    With `item`, a record type of the same size, the array's records are read as that type.
+    """
 
-    return array(array), emit
+    @intrinsic  # type: ignore[untyped-decorator]
+    def rows(_: Any, array: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            view = context.make_array(array)(context, builder, arguments[0])
+            view.meminfo, view.parent = view.meminfo.type(None), view.parent.type(None)
+            return view._getvalue()
+
+        return array.copy(dtype=item)(array), emit
+
+    return rows
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -69,14 +78,13 @@ def _inline(function: Any) -> Any:
 
 
 def _checked(copy: Any) -> Any:
-    """A stray index would write into another lane's state."""
+    """Unchecked, a stray index or a wrong shape would reach another lane, and 7 // 0 would be 0."""
     options = {k: x for k, x in getattr(copy, OPTIONS).items() if k != "signatures"}
-    return numba.njit(copy, **{**options, "boundscheck": True, "forceinline": True})
+    checks = {"boundscheck": True, "error_model": "python", "pipeline_class": CheckedCompiler}
+    return numba.njit(copy, **{**options, **checks, "forceinline": True})
 
 
-_TOOLS = python_types.SimpleNamespace(
-    rows=_rows, raw=_raw, clear=_clear, move=_move, inline=_inline
-)
+_TOOLS = {"rows": _rows_as(), "raw": _raw, "clear": _clear, "move": _move, "inline": _inline}
 
 
 def frozen(env: Env) -> Env:
@@ -89,6 +97,13 @@ def frozen(env: Env) -> Env:
             raise CompileError(f"{name} must be a plain function, not {function!r}")
         if not function.__module__.startswith("shmvec."):
             copies[name] = copier.function(function)
+    if copier.unchecked:
+        warnings.warn(
+            f"numba compiles {', '.join(sorted(copier.unchecked))} without shmvec's checks, so a "
+            "wrong index or shape there can reach another lane. Plain functions and numba.njit "
+            "helpers are checked.",
+            stacklevel=3,
+        )
     return dataclasses.replace(env, **copies)
 
 
@@ -109,7 +124,8 @@ def loops_for(env: Env, mode: AutoresetMode) -> Loops:
         functions = {name: _inline(taking_all(x, name)) for name, x in copies.items()}
         if len(_cache) >= _KEPT:
             _cache.clear()
-        _cache[key] = Loops(*map(jit, make_loops(env, mode, functions, _TOOLS)))
+        tools = python_types.SimpleNamespace(**_TOOLS, param_rows=_rows_as(kinds["params"]))
+        _cache[key] = Loops(*map(jit, make_loops(env, mode, functions, tools)))
     return _cache[key]
 
 
@@ -122,10 +138,34 @@ def entry_point(loop: Any, arguments: tuple[Any, ...]) -> Any:
 
 def _argument_types(env: Env) -> dict[str, Any]:
     lane, actions = lane_dtype(env), env.action_space
-    dtypes = {name: lane[name] for name in ("state", "obs", "rng", "params")}
+    dtypes = {name: lane[name] for name in ("state", "obs", "rng")}
     dtypes.update(info=info_dtype(env), mask=np.dtype((bool, (1,))))
     kinds = {name: _row_type(dtype.base, dtype.ndim) for name, dtype in dtypes.items()}
-    return {**kinds, "action": _row_type(actions.dtype, len(actions.shape or ()))}
+    action = _row_type(actions.dtype, len(actions.shape or ()))
+    return {**kinds, "params": _params_type(env), "action": action}
+
+
+class _RecordWithTables(types.Record):  # type: ignore[misc,unused-ignore]
+    """numpy has no dtype for a field that points to an array, so this is plain bytes to numpy."""
+
+    @property
+    def dtype(self) -> Any:
+        return np.dtype((np.void, self.size))
+
+
+register_model(_RecordWithTables)(models.RecordModel)
+
+
+def _params_type(env: Env) -> Any:
+    """The record of a lane's parameters, in which each table's header is a read-only array."""
+    stored = numba.from_dtype(record_dtype(env))
+    if not tables_of(env):
+        return stored
+    fields = {name: {"type": x.type, "offset": x.offset} for name, x in stored.fields.items()}
+    for name in tables_of(env):
+        table = np.asarray((env.params or {})[name])
+        fields[name]["type"] = _row_type(table.dtype, table.ndim).copy(readonly=True)
+    return _RecordWithTables(list(fields.items()), stored.size, stored.aligned)
 
 
 def _row_type(dtype: Any, ndim: int) -> Any:
@@ -152,6 +192,9 @@ def _compile(function: Any, name: str, kinds: dict[str, Any]) -> None:
         hint = "Use numbers, arrays, math and functions of the same kind."
         message = f"numba can't compile {name}({', '.join(arguments)}) at {where}. {hint}\n{text}"
         raise CompileError(message, cause=text, hint=hint) from None
+    # Some of numba's extensions, such as `overload_method`, can't be found from a function's names.
+    if re.search(r"numba_get_\w+_random_state", function.inspect_llvm(signature)):
+        raise shared_generator(function.py_func, code.co_firstlineno)
     returned = function.overloads[signature].signature.return_type
     if name == "step" and not (isinstance(returned, types.BaseTuple) and len(returned) in (2, 3)):
         raise CompileError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import threading
 import traceback
 from collections.abc import Callable
@@ -15,9 +17,12 @@ from shmvec._engine import needs_reset
 from shmvec.compiled._definition import Env, info_dtype, lane_dtype, mask_size
 from shmvec.compiled._kernels import entry_point, loops_for
 from shmvec.compiled._loops import LOST, NOTED, RESET_DUE, Loops
+from shmvec.compiled._params import Params
 from shmvec.compiled._python import python_loops
 from shmvec.compiled._random import scramble
 from shmvec.errors import EnvError
+
+_FIELDS = ("state", "rng", "age", "obs")
 
 
 class Step(NamedTuple):
@@ -42,8 +47,10 @@ class Lanes:
         self, env: Env, count: int, mode: AutoresetMode, loops: Loops | None = None
     ) -> None:
         self._env = env
+        self._names = set(env.params or {})
         self._mode = mode
         self._loops = loops or loops_for(env, mode)
+        self._is_compiled = hasattr(self._loops.step, "py_func")
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._limit = int(env.max_episode_steps or 2**62)
         self._error: EnvError | None = None
@@ -53,33 +60,48 @@ class Lanes:
         self.first_lane = 0
         """Its number among those of the vector env."""
         self.present = _presenter(env.observation_space)
-        lanes = np.zeros(count, lane_dtype(env))
-        for name, default in (env.params or {}).items():
-            lanes["params"][name] = default
-        self._before = np.zeros(1 + NOTED * (2 + lanes.dtype["state"].itemsize // 8), np.uint64)
-        self.allocate(lanes)
+        lanes = np.zeros(count, lane_dtype(env, with_tables=False))
+        self._allocate({name: lanes[name].copy() for name in _FIELDS}, Params(env, count))
 
-    def allocate(self, snapshot: Any) -> None:
-        self._fields = {name: snapshot[name].copy() for name in snapshot.dtype.names}
-        self.state, self._rng, self._ages, self.obs, self.params = self._fields.values()
+    def _allocate(self, fields: dict[str, Any], params: Params) -> None:
+        self._fields = fields
+        self.state, self._rng, self._ages, self.obs = fields.values()
+        state_words = self.state.itemsize * math.prod(self.state.shape[1:]) // 8
+        self._before = np.zeros(1 + NOTED * (2 + state_words), np.uint64)
         self._final = np.zeros_like(self.obs)
-        self._infos = np.zeros(len(snapshot), info_dtype(self._env))
+        self._infos = np.zeros(len(self.obs), info_dtype(self._env))
+        self.params = params
         self._common = (
-            *(self._before, self.state, self._rng, self.params, self._ages, self.obs),
+            *(self._before, self.state, self._rng, self._for_loops(params), self._ages, self.obs),
             *(self._limit, self._infos, self._final),
         )
 
-    def snapshot(self) -> Any:
+    def _for_loops(self, params: Params) -> Any:
+        return params.records if self._is_compiled else params
+
+    def copy_of(self, lanes: Any) -> Lanes:
+        """New lanes that start as the lanes with these numbers are now."""
+        other = copy.copy(self)
+        fields = {name: array[lanes] for name, array in self._fields.items()}
+        other._allocate(fields, self.params.copy_of(lanes))
+        return other
+
+    def snapshot(self, with_tables: bool = False) -> Any:
         """A record for each lane."""
         self.check()
-        lanes = np.zeros(len(self.obs), lane_dtype(self._env))
+        lanes = np.zeros(len(self.obs), lane_dtype(self._env, with_tables=with_tables))
         for name, array in self._fields.items():
             lanes[name] = array
+        for name in self._names.intersection(lanes["params"].dtype.names or ()):
+            lanes["params"][name] = self.params.get(name)
         return lanes
 
     def restore(self, snapshot: Any) -> Any:
+        """Tables that the snapshot lacks stay as they are."""
         for name, array in self._fields.items():
             array[...] = snapshot[name]
+        for name in self._names.intersection(snapshot.dtype["params"].names):
+            self.params.set(name, snapshot["params"][name])
         self._error = None
         return self.present(self.obs)
 
@@ -89,10 +111,10 @@ class Lanes:
         return self._ages == RESET_DUE
 
     def set_params(self, name: str, column: Any) -> None:
-        self.params[name] = column
+        self.params.set(name, column)
 
-    def get_params(self) -> Any:
-        return self.params.copy()
+    def get_params(self, *names: str) -> dict[str, Any]:
+        return {name: self.params.get(name) for name in names}
 
     def each(self, method: str, *arguments: Any, keep_as: str | None = None) -> Any:
         """As `WorkerLanes` has it."""
@@ -108,10 +130,11 @@ class Lanes:
             self.check()
         self._error = None
         self._rng[seeded, 0] = scramble(seeds[seeded])
-        params = self.params.copy()
+        params = self.params.copy_of(np.arange(len(self.obs)))
         for name, column in (options or {}).items():
-            params[name] = column
-        arguments = self._before, self.state, self._rng, params, self._ages, self.obs
+            params.set(name, column)
+        given = self._for_loops(params)
+        arguments = self._before, self.state, self._rng, given, self._ages, self.obs
         try:
             self._loops.reset(*arguments, np.flatnonzero(lanes))
         except Exception as error:
@@ -151,8 +174,9 @@ class Lanes:
     def action_masks(self) -> Any:
         self.check()
         masks = np.ones((len(self.obs), mask_size(self._env.action_space)), bool)
+        params = self._for_loops(self.params)
         try:
-            self._loops.mask(self._before, self.state, self._rng, self.params, masks)
+            self._loops.mask(self._before, self.state, self._rng, params, masks)
         except Exception as error:
             self._fail(error, "action_mask", self.params, Lanes.action_masks)
         return masks
@@ -161,7 +185,7 @@ class Lanes:
         self, error: Exception, call: str, params: Any, again: Callable[..., Any]
     ) -> NoReturn:
         lane = int(self._before[0])
-        if hasattr(self._loops.step, "py_func"):
+        if self._is_compiled:
             try:
                 again(self._twin(lane, params))
             except type(error) as with_frames:
@@ -174,7 +198,7 @@ class Lanes:
         cause, lane = f"{type(error).__name__}: {error}", self.first_lane + lane
         message = f"lane {lane} raised in {call}(): {cause}\n{stack}"
         self._error = EnvError(message, env_index=lane, phase=call, cause=cause, stack=stack)
-        if isinstance(error, IndexError):
+        if isinstance(error, IndexError | ZeroDivisionError):
             error.args = (f"{error}, in lane {lane} at\n{stack}",)
         raise error from self._error
 
@@ -182,7 +206,7 @@ class Lanes:
         """In Python, with what the lane held before the call that failed."""
         twin = Lanes(self._env, 1, self._mode, python_loops(self._env, self._mode))
         twin._is_twin = True
-        twin.params[0] = params[lane]
+        twin._allocate(twin._fields, params.copy_of([lane]))
         twin._ages[0] = self._ages[lane]
         place = lane % NOTED
         twin._rng[0] = self._before[1 + place]

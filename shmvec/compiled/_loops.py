@@ -57,6 +57,7 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
     state_shape, obs_shape = (lane_dtype(env)[name].shape for name in ("state", "obs"))
     info_bytes, has_infos = info_dtype(env).itemsize, bool(env.infos)
     rows, raw, clear, move = tools.rows, tools.raw, tools.clear, tools.move
+    param_rows = tools.param_rows
 
     @tools.inline  # type: ignore[untyped-decorator]
     def note(before: Any, state: Any, rng: Any, first: int, count: int) -> None:
@@ -69,7 +70,7 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
     def reset_lanes(
         before: Any, state: Any, rng: Any, params: Any, ages: Any, obs: Any, chosen: Any
     ) -> None:
-        raw_obs, states, seen, given = raw(obs), rows(state), rows(obs), rows(params)
+        raw_obs, states, seen, given = raw(obs), rows(state), rows(obs), param_rows(params)
         for i in chosen:
             note(before, state, rng, i, 1)
             clear(raw_obs, i * obs_bytes, obs_bytes)
@@ -82,7 +83,7 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
     ) -> int:  # fmt: skip
         """Return how many episodes ended."""
         raw_obs, raw_infos, raw_final = raw(obs), raw(infos), raw(final)
-        states, seen, given, told = rows(state), rows(obs), rows(params), rows(infos)
+        states, seen, given, told = rows(state), rows(obs), param_rows(params), rows(infos)
         before, rng, actions = rows(before), rows(rng), rows(actions)
         # Knowing the shapes, the compiler drops the checks of constant indices.
         assert state.shape[1:] == state_shape
@@ -127,7 +128,7 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
         return ended
 
     def mask_lanes(before: Any, state: Any, rng: Any, params: Any, masks: Any) -> None:
-        states, given = rows(state), rows(params)
+        states, given = rows(state), param_rows(params)
         for i in range(len(masks)):
             note(before, state, rng, i, 1)
             mask(states[i], masks[i], given[i])  # type: ignore[misc]

@@ -1,19 +1,81 @@
-"""Checking what is given for an env's parameters."""
+"""An env's parameters: checking what is given for them, and storing them for a set of lanes."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from shmvec.compiled._definition import Env
+from shmvec.compiled._definition import Env, tables_of
+
+
+class Params:
+    """Each lane has a record of its small parameters. Lanes share a table unless theirs differ.
+
+    A column of values has one row for each lane, or a single row that stands for all lanes.
+    """
+
+    def __init__(self, env: Env, count: int) -> None:
+        self.records = np.zeros(count, record_dtype(env))
+        self._tables: dict[str, Any] = dict.fromkeys(tables_of(env))
+        """For each table: its column, and the row of that column that each lane uses."""
+        for name, default in (env.params or {}).items():
+            self.set(name, np.asarray(default)[None])
+
+    def set(self, name: str, column: Any) -> None:
+        if name not in self._tables:
+            self.records[name] = column
+            return
+        column = np.array(shortened(column), order="C")
+        rows = np.arange(len(self.records)) % len(column)
+        # This is how numba lays out an array: its two owners (none), its size, its item size, its
+        # address, its shape and its strides. Compiled code reads the field as the table itself.
+        table = column[0]
+        headers = np.empty_like(self.records[name])
+        headers[:] = 0, 0, table.size, table.itemsize, 0, *table.shape, *table.strides
+        headers[:, 4] = column.ctypes.data + rows.astype(np.intp) * table.nbytes
+        # Both change in one statement, so that Ctrl-C can't leave the address of a freed table.
+        self._tables[name], self.records[name] = (column, rows), headers
+
+    def get(self, name: str) -> Any:
+        if name not in self._tables:
+            return self.records[name].copy()
+        column, rows = self._tables[name]
+        return column.copy() if len(column) == 1 else column[rows]
+
+    def tables_of_lane(self, lane: int) -> dict[str, Any]:
+        return {name: column[rows[lane]] for name, (column, rows) in self._tables.items()}
+
+    def copy_of(self, lanes: Any) -> Params:
+        """The parameters of the lanes with these numbers. No table is copied."""
+        other = copy.copy(self)
+        other.records = self.records[lanes]
+        other._tables = {name: (x, rows[lanes]) for name, (x, rows) in self._tables.items()}
+        return other
+
+
+def record_dtype(env: Env) -> np.dtype[Any]:
+    """A lane's parameters as compiled code gets them, with a header in place of each table."""
+    tables, fields = tables_of(env), []
+    for name, default in (env.params or {"_": False}).items():
+        array = np.asarray(default)
+        header = np.intp, (5 + 2 * array.ndim,)
+        fields.append((name, *(header if name in tables else (array.dtype, array.shape))))
+    return np.dtype(fields, align=True)
+
+
+def shortened(column: Any) -> Any:
+    """The column's first row alone, if all of its rows are the same."""
+    first = column[0].tobytes()
+    return column[:1] if all(row.tobytes() == first for row in column[1:]) else column
 
 
 def columns(
     env: Env, given: Mapping[str, Any], count: int, unknown: type[Exception]
 ) -> dict[str, Any]:
-    """Each with an item for each lane, whether it was given so or once for all."""
+    """Each value as a column: with a row for each lane, or with one row if it was given once."""
     defaults, found = env.params or {}, {}
     for name, value in given.items():
         if name not in defaults:
@@ -27,7 +89,7 @@ def columns(
             )
         if not _fits(array, default.dtype):
             raise ValueError(f"{name} is {default.dtype}, like its default, not {value!r:.60}")
-        found[name] = np.broadcast_to(array, shape).astype(default.dtype)
+        found[name] = (array if array.shape == shape else array[None]).astype(default.dtype)
     return found
 
 

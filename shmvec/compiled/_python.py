@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import types
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 from shmvec.compiled._copying import Copier
 from shmvec.compiled._definition import Env
 from shmvec.compiled._loops import Loops, make_loops, taking_all
+from shmvec.compiled._params import Params
 
 COMPILED = ("reset", "step", "action_mask")
 
@@ -18,15 +21,20 @@ COMPILED = ("reset", "step", "action_mask")
 class Fields:
     """One lane's record. Its numbers are Python's, which widen in arithmetic as numba's do."""
 
-    def __init__(self, record: Any) -> None:
-        vars(self)["__record__"] = record
+    def __init__(self, record: Any, tables: dict[str, Any] | None = None) -> None:
+        vars(self).update(__record__=record, __tables__=tables or {})
 
     def __getitem__(self, name: str) -> Any:
+        if name in self.__tables__:
+            return self.__tables__[name]
         value = self.__record__[name]
         return value if value.ndim else value.item()
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self.__record__[name] = np.asarray(value).astype(self.__record__.dtype[name].base)
+        if name in self.__tables__:
+            self.__tables__[name][...] = value
+        else:
+            self.__record__[name] = np.asarray(value).astype(self.__record__.dtype[name].base)
 
     def __getattr__(self, name: str) -> Any:
         if name == "__record__" or name not in self.__record__.dtype.names:
@@ -43,6 +51,25 @@ def rows(array: Any) -> Any:
     return list(map(Fields, array)) if array.dtype.names else array
 
 
+def _param_rows(params: Params) -> list[Fields]:
+    lanes = []
+    for lane, record in enumerate(params.records):
+        tables = params.tables_of_lane(lane)
+        for view in tables.values():
+            view.flags.writeable = False
+        lanes.append(Fields(record, tables))
+    return lanes
+
+
+class _ArithmeticLog:
+    """Makes numpy's scalars raise on a division by zero, as Python's and numba's numbers do."""
+
+    def write(self, message: str) -> None:
+        if re.search(r"in scalar (divide|floor_divide|remainder|divmod)", message):
+            raise ZeroDivisionError("division by zero")
+        warnings.warn(message.removeprefix("Warning: ").strip(), RuntimeWarning, stacklevel=2)
+
+
 def _clear(raw: Any, start: int, size: int) -> None:
     raw[start : start + size] = 0
 
@@ -53,6 +80,7 @@ def _move(target: Any, start: int, source: Any, origin: int, size: int) -> None:
 
 _TOOLS = types.SimpleNamespace(
     rows=rows,
+    param_rows=_param_rows,
     raw=lambda array: array.reshape(-1).view(np.uint8),
     clear=_clear,
     move=_move,
@@ -65,4 +93,6 @@ def python_loops(env: Env, mode: AutoresetMode) -> Loops:
     given = {name: function for name in COMPILED if (function := getattr(env, name))}
     functions = {name: taking_all(copier.function(x), name) for name, x in given.items()}
     loops = make_loops(env, mode, functions, _TOOLS)
-    return Loops(*(np.errstate(over="ignore")(loop) for loop in loops))  # Generators wrap around.
+    # Overflow is ignored because the lanes' generators wrap around.
+    modes: Any = {"over": "ignore", "divide": "log", "invalid": "log", "call": _ArithmeticLog()}
+    return Loops(*(np.errstate(**modes)(loop) for loop in loops))

@@ -45,3 +45,40 @@ def normal(rng: Any, mean: float = 0.0, deviation: float = 1.0) -> float:
 def integers(rng: Any, low: int, high: int) -> int:
     """An int in [low, high)."""
     return low + int(uniform(rng, 0.0, 1.0) * (high - low))
+
+
+@jit
+def poisson(rng: Any, rate: float) -> int:
+    """An int from a Poisson distribution whose mean is `rate`, from 0 to 1e12."""
+    mean = float(rate)
+    if not 0 <= mean <= 1e12:  # Beyond that, rounding would distort the distribution.
+        raise ValueError("the rate of poisson must be from 0 to 1e12")
+    if mean >= 10:
+        return _poisson_by_rejection(rng, mean)
+    # Count how many uniform numbers it takes for their product to fall to exp(-mean).
+    count, product, least = 0, uniform(rng, 0.0, 1.0), math.exp(-mean)
+    while product > least:
+        count += 1
+        product *= uniform(rng, 0.0, 1.0)
+    return count
+
+
+@jit
+def _poisson_by_rejection(rng: Any, mean: float) -> int:
+    """Hörmann's transformed rejection (PTRS, 1993), whose time doesn't grow with the mean."""
+    b = 0.931 + 2.53 * math.sqrt(mean)
+    a = -0.059 + 0.02483 * b
+    while True:
+        u = uniform(rng, -0.5, 0.5)
+        v = 1 - uniform(rng, 0.0, 1.0)
+        margin = 0.5 - abs(u)
+        if margin == 0 or (margin < 0.013 and v > margin):
+            continue
+        count = math.floor((2 * a / margin + b) * u + mean + 0.43)
+        if margin >= 0.07 and v <= 0.9277 - 3.6224 / (b - 2):
+            return count
+        if count < 0:
+            continue
+        height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / margin**2 + b)
+        if math.log(height) <= count * math.log(mean) - mean - math.lgamma(count + 1.0):
+            return count

@@ -17,7 +17,7 @@ from shmvec.compiled._definition import Env
 from shmvec.compiled._infos import info_of
 from shmvec.compiled._lanes import Lanes
 from shmvec.compiled._loops import taking_all
-from shmvec.compiled._python import python_loops, rows
+from shmvec.compiled._python import Fields, python_loops, rows
 
 _MODE = AutoresetMode.DISABLED
 
@@ -66,7 +66,8 @@ class _OneLane(gymnasium.Env[Any, Any]):
 
     @property
     def params(self) -> Any:
-        return rows(self._lanes.params)[0]
+        params = self._lanes.params
+        return Fields(params.records[0], params.tables_of_lane(0))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -90,7 +91,7 @@ class _OneLane(gymnasium.Env[Any, Any]):
         return taking_all(self._definition.render, "render")(self.state, self.params)
 
     def state_dict(self) -> Any:
-        return self._lanes.snapshot()
+        return self._lanes.snapshot(with_tables=True)
 
     def load_state_dict(self, state: Any) -> None:
         self._lanes.restore(state)

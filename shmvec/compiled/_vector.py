@@ -20,11 +20,12 @@ from shmvec._report import Report, counted, report, report_of_lanes
 from shmvec.compiled import _params
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._classic import definition_of
-from shmvec.compiled._definition import Env, lane_dtype
+from shmvec.compiled._definition import Env, lane_dtype, tables_of
+from shmvec.compiled._evaluation import evaluate_here
 from shmvec.compiled._infos import batched_infos
 from shmvec.compiled._kernels import frozen
 from shmvec.compiled._lanes import Lanes, Step
-from shmvec.compiled._rollout import evaluate_here, rollout_here
+from shmvec.compiled._rollout import rollout_here
 from shmvec.compiled._workers import WorkerLanes
 from shmvec.errors import ClosedError, ShmVecError
 
@@ -59,7 +60,7 @@ def make_vec(
         definition, int(num_envs), AutoresetMode(autoreset_mode), engine_options
     )
     for name, column in params.items():
-        made.set_attr(name, column)
+        made._set_column(name, column)
     made.spec = EnvSpec(
         env if isinstance(env, str) else "Compiled-v0",
         reward_threshold=gymnasium.spec(env).reward_threshold if isinstance(env, str) else None,
@@ -147,13 +148,16 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
     ) -> Episodes:
         """Play one episode for each seed, of `max_steps` at most, with a function or an SB3 model.
 
-        They are played together in this process, on lanes of their own, so `step` can go on.
+        They are played in this process, on lanes of their own, so `step` can go on. Each gets what
+        it would get alone with a new copy of the policy.
         Episode `j` has the parameters of lane `j % num_envs`.
         """
         policy = as_policy(policy)
         given = np.array([x % 2**64 for x in check_episodes(policy, seeds, max_steps)], np.uint64)
-        lanes = Lanes(self._definition, len(given), self.autoreset_mode)
-        lanes.params[:] = self._each("get_params")[np.arange(len(given)) % self.num_envs]
+        lanes = Lanes(self._definition, self.num_envs, self.autoreset_mode)
+        for name, column in self._columns(*self._definition.params or {}).items():
+            lanes.set_params(name, column)
+        lanes = lanes.copy_of(np.arange(len(given)) % self.num_envs)
         space = self.single_action_space
         return evaluate_here(lanes, space, policy, given, int(max_steps), progress=progress)
 
@@ -162,16 +166,25 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             self._check_open()
             return self._lanes.each(method, *arguments, keep_as=keep_as)
 
+    def _columns(self, *names: str) -> dict[str, Any]:
+        with self._lanes.turn:
+            self._check_open()
+            return self._lanes.get_params(*names)
+
     def set_attr(self, name: str, values: Any) -> None:
         """Change a parameter, to one value for all lanes or one for each. Nothing is recompiled."""
         column = _params.columns(self._definition, {name: values}, self.num_envs, AttributeError)
-        self._each("set_params", name, column[name], keep_as=name)
+        self._set_column(name, column[name])
+
+    def _set_column(self, name: str, column: Any) -> None:
+        self._each("set_params", name, column, keep_as=name)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """A parameter's value in each lane."""
         if name not in (self._definition.params or {}):
             raise AttributeError(f"this env has no parameter {name!r}")
-        return tuple(self._each("get_params")[name])
+        column = self._columns(name)[name]
+        return tuple(column) if len(column) > 1 else (column[0],) * self.num_envs
 
     @property
     def action_masks(self) -> Callable[[], Any]:
@@ -201,17 +214,22 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
     def state_dict(self, *, allow_new_episodes: bool = False) -> dict[str, Any]:
         """A picklable checkpoint of the lanes and their parameters. It is always exact."""
         self._check_ready("state_dict")
-        return checkpoints.pack(self._facts(), lanes=self._each("snapshot").tobytes())
+        with self._lanes.turn:
+            lanes, tables = self._each("snapshot"), self._columns(*tables_of(self._definition))
+        return checkpoints.pack(self._facts(), lanes=lanes.tobytes(), tables=tables)
 
     def load_state_dict(self, state: dict[str, Any]) -> Any:
         """Go on from a `state_dict()`, with any number of workers, and return the observations."""
         content = checkpoints.unpack(state, self._facts())
-        snapshot = np.frombuffer(content["lanes"], lane_dtype(self._definition))
+        # Older checkpoints hold a copy of each table in every lane's record.
+        dtype = lane_dtype(self._definition, with_tables="tables" not in content)
+        snapshot, tables = np.frombuffer(content["lanes"], dtype), content.get("tables", {})
         with self._lanes.turn:
             self._check_open()
             obs = self._lanes.restore(snapshot)
-            for name in self._definition.params or {}:  # For restarts.
-                self.set_attr(name, snapshot["params"][name])
+            for name in self._definition.params or {}:  # Restarts repeat these calls.
+                column = tables[name] if name in tables else snapshot["params"][name]
+                self._set_column(name, column)
             self._is_ready = True
             return obs
 

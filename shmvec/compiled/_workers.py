@@ -14,6 +14,7 @@ from shmvec._engine import DONE, Batch, Engine, Hook, Rollout, each_array, rollo
 from shmvec.compiled._batched import BatchedLanes, call, padded
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import Step
+from shmvec.compiled._params import shortened
 from shmvec.options import _Options
 
 
@@ -49,8 +50,8 @@ class WorkerLanes:
         return each_array(lambda array: array[: self._count], rows) if self._extra else rows
 
     def _by_block(self, value: Any) -> list[Any]:
-        """Arrays have an item for each lane. All else goes to every block."""
-        if isinstance(value, np.ndarray):
+        """Split the arrays that have a row for each lane. All else goes to every block."""
+        if isinstance(value, np.ndarray) and len(value) == self._count:
             return np.split(value, self._firsts[1:])
         if isinstance(value, dict) and value:
             parts = self._by_block(tuple(value.values()))
@@ -64,6 +65,19 @@ class WorkerLanes:
         orders = enumerate(self._by_block((call, method, *arguments)))
         results = self.engine.call_each(list(orders), keep_as)
         return None if results[0] is None else np.concatenate(results)
+
+    def get_params(self, *names: str) -> dict[str, Any]:
+        orders = enumerate(self._by_block((call, "get_params", *names)))
+        blocks = self.engine.call_each(list(orders))
+        return {name: self._joined([block[name] for block in blocks]) for name in names}
+
+    def _joined(self, columns: list[Any]) -> Any:
+        """One column from those of the blocks, each of which may have one row for all its lanes."""
+        if all(len(x) == 1 for x in columns) and len(one := shortened(np.stack(columns))) == 1:
+            return one[0]
+        sizes = np.diff([*self._firsts, self._count])
+        pairs = zip(columns, sizes, strict=True)
+        return np.concatenate([np.broadcast_to(x, (size, *x.shape[1:])) for x, size in pairs])
 
     def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
         options = {"lanes": (lanes, seeds, seeded), "params": options}
