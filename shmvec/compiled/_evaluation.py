@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import io
 import pickle
 import random
@@ -35,7 +36,7 @@ def evaluate_here(
         try:
             pickled = _Pickled(policy)
         except Exception:  # Its state can't be watched, but it may still be possible to copy it.
-            new_policy = lambda: copy.deepcopy(policy)  # noqa: E731
+            new_policy: Callable[[], Any] = functools.partial(copy.deepcopy, policy)
         else:
             new_policy = pickled.load
             # A real error is raised again when its episode is played alone.

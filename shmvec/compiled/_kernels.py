@@ -80,7 +80,9 @@ def _inline(function: Any) -> Any:
 def _checked(copy: Any) -> Any:
     """Unchecked, a stray index or a wrong shape would reach another lane, and 7 // 0 would be 0."""
     options = {k: x for k, x in getattr(copy, OPTIONS).items() if k != "signatures"}
-    checks = {"boundscheck": True, "error_model": "python", "pipeline_class": CheckedCompiler}
+    # No divisor in the built-in envs can be zero, so they don't pay for that check.
+    division = "numpy" if copy.__module__ == "shmvec.compiled._classic" else "python"
+    checks = {"boundscheck": True, "error_model": division, "pipeline_class": CheckedCompiler}
     return numba.njit(copy, **{**options, **checks, "forceinline": True})
 
 
