@@ -128,7 +128,7 @@ def test_the_report_finds_what_is_slow(phase, advice):
 
 
 def test_the_report_says_why_envs_are_apart(face):
-    driver = face([envs.SharesAGlobal] * (2 * os.cpu_count()))
+    driver = face([lambda: envs.Counter(fault=envs.hang_in_python)] * (2 * os.cpu_count()))
     assert "can't share" in driver.env.report().placement
 
 

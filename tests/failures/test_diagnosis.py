@@ -107,7 +107,7 @@ def test_each_phase_has_its_timeout(face, phase, option):
 
 @pytest.mark.linux
 def test_a_worker_stopped_while_idle_times_out(face):
-    driver = face(counters(), step_timeout=0.3)
+    driver = face(counters(), step_timeout=0.3, workers="per_env")
     driver.reset()
     os.kill(driver.pids()[1], signal.SIGSTOP)
     with pytest.raises(shmvec.EnvTimeoutError, match=r"(?s)env 1 .*SIGSTOP"):
