@@ -7,7 +7,7 @@ import html
 import os
 from typing import Any
 
-from shmvec._engine import Engine, Usage, memory_of
+from shmvec._engine import Engine, Phase, Usage, memory_of
 
 _SLOWEST = 3
 _CHEAP_STEP = 60e-6  # Of all envs together. Below this, processes cost more than they save.
@@ -84,7 +84,7 @@ class Report:
 
 def report(engine: Engine, kind: str) -> Report:
     """`kind` is "sb3", "pool", "lanes" or "gymnasium"."""
-    stats, usage = engine.stats(), engine.parts.scheduler.usage
+    stats, usage = engine.stats(), engine.session.usage
     envs, workers, seconds = stats["envs"], stats["workers"], usage.seconds
     whole = seconds or 1.0
     waited = min(usage.waited / whole, 1.0)
@@ -142,7 +142,7 @@ def placement(engine: Engine) -> str:
     options, envs = engine.options, counted(engine.num_envs, "env")
     if options.workers == 0:
         return f"{envs} in this process"
-    text = f"{envs} in {counted(len(engine.parts.scheduler.blocks), 'worker')}"
+    text = f"{envs} in {counted(len(engine.session.scheduler.blocks), 'worker')}"
     if options.spare_envs:
         text += f" with {counted(options.spare_envs, 'spare')} each"
     return f"{text} on {counted(options.nodes.count, 'node')}" if options.nodes else text
@@ -153,7 +153,7 @@ def counted(count: int, thing: str) -> str:
 
 
 def _apart(engine: Engine) -> str | None:
-    for env, apart in sorted(engine.parts.scheduler.apart.items()):
+    for env, apart in sorted(engine.session.ledger.apart.items()):
         return f"env {env} can't share one: {apart.reason or 'it says so'}"
     return None
 
@@ -176,7 +176,8 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
     """`serial_step` is the time for one step of all envs, one after another."""
     options, shares = engine.options, found.shares
     episodes, reset_time = (sum(x[key] for x in envs) for key in ("episodes", "reset_time"))
-    in_lock_step = kind != "pool" and not engine.parts.scheduler.usage.has_rolled
+    has_rolled = Phase.ROLLOUT in engine.session.usage.phases
+    in_lock_step = kind != "pool" and not has_rolled
     waits = found.seconds * (1 - shares["trainer"])
     slow_resets = episodes > 2 * len(envs) and reset_time > max(_SLOW_RESET * episodes, waits / 3)
     step_wait = waits * len(envs) * engine.width / found.steps

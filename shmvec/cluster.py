@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-from shmvec._runners.base import Site, Terms
-from shmvec._runners.node import Node
-from shmvec._runners.notes import Note
-from shmvec._runners.remote import LinkLostError, RemoteSite
+from shmvec._cluster.node import Node
+from shmvec._cluster.remote import LinkLostError, RemoteBackend
+from shmvec._runners.base import Backend, Settings
+from shmvec._runners.logs import LogEntry
 from shmvec.errors import EnvTimeoutError, ShmVecError, _missing_extra
 
 try:
@@ -55,7 +55,7 @@ class RayNodes:
     def _needs(self) -> dict[str, float]:
         return {"CPU": 1 if self.cpus is None else self.cpus, "GPU": self.gpus, **self.resources}
 
-    def _site(self, terms: Terms, tell: Callable[[Note], None]) -> Site:
+    def _backend(self, settings: Settings, tell: Callable[[LogEntry], None]) -> Backend:
         if not ray.is_initialized():
             raise ShmVecError(
                 'this program is not connected to a Ray cluster. Call ray.init(address="auto") to '
@@ -63,7 +63,7 @@ class RayNodes:
                 phase="start",
             )
         cores = math.ceil(self.cpus) if self.cpus else None
-        return RemoteSite(terms, tell, _RayLinks(self), self.count, cores)
+        return RemoteBackend(settings, tell, _RayLinks(self), self.count, cores)
 
 
 class _Actor:

@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._conventions import Attributes, Closing, Rollouts, Seed, split_reset_mask, spread_seed
 from shmvec._engine import ABSENT, Batch, Batched, Engine, Layout, Rows, calls
+from shmvec._face import GymnasiumFace, Rollouts, Seed, split_reset_mask, spread_seed
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
 from shmvec.errors import SpaceMismatchError, _missing_extra
@@ -30,7 +30,7 @@ __all__ = ["ShmMultiAgentEnv"]
 
 
 @_lists_options
-class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
+class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
     """PettingZoo parallel envs as one Gymnasium vector env, with a row for each agent.
 
     Row `i * len(possible_agents) + j` is agent `j` of env `i`, and `num_envs` counts rows.
@@ -87,14 +87,14 @@ class ShmMultiAgentEnv(Attributes, Closing, Rollouts, VectorEnv[Any, Any, Any]):
         if len(rows) != len(envs) * self._width:
             raise ValueError("reset_mask must select all the agents of an env, or none")
         arguments = {env: {"seed": seeds[env], "options": options} for env in envs}
-        return self._engine.collect(self._reset_result, self._engine.send_reset, arguments)
+        return self._engine.reset(arguments, self._reset_result)
 
     def _reset_result(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
         return batch.obs, self._infos(batch)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step with an action for each row; return (obs, rewards, terminated, truncated, infos)."""
-        return self._engine.collect(self._step_result, self._engine.send_step, actions)
+        return self._engine.step(actions, self._step_result)
 
     def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         return batch.obs, batch.rewards, *batch.flags(), self._infos(batch)

@@ -171,7 +171,7 @@ _RULES: dict[str, tuple[Any, str]] = {
     "check_finite": (lambda value: value in (True, False), "True or False"),
     "environ": (lambda value: value is None or callable(value), "a function of an index, or None"),
     "nodes": (
-        lambda value: value is None or hasattr(value, "_site"),
+        lambda value: value is None or hasattr(value, "_backend"),
         "a shmvec.cluster.RayNodes or None",
     ),
 }

@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec import _tianshou
-from shmvec._conventions import Attributes, Closing, Seed, split_reset_mask, spread_seed
-from shmvec._engine import AwaitablePool, Batch, Engine, MisuseError
+from shmvec._engine import Batch, Engine, MisuseError, Pool
+from shmvec._face import GymnasiumFace, Seed, split_reset_mask, spread_seed
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
 from shmvec.options import _lists_options
@@ -29,7 +29,7 @@ _Result = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
 @_lists_options
-class ShmEnvPool(Attributes, Closing):
+class ShmEnvPool(GymnasiumFace):
     """Steps envs at their own pace, and returns the first `batch_size` that are ready.
 
     An env is *in flight* from `async_reset` or `send` until `recv` returns it. A pool whose batch
@@ -80,7 +80,7 @@ class ShmEnvPool(Attributes, Closing):
         self.single_action_space: gymnasium.Space[Any] = first.action_space
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
-        self._pool: AwaitablePool = AwaitablePool(self._engine, int(self.batch_size))
+        self._pool: Pool = Pool(self._engine, int(self.batch_size))
         self._for_tianshou: _tianshou.TianshouResults = _tianshou.TianshouResults(
             first.observation_space, same_step=self._same_step
         )
@@ -113,8 +113,8 @@ class ShmEnvPool(Attributes, Closing):
             raise ValueError(f"expected options for {len(envs)} envs, found {len(each)}")
         given = zip(spread_seed(seed, len(envs)), each, strict=True)
         arguments = [{"seed": own, "options": option} for own, option in given]
-        mends = env_id is None and len(envs) == self.num_envs
-        self._pool.send_reset(envs, arguments, keep_options, mends)
+        is_whole = env_id is None and len(envs) == self.num_envs
+        self._pool.send_reset(envs, arguments, keep_options, is_whole)
 
     def send(self, actions: Any, env_id: Iterable[int] | None = None) -> None:
         """Start a step in these envs, or in all. `actions` has one row for each."""
@@ -139,9 +139,6 @@ class ShmEnvPool(Attributes, Closing):
         if not (isinstance(min_size, numbers.Integral) and 1 <= int(min_size) <= self.batch_size):
             raise MisuseError(f"min_size must be from 1 to {self.batch_size}, not {min_size!r}")
         return int(min_size)
-
-    def _before_call(self, method: str) -> None:
-        self._pool.catch_up(receiving=False)
 
     def load_state_dict(self, state: dict[str, Any]) -> Any:
         """Go on from a `state_dict()`, and return every env's latest observation.
@@ -193,7 +190,7 @@ class ShmEnvPool(Attributes, Closing):
     @property
     def closed(self) -> bool:
         """Whether the pool has been closed."""
-        return self._engine.closed_at is not None
+        return self._engine.is_closed
 
     def _listed(self, env_id: Iterable[int]) -> list[int]:
         ids = np.asarray(env_id if hasattr(env_id, "__len__") else list(env_id))

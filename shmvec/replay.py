@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._blocks.build import make_env
+from shmvec._blocks.building import make_env
 from shmvec._blocks.finite import FiniteCheck
 from shmvec._memory.moved import unpickle
 from shmvec._packing.registry import adopt_registry

@@ -17,15 +17,14 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from shmvec._conventions import (
-    Attributes,
-    Closing,
+from shmvec._engine import Batch, Engine, PendingErrors, Phase
+from shmvec._face import (
     Evaluations,
+    GymnasiumFace,
     Seed,
     split_reset_mask,
     spread_seed,
 )
-from shmvec._engine import Batch, Engine, Phase
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
 from shmvec.errors import SpaceMismatchError
@@ -46,7 +45,7 @@ class _UnequalSpacesError(SpaceMismatchError, RuntimeError):
 
 
 @_lists_options
-class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
+class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
     """A Gymnasium vector env in worker processes: a drop-in for `AsyncVectorEnv`.
 
     Args:
@@ -87,6 +86,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
                 {**options, "copy": copy},
                 self.autoreset_mode,
                 Monitors(),
+                errors=_GymnasiumErrors,
                 start_method=context,
                 max_concurrency=max_concurrency,
             )
@@ -139,22 +139,14 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         An int seed gives env `i` the seed `seed + i`; a list has one for each env. After a failure,
         a reset of all envs gives a working env again.
         """
-        with self._engine.turn:
-            self._before_call("reset_async")
-            try:
-                self.reset_async(seed, options)
-                return self.reset_wait()
-            finally:
-                self._engine.awaited = None
+        begin = functools.partial(self.reset_async, seed, options)
+        return self._engine.both_halves(begin, self.reset_wait)
 
     def reset_async(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
         """Start a `reset`, whose result `reset_wait` returns."""
         seeds = spread_seed(seed, self.num_envs)
-        with self._engine.turn:
-            self._before_call("reset_async")
-            envs, options = split_reset_mask(options, self.num_envs)
-            self._engine.send_reset({env: {"seed": seeds[env], "options": options} for env in envs})
-            self._engine.awaited = Phase.RESET
+        envs, options = split_reset_mask(options, self.num_envs)
+        self._engine.reset_async({env: {"seed": seeds[env], "options": options} for env in envs})
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """Wait for `reset_async`, and return (obs, infos).
@@ -162,24 +154,15 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         Args:
             timeout: Seconds until a `multiprocessing.TimeoutError`, after which you may wait again.
         """
-        return self._engine.collect(
-            _reset_result, functools.partial(self._wait, Phase.RESET), timeout
-        )
+        return self._engine.finish(Phase.RESET, _reset_result, timeout)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step every env, and return (obs, rewards, terminated, truncated, infos)."""
-        return self._engine.collect(self._step_result, self._send_step, actions)
-
-    def _send_step(self, actions: Any) -> None:
-        self._before_call("step")
-        self._engine.send_step(actions)
+        return self._engine.step(actions, self._step_result)
 
     def step_async(self, actions: Any) -> None:
         """Start a `step`, whose result `step_wait` returns."""
-        with self._engine.turn:
-            self._before_call("step_async")
-            self._engine.send_step(actions)
-            self._engine.awaited = Phase.STEP
+        self._engine.step_async(actions)
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Wait for `step_async`, and return (obs, rewards, terminated, truncated, infos).
@@ -187,9 +170,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         Args:
             timeout: Seconds until a `multiprocessing.TimeoutError`, after which you may wait again.
         """
-        return self._engine.collect(
-            self._step_result, functools.partial(self._wait, Phase.STEP), timeout
-        )
+        return self._engine.finish(Phase.STEP, self._step_result, timeout)
 
     def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         return batch.obs, batch.rewards, *batch.flags(), self._infos(batch)
@@ -199,10 +180,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Start a `call`, whose results `call_wait` returns."""
-        with self._engine.turn:
-            self._before_call("call_async")
-            self._send_call(name, args, kwargs)
-            self._engine.awaited = Phase.CALL
+        self._engine.call_async(self._calls_of(name, args, kwargs))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Wait for `call_async`, and return each env's result.
@@ -210,9 +188,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
         Args:
             timeout: Seconds until a `multiprocessing.TimeoutError`, after which you may wait again.
         """
-        with self._engine.turn:
-            self._wait(Phase.CALL, timeout)
-            return self._collect_call()
+        return tuple(self._engine.finish_call(timeout))
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -231,7 +207,7 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
             timeout: Seconds for one env's `close()`, in place of `close_timeout`.
             terminate: End the workers without waiting for their envs to close.
         """
-        pending = self._engine.awaited
+        pending = self._engine.pending
         self._engine.close(0 if terminate else timeout)
         if pending is not None:
             message = (
@@ -240,25 +216,26 @@ class ShmVectorEnv(Attributes, Closing, Evaluations, VectorEnv[Any, Any, Any]):
             )
             warnings.warn(message, stacklevel=3)
 
-    def _before_call(self, method: str) -> None:
-        if self._engine.awaited is not None:
-            name = self._engine.awaited.label
-            message = (
-                f"Calling `{method}` while waiting for a pending call to `{name}` to complete."
-            )
-            raise AlreadyPendingCallError(message, name)
 
-    def _wait(self, phase: Phase, timeout: float | None) -> None:
-        """After a timeout, wait again, or make a new call, which drops the old result."""
-        engine = self._engine
-        if engine.awaited is not phase and not (engine.awaited is None and engine.owes(phase)):
-            name = phase.label
-            message = f"Calling `{name}_wait` without any prior call to `{name}_async`."
-            raise NoAsyncCallError(message, name)
-        engine.awaited = None
-        if timeout is not None and not engine.wait(timeout):
-            message = f"The call to `{phase.label}_wait` has timed out after {timeout} second(s)."
-            raise multiprocessing.TimeoutError(message)
+class _GymnasiumErrors(PendingErrors):
+    """The errors that `AsyncVectorEnv` raises, with its words."""
+
+    @staticmethod
+    def already_pending(method: str, phase: Phase) -> Exception:
+        name = phase.label
+        message = f"Calling `{method}` while waiting for a pending call to `{name}` to complete."
+        return AlreadyPendingCallError(message, name)
+
+    @staticmethod
+    def nothing_pending(phase: Phase) -> Exception:
+        name = phase.label
+        message = f"Calling `{name}_wait` without any prior call to `{name}_async`."
+        return NoAsyncCallError(message, name)
+
+    @staticmethod
+    def timed_out(phase: Phase, timeout: float) -> Exception:
+        message = f"The call to `{phase.label}_wait` has timed out after {timeout} second(s)."
+        return multiprocessing.TimeoutError(message)
 
 
 def _reset_result(batch: Batch) -> tuple[Any, dict[str, Any]]:

@@ -29,7 +29,7 @@ MODULES = {
 }
 # Classes that are returned, but not exported.
 RETURNED = {
-    "shmvec": ["shmvec._engine:Rollout", "shmvec._engine:Episodes", "shmvec._report:Report"],
+    "shmvec": ["shmvec._rollout:Rollout", "shmvec._rollout:Episodes", "shmvec._report:Report"],
     "shmvec.compiled": ["shmvec.compiled._vector:CompiledVectorEnv"],
 }
 COMMANDS = {"bench": "shmvec.bench.__main__:_parser", "replay": "shmvec.replay:_main"}

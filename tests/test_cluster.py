@@ -134,7 +134,7 @@ def test_a_silent_node_is_reported_while_another_keeps_the_pool_going(cluster, m
     with shmvec.ShmEnvPool(envs.counters(2), 1, nodes=TWO) as pool:
         actor = psutil.Process(pool.stats()["envs"][1]["pid"]).parents()[1]
         pool.async_reset()
-        monkeypatch.setattr("shmvec._runners.remote._SILENCE", 2.0)
+        monkeypatch.setattr("shmvec._cluster.remote._SILENCE", 2.0)
         actor.suspend()
         try:
             with pytest.raises(shmvec.WorkerDiedError, match="did not answer") as caught:

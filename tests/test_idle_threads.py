@@ -23,7 +23,7 @@ PRELUDE = """
         return (matrix @ matrix).sum().item()
 
     def is_parking(env):
-        return env._engine.parts.scheduler._idle_threads._runtime is not None
+        return env._engine.session.scheduler._idle_threads._runtime is not None
 
     def train(env, seconds):
         results, end = set(), time.monotonic() + seconds

@@ -12,9 +12,9 @@ import gymnasium
 import numpy as np
 
 from shmvec._blocks.block import Block
-from shmvec._blocks.env import Env, State
+from shmvec._blocks.env import HostedEnv, State
+from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Array
-from shmvec._memory.messages import Build, Phase
 from shmvec._memory.ring import ABSENT, RECORD_BYTES, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 
 
@@ -45,7 +45,7 @@ class Batched(abc.ABC):
     render_mode: str | None = None
     record_bytes = RECORD_BYTES
     has_own_episodes = True
-    """False if only its rows have. It then ends lost ones itself: see `BatchedBlock.build`."""
+    """False if each row has its own episodes. Such an env ends lost episodes itself."""
     absent: Array | None = None
     """The rows whose next action doesn't count."""
 
@@ -71,15 +71,15 @@ class Batched(abc.ABC):
 
 
 class BatchedBlock(Block):
-    def build(self, builds: dict[int, Build], *, only_if_packable: bool = False) -> None:
-        super().build(builds, only_if_packable=only_if_packable)
+    def after_building(self) -> None:
+        super().after_building()
         for env in self._in_order:
             if (build := env.build) and build.ending and not env.own.has_own_episodes:
-                with self._calling(env.index, Phase.START):
+                with self.calling(env.index, Phase.START):
                     last = [obs for obs, *_ in build.ending.open("the last observation")]
                     lost = last, build.rows_over, build.failure
                     env.build = dataclasses.replace(build, failure=None)  # They tell it.
-                    env.latest, _ = self._reset(env, {"options": {"lost": lost}})
+                    env.latest, _ = self.begin_episode(env, {"options": {"lost": lost}})
 
     def attach(self, ring: Ring) -> None:
         super().attach(ring)
@@ -90,20 +90,20 @@ class BatchedBlock(Block):
         self._slots = [[array[block] for array in slot] for slot in ring.slots]
         self._final = [array[block] for array in ring.final]
 
-    def _rows_of(self, env: Env) -> slice:
+    def _rows_of(self, env: HostedEnv) -> slice:
         return slice(env.k * self._width, (env.k + 1) * self._width)
 
-    def _step(self, envs: Sequence[Env], actions: Any, slot: int, began: Any) -> None:
+    def _step(self, envs: Sequence[HostedEnv], actions: Any, slot: int, began: Any) -> None:
         width = self._width
         for i, env in enumerate(envs):
             began[env.k] = perf_counter()
             try:
-                self.enter_scope(env.index)
+                self.sharing.enter(env.index)
                 self._store_step(env, env.stepper.step(actions[i * width : (i + 1) * width]), slot)
             except BaseException as error:
-                self._fault(env.index, error)
+                self.fault(env.index, error)
 
-    def _store_step(self, env: Env, result: Rows, slot: int) -> None:
+    def _store_step(self, env: HostedEnv, result: Rows, slot: int) -> None:
         out, rows, obs = self.out, self._rows_of(env), result.obs
         self._rewards[rows] = result.rewards
         for row, info in result.infos.items():
@@ -115,24 +115,24 @@ class BatchedBlock(Block):
             for row in marks.nonzero()[0].tolist():
                 marks[row] |= out.final_observation(rows.start + row, obs[row])
         self._marks[rows] |= marks
-        if result.over and self._resets_at_once:
-            self._store_autoreset(env, self._autoreset(env), slot)
+        if result.over and self.resets_at_once:
+            self.store_autoreset(env, self.autoreset(env), slot)
             return
         if result.over and (self._next_step or self._same_step):
-            self.enter(env, State.RESET_DUE)
+            self.set_state(env, State.RESET_DUE)
         self._store_observations(env, obs, slot)
         if result.over and env.build is not None and env.own.absent is not None:
             # This ends a lost episode, whose agents are gone whatever the new env says of its own.
             self._marks[rows] |= np.uint8(ABSENT)
 
-    def _store_autoreset(self, env: Env, result: Any, slot: int) -> None:
+    def store_autoreset(self, env: HostedEnv, result: Any, slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result
         self._marks[rows] &= ~np.uint8(ABSENT)
         for row, info in infos.items():
             self.out.reset_info(rows.start + row, info)
         self._store_observations(env, obs, slot)
 
-    def _store_observations(self, env: Env, obs: Any, slot: int) -> None:
+    def _store_observations(self, env: HostedEnv, obs: Any, slot: int) -> None:
         rows = self._rows_of(env)
         self._write_observations(rows, obs, slot)
         if env.own.absent is not None:
@@ -147,11 +147,11 @@ class BatchedBlock(Block):
             self._write_columns(self._slots[slot], rows, obs)
 
     def _write_columns(self, arrays: list[Array], rows: slice, obs: Any) -> None:
-        columns = self._ring.spec.observation.split(obs, "observation")
+        columns = self.ring.spec.observation.split(obs, "observation")
         for array, column in zip(arrays, columns, strict=True):
             array[rows] = column
 
-    def _store_reset(self, env: Env, result: Any, slot: int) -> None:
+    def store_reset(self, env: HostedEnv, result: Any, slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result
         self._marks[rows] = env.own.over * np.uint8(TERMINATED)
         self._rewards[rows] = 0
@@ -159,18 +159,18 @@ class BatchedBlock(Block):
             self.out.info(rows.start + row, info)
         self._store_observations(env, obs, slot)
 
-    def _repeat_observation(self, env: Env, slot: int) -> None:
+    def store_as_untouched(self, env: HostedEnv, slot: int) -> None:
         rows = self._rows_of(env)
         self._marks[rows] = self._marks[rows] & ABSENT | UNTOUCHED
-        self._store_latest(env, slot)
+        self.store_latest(env, slot)
 
-    def _store_latest(self, env: Env, slot: int) -> None:
+    def store_latest(self, env: HostedEnv, slot: int) -> None:
         if env.build is not None and env.build.ending is not None:
             env.latest = self._ending_as_step(env.build.ending.open("the last observation")).obs
         if env.latest is not None:
             self._write_observations(self._rows_of(env), env.latest, slot)
 
-    def _reset_as_step(self, env: Env, result: Any) -> Rows:
+    def _reset_as_step(self, env: HostedEnv, result: Any) -> Rows:
         obs, infos = result
         no = np.zeros(self._width, bool)
         return Rows(obs, 0.0, no, no, infos)
@@ -183,5 +183,5 @@ class BatchedBlock(Block):
     def _with_failure(self, info: Any, failure: str) -> Any:
         return {row: {**info.get(row, {}), "failure": failure} for row in range(self._width)}
 
-    def _may_never_end(self, env: Env) -> bool:
+    def _may_never_end(self, env: HostedEnv) -> bool:
         return bool(env.own.has_own_episodes)

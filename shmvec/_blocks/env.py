@@ -9,8 +9,8 @@ from typing import Any
 
 from shmvec import _os
 from shmvec._blocks.effects import CallWatch
-from shmvec._memory.messages import Build
 from shmvec._memory.serial import Parcel
+from shmvec._protocol.messages import Build
 
 _WATCHED_STEPS = 100
 
@@ -26,7 +26,7 @@ class State(enum.Enum):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Env:
+class HostedEnv:
     index: int
     k: int
     """Its number within the block."""
@@ -55,6 +55,10 @@ class Env:
     call_watch: CallWatch = dataclasses.field(default_factory=CallWatch)
     scope: Any = None
     """Its modules and global generators. It is None in the trainer, where they are the user's."""
+
+    def kept_arguments(self) -> dict[str, Any]:
+        """Return the arguments of an automatic reset."""
+        return {"options": self.options.open("the options")} if self.options else {}
 
 
 class WaitWatch:

@@ -17,9 +17,18 @@ from shmvec.errors import (
     SpaceMismatchError,
 )
 
+_FOLDERS = [
+    "_blocks",
+    "_checkpoint",
+    "_packing",
+    "_protocol",
+    "_replay",
+    "_rollout",
+    "_runners",
+    "_sb3_hook",
+]
 OWN_FOLDERS = tuple(
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), name)
-    for name in ("_blocks", "_packing", "_replay", "_runners", "_sb3_hook")
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), name) for name in _FOLDERS
 )
 """Frames in these are left out of the stacks that users see."""
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from shmvec._memory.layout import Array, Leaf, mismatch
-from shmvec._memory.messages import Report
 from shmvec._memory.records import RecordWriter
 from shmvec._memory.ring import (
     HAS_FINAL_RECORD,
@@ -20,6 +19,7 @@ from shmvec._memory.ring import (
     Ring,
 )
 from shmvec._memory.serial import Serializer
+from shmvec._protocol.messages import Reply
 
 _Writer = Callable[[int, Any], bool]
 """Stores row k's value, and says whether the ring now holds it exactly, type and all."""
@@ -28,7 +28,7 @@ _Writer = Callable[[int, Any], bool]
 class Output:
     """Rows are numbered `k` within the block."""
 
-    def __init__(self, ring: Ring, rows: range, serializer: Serializer, report: Report) -> None:
+    def __init__(self, ring: Ring, rows: range, serializer: Serializer, report: Reply) -> None:
         self._block = block = slice(rows.start, rows.stop)
         self._layout = ring.spec.observation
         self._vectors = ring.reward_vectors[block]

@@ -10,7 +10,7 @@ from gymnasium.wrappers import TimeLimit
 
 from shmvec._blocks.block import Block
 from shmvec._blocks.calls import layers
-from shmvec._blocks.env import Env, State
+from shmvec._blocks.env import HostedEnv, State
 from shmvec._memory.ring import HAS_INFO, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 
 
@@ -20,10 +20,10 @@ class PlainBlock(Block):
         out = self.out
         self._hot = [(out.rewards, out.marks, out.infos.packers, rows) for rows in out.rows]
 
-    def _step(self, envs: Sequence[Env], actions: Any, slot: int, began: Any) -> None:
+    def _step(self, envs: Sequence[HostedEnv], actions: Any, slot: int, began: Any) -> None:
         # The hot loop. What is usual stands here in line, and all else is a call.
         rewards, marks, pack_info, rows = self._hot[slot]
-        switches = self.switches
+        switches = self.sharing.switches
         for env, action in zip(envs, actions):  # noqa: B905
             k = env.k
             began[k] = perf_counter()
@@ -47,27 +47,27 @@ class PlainBlock(Block):
                     self.out.odd_observation(slot, k, obs)
                 env.latest = obs
             except BaseException as error:
-                self._fault(env.index, error)
+                self.fault(env.index, error)
 
-    def _end_episode(self, env: Env, obs: Any, terminated: Any, truncated: Any) -> Any:
+    def _end_episode(self, env: HostedEnv, obs: Any, terminated: Any, truncated: Any) -> Any:
         out, k = self.out, env.k
         mark = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
         if not self._same_step:
             out.marks[k] |= mark
             if self._next_step:
-                self.enter(env, State.RESET_DUE)
+                self.set_state(env, State.RESET_DUE)
             return obs
         # The ending is stored first: the reset may reuse the array, or never return.
         out.marks[k] |= mark | out.final_observation(k, obs)
-        if not self._resets_at_once:
-            self.enter(env, State.RESET_DUE)
+        if not self.resets_at_once:
+            self.set_state(env, State.RESET_DUE)
             return obs
-        obs, info = self._autoreset(env)
+        obs, info = self.autoreset(env)
         if info:
             out.reset_info(k, info)
         return obs
 
-    def _store_reset(self, env: Env, result: Any, slot: int) -> None:
+    def store_reset(self, env: HostedEnv, result: Any, slot: int) -> None:
         out, k = self.out, env.k
         env.latest, info = result
         out.marks[k] = 0
@@ -75,22 +75,22 @@ class PlainBlock(Block):
         out.info(k, info)
         out.writers[slot](k, env.latest)
 
-    def _store_autoreset(self, env: Env, result: Any, slot: int) -> None:
+    def store_autoreset(self, env: HostedEnv, result: Any, slot: int) -> None:
         env.latest, info = result
         self.out.reset_info(env.k, info)
         self.out.writers[slot](env.k, env.latest)
 
-    def _repeat_observation(self, env: Env, slot: int) -> None:
+    def store_as_untouched(self, env: HostedEnv, slot: int) -> None:
         self.out.marks[env.k] = UNTOUCHED
-        self._store_latest(env, slot)
+        self.store_latest(env, slot)
 
-    def _store_latest(self, env: Env, slot: int) -> None:
+    def store_latest(self, env: HostedEnv, slot: int) -> None:
         if env.build is not None and env.build.ending is not None:
             env.latest = env.build.ending.open("the last observation")[0][0]
         if env.latest is not None:
             self.out.writers[slot](env.k, env.latest)
 
-    def _reset_as_step(self, env: Env, result: Any) -> Any:
+    def _reset_as_step(self, env: HostedEnv, result: Any) -> Any:
         obs, info = result
         return obs, 0.0, False, False, info
 
@@ -100,5 +100,5 @@ class PlainBlock(Block):
     def _with_failure(self, info: Any, failure: str) -> Any:
         return {**(info or {}), "failure": failure}
 
-    def _may_never_end(self, env: Env) -> bool:
+    def _may_never_end(self, env: HostedEnv) -> bool:
         return not any(isinstance(layer, TimeLimit) for layer in layers(env.own))

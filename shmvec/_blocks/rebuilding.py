@@ -13,8 +13,8 @@ import numpy as np
 from gymnasium.wrappers import RecordVideo
 
 from shmvec._blocks import calls
-from shmvec._blocks.env import Env
-from shmvec._memory.messages import derived_seed
+from shmvec._blocks.env import HostedEnv
+from shmvec._protocol.messages import derived_seed
 
 Notices = dict[str, str]
 
@@ -49,11 +49,11 @@ def seed_for_spare(own: Any, shift: int) -> int:
     return derived_seed(int.from_bytes(generator.bytes(8), "little"), shift)
 
 
-def begin_episode(env: Env, notices: Notices) -> None:
+def begin_episode(env: HostedEnv, notices: Notices) -> None:
     """Reset a new env for the sake of calls that expect an episode. Nobody plays that episode."""
     assert env.build is not None
     env.has_episode = True
-    options = {"options": env.options.open("the options")} if env.options else {}
+    options = env.kept_arguments()
 
     def reset(**seed: int) -> Any:
         return env.own.reset(**options, **seed)
@@ -67,7 +67,7 @@ def begin_episode(env: Env, notices: Notices) -> None:
             layer.needs_reset = True
 
 
-def repeat_kept_calls(env: Env, notices: Notices) -> None:
+def repeat_kept_calls(env: HostedEnv, notices: Notices) -> None:
     """They come before the first episode that is played, since they may affect its reset."""
     assert env.build is not None
     for call in env.build.kept_calls:
@@ -83,7 +83,7 @@ def repeat_kept_calls(env: Env, notices: Notices) -> None:
             function(env.own, *arguments)
 
 
-def _needs_episode(env: Env, function: Any, arguments: list[Any]) -> bool:
+def _needs_episode(env: HostedEnv, function: Any, arguments: list[Any]) -> bool:
     if function is calls.set_on_owner:  # The owner may get the attribute only in its first reset.
         return not calls.has(env.own, arguments[0])
     return function is calls.apply

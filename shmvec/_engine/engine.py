@@ -1,221 +1,334 @@
-"""The one engine under every face.
+"""The engine under every face. It decides whether a call may run, and opens and closes workers.
 
-    face ── send_step ──> ring (actions) ── request ──> worker: Block.step_all
-    face <── collect ──── ring (results) <── reply ────┘
+    face ── Engine.step ──> Session.send_step ── request ──> worker: Block.step_all
+    face <── present ────── Session.take_step <── reply ────┘
 
-It checks and seals what goes in, unpacks what comes out, and leaves the rest to its scheduler.
+Every call goes through `Engine.run`, which is the one guard. It makes threads take turns, and it
+refuses a call on a closed env, in a forked child, in the middle of another call, or while the
+result of an `*_async` method is pending.
 """
 
 from __future__ import annotations
 
-import numbers
+import enum
+import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any, TypeVar
 
-from shmvec._engine import wording
+from gymnasium.vector import AutoresetMode
+
+from shmvec import _os
+from shmvec._engine import startup, wording
 from shmvec._engine.batch import Batch
-from shmvec._engine.lifecycle import Lifecycle
-from shmvec._engine.user import raise_for_user
-from shmvec._memory.channel import SLOT_BITS, WITH_EXTRAS
-from shmvec._memory.messages import Call, Phase, Repeat, Reset
-from shmvec._memory.records import EMPTY
-from shmvec._memory.ring import Record
-from shmvec._memory.serial import Parcel, Serializer
-from shmvec._runners.base import Job
-from shmvec.errors import ShmVecError
+from shmvec._engine.ledger import Ledger
+from shmvec._engine.session import Calls, Session
+from shmvec._engine.user import Notices, caller
+from shmvec._memory.counters import Phase
+from shmvec._protocol.jobs import Failure, Job
+from shmvec._protocol.messages import Hook
+from shmvec._runners.base import Backend
+from shmvec._runners.logs import LogEntry, Logged
 
+LOG = logging.getLogger("shmvec")
+_TIME_TO_FINISH = 1.0  # Seconds that another thread's call gets, before a `close()` ends its wait.
 _Result = TypeVar("_Result")
-_STEPS = [
-    [(job := Job(Phase.STEP, slot=slot, flags=flags), job.word) for slot in range(SLOT_BITS + 1)]
-    for flags in (0, WITH_EXTRAS)
-]
-"""Every plain step, with its request word."""
+_Present = Callable[[Batch], _Result]
+"""Puts the result of a step or a reset into a face's own form."""
 
 
-class Engine(Lifecycle):
-    _wants_extras = False
+class IfPending(enum.Enum):
+    """What a call does if an `*_async` method has not been waited for."""
 
-    # Lock-step: every env gets the job, and `collect` waits for all.
+    REFUSE = enum.auto()
+    ALLOW = enum.auto()
+    CANCEL = enum.auto()
 
-    def send_step(self, actions: Any, by_env: bool = False) -> None:
-        parts = self.parts
-        if not parts.scheduler.is_clear:
-            self.wait()
-        pickled = parts.actions.write_all(actions, by_env)
-        job, word = _STEPS[self._wants_extras][parts.slots.choose()]
-        self._wants_extras = False
-        if pickled:
-            parts.scheduler.submit(job._replace(orders=self.seal_actions(pickled)))
-        else:
-            parts.scheduler.step_all(job, word)
 
-    def seal_actions(self, by_row: dict[int, list[Any]]) -> dict[int, Parcel]:
-        by_env: dict[int, list[Any]] = {}
-        for row, leaves in by_row.items():
-            by_env.setdefault(row // self.width, []).append(leaves)
-        return {env: self.seal(rows, "the action", env, "step") for env, rows in by_env.items()}
+_REFUSE = IfPending.REFUSE
 
-    def send_reset(self, arguments: dict[int, dict[str, Any]], *, mends: bool = True) -> None:
-        """Reset the envs in `arguments`. The others repeat their observations."""
-        parts, mends = self.parts, mends and len(arguments) == self.num_envs
-        resets = self.seal_resets(arguments, keep_options=False)
-        if not mends:
-            self.wait()
-        parts.scheduler.submit(Job(Phase.RESET, None, resets, parts.slots.choose(), mends=mends))
 
-    def seal_resets(
-        self, arguments: dict[int, dict[str, Any]], *, keep_options: bool
-    ) -> dict[int, Reset]:
-        resets = {}
-        for env, given in arguments.items():
-            seed, options = given.get("seed"), given.get("options")
-            keeps = keep_options and options is not None
-            kept = self.seal(options, "options", env, "reset") if keeps else None
-            whole = int(seed) if isinstance(seed, numbers.Integral) else None
-            resets[env] = Reset(
-                self.seal(given, "the reset's arguments", env, "reset"), whole, kept
-            )
-        return resets
+class Engine:
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        options: Mapping[str, Any],
+        autoreset: AutoresetMode,
+        hook: Hook,
+        *,
+        errors: type[wording.PendingErrors] = wording.PendingErrors,
+        **details: Any,
+    ) -> None:
+        """`details` are the further arguments of `startup.prepare`."""
+        self.notices = Notices()
+        self._settings, factories = startup.prepare(env_fns, options, autoreset, hook, **details)
+        self._ledger = Ledger(factories, keeps_rows=self._settings.keeps_rows)
+        self.options = self._settings.options
+        self.num_envs = self._settings.num_envs
+        self.turn = threading.RLock()
+        """A face holds this to make several calls with no other thread's in between."""
+        self._in_call = threading.Lock()
+        self._errors = errors
+        self._pending: Phase | None = None
+        self._owner = os.getpid()
+        self._before_each_call: Callable[[Session], None] | None = None
+        self._open()
+        _engines.add(self)
+        if ignored := startup.ignored_options(options):
+            self.notices.give("inline", wording.needs_workers(ignored))
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Wait for all that is in flight. False if `timeout` ran out, which loses nothing."""
-        try:
-            return self.parts.scheduler.wait(None if timeout is None else perf_counter() + timeout)
-        except Exception as error:
-            self.raise_if_closed(error)
-            raise
+    # The guard.
 
-    def raise_if_closed(self, error: BaseException) -> None:
-        """A signal handler that closes takes the files from under a wait, which may fail anyhow."""
-        if self.closed_at and isinstance(error, Exception) and self._owner == os.getpid():
-            raise wording.closed(self.closed_at) from None
-
-    def collect(
-        self, present: Callable[[Batch], _Result], first: Callable[[Any], None], given: Any
+    def run(
+        self,
+        name: str,
+        action: Callable[..., _Result],
+        *arguments: Any,
+        if_pending: IfPending = _REFUSE,
     ) -> _Result:
-        """Wait for the latest step or reset, and take its result in a face's form. `first(given)`
-        sends that, or checks that it was sent, in the same turn.
+        """Return `action(session, *arguments)`, if the face's method `name` may be called now.
 
-        If this is interrupted, it may be called again, or a new job may drop the result. No signal
-        handler runs between the end of the `try` and the face's return.
+        Both locks are written in C and are used directly, because an interrupt could leave a
+        context manager in Python half entered.
         """
-        scheduler = job = None
+        with self.turn:
+            session = self._session or self.session
+            if self._in_call.locked():  # This thread has the turn, so the other call is its own.
+                raise wording.reentered()
+            with self._in_call:
+                if self._pending is not None:
+                    if if_pending is _REFUSE:
+                        raise self._errors.already_pending(name, self._pending)
+                    if if_pending is IfPending.CANCEL:
+                        self._pending = None
+                try:
+                    if self._before_each_call is not None:
+                        self._before_each_call(session)
+                    return action(session, *arguments)
+                except Exception:
+                    self.raise_if_closed()
+                    raise
+
+    @property
+    def session(self) -> Session:
+        """The open workers. Outside `run`, it is only for reading their counters."""
+        if self._session is not None:
+            return self._session
+        if self._owner != os.getpid():
+            raise wording.forked(self._owner)
+        raise wording.closed(self._closed_at or "")
+
+    def raise_if_closed(self) -> None:
+        """A signal handler that closes the env makes the call under it fail in arbitrary ways."""
+        if self._closed_at and self._owner == os.getpid():
+            raise wording.closed(self._closed_at) from None
+
+    def before_each_call(self, action: Callable[[Session], None]) -> None:
+        self._before_each_call = action
+
+    @property
+    def pending(self) -> Phase | None:
+        """What an `*_async` method has sent, until the face waits for it."""
+        return self._pending
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed_at is not None
+
+    # Lock-step: every env gets the order, and the call waits for all.
+
+    def step(self, actions: Any, present: _Present[_Result]) -> _Result:
+        return self.exchange("step", Session.send_step, actions, present)
+
+    def exchange(
+        self,
+        name: str,
+        send: Callable[[Session, Any], None],
+        argument: Any,
+        present: _Present[_Result],
+        if_pending: IfPending = _REFUSE,
+    ) -> _Result:
+        """Call `send(session, argument)`, wait for the step or reset, and return its result.
+
+        If an interrupt comes after the result has been taken, the result is put back, so that the
+        face can wait for it again. Python runs no signal handler between the end of this `try`
+        and the face's return.
+        """
+        taken: list[Job] = []
         try:
-            with self.turn:
-                first(given)
-                self.awaited = None
-                self.parts.scheduler.wait()
-                parts = self.parts
-                scheduler, results = parts.scheduler, parts.results
-                if (job := scheduler.uncollected) is None:
-                    raise wording.half_done()
-                ring, arrays = results.ring, parts.slots.hand_out(job.slot)
-                rows, rewards, marks = results.all_rows, ring.rewards.copy(), ring.marks.tobytes()
-                if results.is_simple:
-                    result = present(Batch(results, rows, arrays[0], rewards, marks))
-                else:
-                    result = present(results.batch(rows, arrays, rewards, marks))
-                scheduler.uncollected = None
-                return result
-        except BaseException as error:
-            self.raise_if_closed(error)
-            if scheduler is not None and scheduler.uncollected is None:
-                scheduler.uncollected = job
+            exchange: Callable[..., _Result] = Session.exchange
+            return self.run(name, exchange, send, argument, present, taken, if_pending=if_pending)
+        except BaseException:
+            if taken and self._session is not None:
+                self._session.scheduler.put_back_step(taken[0])
             raise
 
-    def owes(self, phase: Phase) -> bool:
-        """Whether such a job was sent, and its result is yet to be taken."""
-        self.check_usable()
-        scheduler = self.parts.scheduler
-        if phase is Phase.CALL:
-            return scheduler.answers is not None
-        return scheduler.uncollected is not None and scheduler.uncollected.phase is phase
+    def reset(
+        self,
+        arguments: dict[int, dict[str, Any]],
+        present: _Present[_Result],
+        if_pending: IfPending = _REFUSE,
+        *,
+        is_whole: bool = True,
+    ) -> _Result:
+        """Reset the envs in `arguments`. Without `is_whole`, it never counts as a reset of all."""
 
-    # Calls. Results that haven't been collected stay in the ring meanwhile.
+        def send(session: Session, _: Any) -> None:
+            session.send_reset(arguments, is_whole=is_whole)
 
-    def send_call(self, orders: dict[int, tuple[Any, ...]], keep_as: str | None = None) -> None:
-        """An order is a function that takes the env first, and its other arguments."""
-        calls: dict[int, Call] = {}
-        for env, order in orders.items():
-            if id(order) not in calls:
-                parcel = self.seal(order, "the call's argument", env, "call")
-                calls[id(order)] = Call(parcel, keep_as)
-        self.send_orders({env: calls[id(order)] for env, order in orders.items()})
+        return self.exchange("reset", send, None, present, if_pending)
 
-    def send_orders(self, orders: dict[int, Any], slot: int | None = None) -> None:
-        scheduler = self.parts.scheduler
-        scheduler.resume()
-        self._wait_for(orders if scheduler.answers is None else range(self.num_envs))
-        if slot is None:  # The observations stay where they are.
-            slot = scheduler.latest.slot if scheduler.latest else 0
-        scheduler.submit(Job(Phase.CALL, list(orders), orders, slot))
-
-    def latest_observations(self) -> int:
-        """In lock-step: a slot that has them, and that the caller can't have edited."""
-        parts, envs = self.parts, range(self.num_envs)
-        if parts.slots.count == 1:
-            return 0
-        self.send_orders(dict.fromkeys(envs, Repeat()), slot := parts.slots.scratch())
-        self.collect_call(envs)
-        return slot
-
-    def _wait_for(self, envs: Iterable[int]) -> None:
-        """In a pool, the other envs go on."""
-        if not self.parts.scheduler.in_flight and self.parts.scheduler.reset_due is None:
-            self.wait()
-            return
-        try:
-            self.parts.scheduler.wait_for(envs)
-        except Exception as error:
-            self.raise_if_closed(error)
-            raise
-
-    def collect_call(self, envs: Sequence[int]) -> list[Any]:
-        self._wait_for(envs)
-        scheduler = self.parts.scheduler
-        answers, values = scheduler.answers or {}, []
-        for env in envs:
-            if isinstance(answer := answers[env], ShmVecError):
-                scheduler.answers = None
-                raise_for_user(answer)
-            values.append(Serializer.load(answer, f"env {env}: the result", env))
-        scheduler.answers = None
-        return values
-
-    def call(self, envs: Sequence[int], *order: Any, keep_as: str | None = None) -> list[Any]:
-        return self.call_each([(env, order) for env in envs], keep_as)
-
-    def call_each(
-        self, orders: list[tuple[int, tuple[Any, ...]]], keep_as: str | None = None
+    def call(
+        self, name: str, calls: Calls, keep_as: str | None = None, if_pending: IfPending = _REFUSE
     ) -> list[Any]:
-        with self.turn:
-            if len(by_env := dict(orders)) < len(orders):  # An env named twice is called twice.
-                return [self.call_each([order], keep_as)[0] for order in orders]
-            self.send_call(by_env, keep_as)
-            return self.collect_call(list(by_env))
+        """Make the calls, and list their results. With `keep_as`, a rebuilt env gets them again."""
+        return self.run(name, Session.call, calls, keep_as, if_pending=if_pending)
 
-    def call_for_extras(self, *order: Any) -> list[Any]:
-        """Like `call` on all envs, for small results that are asked for at every step."""
-        with self.turn:
-            call = Call(self.seal(order, "the call's argument", None, "call"), as_extra=True)
-            self.send_orders(dict.fromkeys(range(self.num_envs), call))
-            self.collect_call(range(self.num_envs))
-            return self.parts.results.records.read_all(Record.EXTRA)
+    def extras(self, name: str, call: tuple[Any, ...]) -> list[Any]:
+        """Return every env's result of the call that the face's hook may add to a step."""
+        return self.run(name, Session.extras, call, if_pending=IfPending.ALLOW)
 
-    def extras(self) -> list[Any] | None:
-        """The hook's extra of every env, if they came with the latest job. They will with the next
-        step.
-        """
+    # The same in two halves.
+
+    def step_async(self, actions: Any) -> None:
+        self.run("step_async", self._begin, Phase.STEP, Session.send_step, actions)
+
+    def reset_async(self, arguments: dict[int, dict[str, Any]]) -> None:
+        self.run("reset_async", self._begin, Phase.RESET, Session.send_reset, arguments)
+
+    def call_async(self, calls: Calls) -> None:
+        self.run("call_async", self._begin, Phase.CALL, Session.send_calls, calls)
+
+    def _begin(self, session: Session, phase: Phase, send: Any, argument: Any) -> None:
+        send(session, argument)
+        self._pending = phase
+
+    def finish(self, phase: Phase, present: _Present[_Result], timeout: float | None) -> _Result:
+        """Return the result of `step_async` or `reset_async`."""
+        return self.exchange("wait", self._wait, (phase, timeout), present, IfPending.ALLOW)
+
+    def finish_call(self, timeout: float | None) -> list[Any]:
+        def finish(session: Session) -> list[Any]:
+            self._wait(session, (Phase.CALL, timeout))
+            return session.take_results(range(self.num_envs))
+
+        return self.run("call_wait", finish, if_pending=IfPending.ALLOW)
+
+    def _wait(self, session: Session, awaited: tuple[Phase, float | None]) -> None:
+        """After a timeout the face may wait again, or make a new call, which drops the result."""
+        phase, timeout = awaited
+        if self._pending is not phase and not (self._pending is None and session.owes(phase)):
+            raise self._errors.nothing_pending(phase)
+        self._pending = None
+        if timeout is not None and not session.scheduler.wait(perf_counter() + timeout):
+            raise self._errors.timed_out(phase, timeout)
+
+    def both_halves(self, begin: Callable[[], None], finish: Callable[[], _Result]) -> _Result:
+        """Call a face's own `*_async` and `*_wait`, so that an error leaves nothing pending."""
         with self.turn:
-            self.wait()
-            self._wants_extras = self.parts.has_extras
-            latest, records = self.parts.scheduler.latest, self.parts.results.records
-            if (
-                latest is None
-                or not latest.flags & WITH_EXTRAS
-                or EMPTY in records.ids[Record.EXTRA]
-            ):
-                return None
-            return records.read_all(Record.EXTRA)
+            pending = self._pending
+            try:
+                begin()
+                return finish()
+            except BaseException:
+                self._pending = pending
+                raise
+
+    # Opening and closing.
+
+    def _open(self) -> None:
+        timeout = self.options.close_timeout
+        backend = startup.new_backend(self._settings, _deliver)
+        finalizer = weakref.finalize(self, _close_dropped, backend, timeout)
+        try:
+            session = Session(self._settings, backend, self._ledger, self.notices)
+        except BaseException:
+            backend.close(timeout)
+            finalizer.detach()
+            raise
+        self.facts = session.facts
+        self.width = session.results.ring.spec.width
+        self._backend = backend
+        self._finalizer = finalizer
+        self._session: Session | None = session
+        self._closed_at: str | None = None
+
+    def close(self, timeout: float | None = None) -> None:
+        """`timeout` overrides `close_timeout`. If this is interrupted, the next one finishes it."""
+        if self._owner != os.getpid():
+            return
+        where = self._closed_at or caller()[0]
+        if (session := self._session) is not None:
+            session.scheduler.abort_waits(where, perf_counter() + _TIME_TO_FINISH)
+        with self.turn:
+            if session is not None:
+                session.scheduler.abort_waits(where, 0.0)
+            if self._session is not None:
+                self._last_processes = self._backend.processes
+            self._closed_at = where
+            self._session = self._pending = None
+            self._backend.close(self.options.close_timeout if timeout is None else timeout)
+            self._ledger.attach(None)
+            self._finalizer.detach()
+
+    def reopen(self) -> None:
+        closed_at = self._closed_at
+        if self._owner != os.getpid():
+            raise wording.forked(self._owner)
+        self.close()
+        self._open()
+        self.notices.give(
+            "reopen",
+            f"reset() on an env that was closed at {closed_at}: starting fresh workers. "
+            "Close an env only when you are done with it.",
+        )
+
+    def _disown(self) -> None:
+        """Called in a forked child, where the locks may be held by a thread that doesn't exist."""
+        self.turn = threading.RLock()
+        self._in_call = threading.Lock()
+        self._last_processes = []
+        self._session = self._pending = None
+
+    # These only read what workers keep, so they need no turn, and work while the workers are busy.
+
+    def stats(self) -> dict[str, list[dict[str, Any]]]:
+        return self.session.stats()
+
+    @property
+    def processes(self) -> list[Any]:
+        return self._last_processes if self._session is None else self._backend.processes
+
+
+def _deliver(entry: LogEntry) -> None:
+    if isinstance(entry, Failure):
+        LOG.warning("%s", wording.slow_call(entry))
+    else:
+        entry.deliver()
+
+
+def _close_dropped(backend: Backend, timeout: float | None) -> None:
+    """Close an env that the program has left open, without printing shmvec's own warnings."""
+
+    def tell(entry: LogEntry) -> None:
+        if isinstance(entry, Logged) and entry.fields["name"] == LOG.name:
+            LOG.info("%s", entry.fields["msg"])
+        else:
+            _deliver(entry)
+
+    backend.tell = tell
+    backend.close(timeout)
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _in_fork() -> None:
+    for engine in list(_engines):
+        engine._disown()
+
+
+_os.around_forks(after_in_child=_in_fork)

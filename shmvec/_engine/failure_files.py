@@ -11,26 +11,27 @@ import sysconfig
 import time
 from pathlib import Path
 
-from shmvec._engine.ledger import Entry
 from shmvec._engine.wording import summary
 from shmvec._memory.serial import Serializer
+from shmvec._protocol.jobs import Failure
+from shmvec._protocol.messages import History
 from shmvec._replay.file import Replay
-from shmvec._runners.base import Failure, Terms
+from shmvec._runners.base import Settings
 from shmvec.errors import SerializationError, ShmVecError
 
 LOG = logging.getLogger("shmvec")
 
 
-def write(terms: Terms, entry: Entry, failure: Failure, error: ShmVecError) -> None:
+def write(settings: Settings, history: History, failure: Failure, error: ShmVecError) -> None:
     """Trouble here must not hide the failure itself."""
-    folder = terms.options.failure_dir
+    folder = settings.options.failure_dir
     if folder is None or failure.tape is None:
         return
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-env{failure.env}-{secrets.token_hex(3)}"
     path, report = Path(folder, f"{name}.replay"), Path(folder, f"{name}.txt")
     try:
         os.makedirs(folder, exist_ok=True)
-        _replay(terms, entry, failure, error).save(str(path))
+        _replay(settings, history, failure, error).save(str(path))
         error.replay_file = str(path)
         error._append(f"To run the episode again: python -m shmvec.replay {path}")
     except (OSError, SerializationError) as trouble:
@@ -43,22 +44,22 @@ def write(terms: Terms, entry: Entry, failure: Failure, error: ShmVecError) -> N
             report.unlink()
 
 
-def _replay(terms: Terms, entry: Entry, failure: Failure, error: ShmVecError) -> Replay:
+def _replay(settings: Settings, history: History, failure: Failure, error: ShmVecError) -> Replay:
     assert failure.tape is not None
-    serializer, (tape, complete) = Serializer(terms.options.serializer), failure.tape
+    serializer, (tape, complete) = Serializer(settings.options.serializer), failure.tape
     at_start = error.phase == "start"  # Otherwise the tape has the kept calls.
     return Replay(
         failure=summary(error),
         env_index=failure.env,
         phase=failure.phase.label,
         complete=complete,
-        path=terms.trainer.path,
+        path=settings.trainer.path,
         python=sysconfig.get_python_version(),
-        memo=entry.memo,
-        batched=terms.block.batched,
-        factory=entry.factory.pickled(serializer),
-        kept_calls=[call.call.pickled(serializer) for call in entry.kept_calls if at_start],
-        registry=terms.trainer.registry,
-        hook=pickle.dumps(terms.block.hook, 4),
+        memo=history.memo,
+        batched=settings.block.batched,
+        factory=history.factory.pickled(serializer),
+        kept_calls=[call.call.pickled(serializer) for call in history.kept_calls if at_start],
+        registry=settings.trainer.registry,
+        hook=pickle.dumps(settings.block.hook, 4),
         tape=b"" if at_start else tape,
     )

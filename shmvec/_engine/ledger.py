@@ -2,57 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from shmvec._engine.batch import Results
-from shmvec._memory.messages import Build, Call, Description, Phase, Restore, derived_seed
+from shmvec._memory.counters import Phase
 from shmvec._memory.ring import DONE, UNTOUCHED, Record
 from shmvec._memory.serial import Parcel, Serializer
-from shmvec._memory.track import Track
-from shmvec._runners.base import Job
-
-
-class Entry(NamedTuple):
-    """One env's, across its restarts and across `close()`."""
-
-    factory: Parcel
-    kept_calls: tuple[Call, ...] = ()
-    memo: Any = None
-    kept_options: Parcel | None = None
-    seed: int | None = None
-    builds: int = 0
-    restarts: int = 0
-    failures: tuple[tuple[float, int | None], ...] = ()
-    """When, and after how many steps."""
-    was_reset: bool = False
-    unkept_calls: tuple[str, ...] = ()
-    """The names of calls that have changed the env, and that a new env won't get."""
-
-    def next_build(self) -> tuple[Entry, Build]:
-        seed = derived_seed(self.seed, self.builds) if self.builds else None
-        build = Build(self.factory, self.kept_calls, self.memo, self.kept_options, seed)
-        build = dataclasses.replace(build, lost_calls=self.unkept_calls)
-        return self._replace(builds=self.builds + 1), build
-
-    def keeping(self, call: Call) -> Entry:
-        """The call replaces an earlier one of its name. If that one came before the first reset,
-        the reset may depend on it, so this one will come before the reset too.
-        """
-        others = [x for x in self.kept_calls if x.keep_as != call.keep_as]
-        earlier = [x.after_reset for x in self.kept_calls if x.keep_as == call.keep_as]
-        call = dataclasses.replace(call, after_reset=self.was_reset and all(earlier))
-        return self._replace(kept_calls=(*others, call))
+from shmvec._protocol.jobs import Job, Outcome
+from shmvec._protocol.messages import Apart, Build, Description, History, Reply
 
 
 class Ledger:
-    """Noting the same thing twice changes nothing."""
+    """An interrupt may make the scheduler report an outcome twice, which does no harm here."""
 
     def __init__(self, factories: list[Parcel], *, keeps_rows: bool) -> None:
-        self.entries = {env: Entry(factory) for env, factory in enumerate(factories)}
+        self.histories = {env: History(factory) for env, factory in enumerate(factories)}
+        self.descriptions: dict[int, Description] = {}
+        self.apart: dict[int, Apart] = {}
+        """The envs that were found unable to share a process."""
         self.keeps_rows = keeps_rows
         self.owed: dict[int, Build] = {}
         """Builds whose ending hasn't come back yet. A second failure must not lose it."""
@@ -68,41 +38,44 @@ class Ledger:
             self._marks = np.full_like(ring.marks, UNTOUCHED)
             self._objects: dict[int, Any] = {}
 
-    def note_built(self, descriptions: dict[int, Description]) -> None:
-        for env, description in descriptions.items():
-            self.entries[env] = self.entries[env]._replace(memo=description.memo)
-
-    def note_changes(self, changes: Iterable[tuple[int, str]]) -> None:
-        for env, name in changes:
-            entry = self.entries[env]
-            if name not in entry.unkept_calls:
-                self.entries[env] = entry._replace(unkept_calls=(*entry.unkept_calls, name))
-
-    def note_done(self, job: Job, envs: Sequence[int]) -> None:
-        """The job has succeeded for these envs."""
-        if job.phase in (Phase.ROLLOUT, Phase.EVALUATE):
+    def note_outcome(self, job: Job, block: range, done: Sequence[int], outcome: Outcome) -> None:
+        """Take in what a worker has reported. The job has succeeded for the envs in `done`."""
+        order = job.order
+        if outcome.reply is not None:
+            self._note_reply(outcome.reply)
+        named = [env for env in done if env in order.by_env] if order.by_env else ()
+        for env in named:
+            self.histories[env] = order.remember(env, self.histories[env])
+        if not self.keeps_rows:
             return
-        if job.phase is Phase.STEP:
-            if self.keeps_rows:
-                self.keep_rows(envs, job.slot)
-            return
-        ordered = [env for env in envs if env in job.orders]
-        for env in ordered:
-            entry, order = self.entries[env], job.orders[env]
-            if isinstance(order, Restore):
-                names = "kept_calls", "kept_options", "seed", "builds"
-                entry = entry._replace(was_reset=True, **{x: getattr(order, x) for x in names})
-                kept = (dataclasses.replace(x, after_reset=True) for x in entry.kept_calls)
-                self.entries[env] = entry._replace(kept_calls=tuple(kept))
-            elif job.phase is Phase.RESET:
-                seed = entry.seed if order.seed is None else order.seed
-                self.entries[env] = entry._replace(
-                    kept_options=order.kept_options, seed=seed, was_reset=True
-                )
-            elif order.keep_as is not None:
-                self.entries[env] = entry.keeping(order)
-        if self.keeps_rows and job.phase is Phase.RESET:
-            self.keep_rows(ordered, job.slot)
+        if (rows := order.last_rows(outcome)) is not None and not job.is_cancelled:
+            self._keep_copies(block, *rows)
+        elif order.phase in (Phase.STEP, Phase.RESET):
+            self.keep_rows(done if order.phase is Phase.STEP else named, order.slot)
+
+    def _note_reply(self, reply: Reply) -> None:
+        if (reply.forms or reply.spills) and self._results is not None:
+            self._results.records.learn(reply.forms, reply.spills)
+        self.descriptions.update(reply.descriptions)
+        self.apart.update(reply.apart)
+        for env, description in reply.descriptions.items():
+            self.histories[env] = self.histories[env]._replace(memo=description.memo)
+        for env, name in reply.changes:
+            if name not in (names := self.histories[env].unkept_calls):
+                self.histories[env] = self.histories[env]._replace(unkept_calls=(*names, name))
+
+    def note_restart(self, histories: dict[int, History], retry: Job | None) -> None:
+        self.histories.update(histories)
+        if retry is not None:
+            self.owed.update({env: build for env, build in retry.builds.items() if build.ending})
+
+    def first_builds(self) -> dict[int, Build]:
+        """Return how to build every env, for the workers that are about to start."""
+        self.apart = {}
+        builds = {}
+        for env, history in self.histories.items():
+            self.histories[env], builds[env] = history.next_build()
+        return builds
 
     def keep_rows(self, envs: Sequence[int], slot: int) -> None:
         assert self._results is not None
@@ -119,18 +92,14 @@ class Ledger:
             for env in envs:
                 self.owed.pop(env, None)
 
-    def keep_last_step(self, envs: range, track: Track) -> None:
-        """Of a rollout. After a failure the ring may hold half of a later one."""
-        if not self.keeps_rows or self._results is None:
-            return
-        spec = self._results.ring.spec
-        rows = spec.span(envs)
-        marks, _, _, *arrays = (column[-1] for column in track.results)
-        for kept, array in zip((self._marks, *self._arrays), (marks, *arrays), strict=True):
+    def _keep_copies(self, envs: range, arrays: list[Any], objects: bytes | None) -> None:
+        """`arrays` has the marks and the observations' arrays; `objects` has the other leaves."""
+        assert self._results is not None
+        rows = self._results.ring.spec.span(envs)
+        for kept, array in zip((self._marks, *self._arrays), arrays, strict=True):
             kept[rows.start : rows.stop] = array
-        if spec.observation.has_objects:
-            objects = Serializer.load(track.entries()[track.steps - 1].objects, "an observation")
-            self._objects.update(zip(rows, objects, strict=True))
+        if objects is not None:
+            self._objects.update(zip(rows, Serializer.load(objects, "an observation"), strict=True))
         for env in envs:
             self.owed.pop(env, None)
 

@@ -1,4 +1,4 @@
-"""From factories to running envs: which share a worker, and what shape the ring has."""
+"""From the arguments of a vector env to running envs: their workers, and the shape of the ring."""
 
 from __future__ import annotations
 
@@ -9,21 +9,114 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from shmvec import _os
-from shmvec._blocks.build import check_fit
+from shmvec._blocks.building import check_fit
+from shmvec._blocks.orders import Start
 from shmvec._engine import slots
 from shmvec._engine.ledger import Ledger
 from shmvec._engine.scheduler import Scheduler
 from shmvec._memory.layout import Leaf, mismatch
-from shmvec._memory.messages import Description, Phase
 from shmvec._memory.ring import RECORD_BYTES, Record, RingSpec
-from shmvec._runners.base import Job, split_evenly
+from shmvec._memory.serial import Inherited, Parcel, Serializer
+from shmvec._protocol.messages import BlockSpec, Description, Hook
+from shmvec._runners import context, patches, preload
+from shmvec._runners.base import Backend, Settings, split_evenly
+from shmvec._runners.inline import InlineBackend
+from shmvec._runners.logs import LogEntry
+from shmvec._runners.spares import local_backend
 from shmvec.errors import ShmVecError
 from shmvec.options import _Options
 
+_NEED_WORKERS = (
+    "step_timeout",
+    "reset_timeout",
+    "start_timeout",
+    "close_timeout",
+    "warn_after",
+    "max_worker_memory",
+)
 
-def listed(env_fns: Iterable[Callable[[], Any]], *, batched: bool) -> list[Callable[[], Any]]:
+
+def prepare(
+    env_fns: Iterable[Callable[[], Any]],
+    keywords: Mapping[str, Any],
+    autoreset: AutoresetMode,
+    hook: Hook,
+    *,
+    start_method: str | None = None,
+    max_concurrency: int | None = None,
+    batched: bool = False,
+    actions_by_env: bool = False,
+) -> tuple[Settings, list[Parcel]]:
+    """Check what the user has given. Return the settings, and the factories ready to be sent."""
+    options = _Options.parse(keywords)
+    factories = _listed(env_fns, batched=batched)
+    count = len(factories)
+    if options.spare_envs and autoreset is AutoresetMode.DISABLED:
+        raise ValueError("spare_envs take over at automatic resets, which are disabled")
+    block = BlockSpec(
+        envs_on_machine=count,
+        autoreset=autoreset,
+        serializer=options.serializer,
+        hook=hook,
+        batched=batched,
+        max_memory=None if options.workers == 0 else options.max_worker_memory,
+        taped=options.failure_dir is not None,
+        has_spares=bool(options.spare_envs),
+        check_finite=options.check_finite,
+        copies_code=options.workers == "auto",
+    )
+    _os.plug_standard_descriptors()
+    variables = _variables_of(options, count)
+    serializer = Serializer(options.serializer)
+    settings = Settings(options, context.capture(serializer), block, start_method, count, variables)
+    settings.max_concurrency = max_concurrency
+    settings.actions_by_env = actions_by_env
+    return settings, _seal_factories(factories, settings, serializer)
+
+
+def _seal_factories(
+    factories: list[Callable[[], Any]], settings: Settings, serializer: Serializer
+) -> list[Parcel]:
+    if settings.options.workers == 0:
+        return list(map(Parcel, factories))
+    is_forked = settings.start_method == "fork" and settings.options.nodes is None
+    parcels: dict[int, Parcel] = {}  # By id, so that a repeated factory is pickled once.
+    for env, factory in enumerate(factories):
+        if id(factory) in parcels:
+            continue
+        if is_forked:
+            parcels[id(factory)] = Inherited(factory)
+        else:
+            parcels[id(factory)] = serializer.seal(factory, "the factory", env, "start")
+    if is_forked:
+        settings.factories = factories
+    elif settings.start_method is None:
+        needs, trainer = preload.needs_of(factories), settings.trainer
+        settings.preload = preload.choose(needs, trainer.environ, settings.variables.values())
+        trainer.script = patches.capture(needs.all_modules)
+    return [parcels[id(factory)] for factory in factories]
+
+
+def ignored_options(keywords: Mapping[str, Any]) -> list[str]:
+    """Return the options that were given but can't apply, because there are no workers."""
+    is_inline = keywords.get("workers") == 0
+    return [name for name in _NEED_WORKERS if is_inline and keywords.get(name) is not None]
+
+
+def new_backend(settings: Settings, tell: Callable[[LogEntry], None]) -> Backend:
+    options = settings.options
+    if options.workers == 0:
+        return InlineBackend(settings, tell)
+    if options.nodes is not None:
+        backend: Backend = options.nodes._backend(settings, tell)
+        return backend
+    return local_backend(settings, tell)
+
+
+def _listed(env_fns: Iterable[Callable[[], Any]], *, batched: bool) -> list[Callable[[], Any]]:
     if not isinstance(env_fns, Iterable) or isinstance(env_fns, str):
         raise TypeError(f"env_fns must be a list of functions that make envs, not {env_fns!r}")
     factories = list(env_fns)
@@ -38,7 +131,7 @@ def listed(env_fns: Iterable[Callable[[], Any]], *, batched: bool) -> list[Calla
     return factories
 
 
-def variables_of(options: _Options, num_envs: int) -> dict[int, dict[str, str]]:
+def _variables_of(options: _Options, num_envs: int) -> dict[int, dict[str, str]]:
     if options.environ is None:
         return {}
     return {i: _checked(i, options.environ(i)) for i in range(num_envs * (1 + options.spare_envs))}
@@ -55,45 +148,51 @@ def _checked(env: int, variables: Any) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items()}
 
 
-def build_envs(scheduler: Scheduler, ledger: Ledger, workers: int | str) -> list[Description]:
-    builds = {}
-    for env, entry in ledger.entries.items():
-        ledger.entries[env], builds[env] = entry.next_build()
-    shares = scheduler.site.shares(len(builds))
-    blocks = []
-    for share, cores in shares:
-        count = {"auto": cores, "cores": cores, "per_env": len(share), 0: 1}.get(workers, workers)
-        blocks += split_evenly(share, int(count))
-    if variables := scheduler.site.terms.variables:
-        runs = (list(run) for x in blocks for _, run in itertools.groupby(x, variables.get))
-        blocks = [range(run[0], run[-1] + 1) for run in runs]
-    scheduler.site.check_room(len(blocks))
-    on_evidence = workers == "auto" and len(blocks) < len(builds)
-    scheduler.start(blocks, Job(Phase.START, builds=builds, only_if_packable=on_evidence))
-    # A worker that met an env which can't be packed has kept that one alone.
+def build_envs(scheduler: Scheduler, backend: Backend, ledger: Ledger) -> list[Description]:
+    builds = ledger.first_builds()
+    blocks = _plan_blocks(backend)
+    backend.check_room(len(blocks))
+    is_guess = backend.settings.options.workers == "auto" and len(blocks) < len(builds)
+    scheduler.start(blocks, Start(only_if_packable=is_guess), builds)
+    # A worker that met an env which can't be packed has kept that one alone, or none.
     others = []
     for block, kept in zip(blocks, scheduler.blocks, strict=True):
         if kept.start > block.start:
             others.append(range(block.start, kept.start))
         others += [range(env, env + 1) for env in range(kept.stop, block.stop)]
-    for env, apart in scheduler.apart.items():
+    for env, apart in ledger.apart.items():
         if apart.needs_new_process:
             others.append(range(env, env + 1))
             builds[env] = dataclasses.replace(builds[env], apart_because=apart.reason or None)
     if others:
-        scheduler.site.check_room(len(others))
-        scheduler.start(others, Job(Phase.START, builds=builds))
-    return [scheduler.descriptions[env] for env in builds]
+        backend.check_room(len(others))
+        scheduler.start(others, Start(), builds)
+    _check_memory_limit(backend)
+    descriptions = [ledger.descriptions[env] for env in builds]
+    _check_layouts(descriptions)
+    return descriptions
 
 
-def check_memory_limit(scheduler: Scheduler, limit: int | None) -> None:
-    if limit and (used := max(worker["memory"] for worker in scheduler.site.stats())) > limit:
+def _plan_blocks(backend: Backend) -> list[range]:
+    """Divide the envs among workers. Envs with different `environ` never share one."""
+    settings, blocks = backend.settings, []
+    workers = settings.options.workers
+    for share, cores in backend.shares(settings.num_envs):
+        count = {"auto": cores, "cores": cores, "per_env": len(share), 0: 1}.get(workers, workers)
+        blocks += split_evenly(share, int(count))
+    runs = (list(run) for x in blocks for _, run in itertools.groupby(x, settings.variables.get))
+    return [range(run[0], run[-1] + 1) for run in runs]
+
+
+def _check_memory_limit(backend: Backend) -> None:
+    limit = backend.settings.block.max_memory
+    if limit and (used := max(worker["memory"] for worker in backend.stats())) > limit:
         raise ValueError(
             f"max_worker_memory is {limit:,.0f} bytes, but a new worker holds {used:,}"
         )
 
 
-def check_layouts(descriptions: list[Description]) -> None:
+def _check_layouts(descriptions: list[Description]) -> None:
     first = descriptions[0].rows
     for env, description in enumerate(descriptions):
         own = description.rows

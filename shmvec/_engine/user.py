@@ -1,4 +1,4 @@
-"""Presenting things in the user's terms: their exception types, and their line of code."""
+"""Presenting things in the user's settings: their exception types, and their line of code."""
 
 from __future__ import annotations
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from shmvec import _os
-from shmvec._memory.messages import Phase
+from shmvec._memory.counters import Phase
 from shmvec._memory.serial import FORK_HINT
-from shmvec._runners.base import Cause, Failure
+from shmvec._protocol.jobs import Cause, Failure
 from shmvec._runners.watch import timeout_name
 from shmvec.errors import ClosedError, EnvError, EnvTimeoutError, ShmVecError, WorkerDiedError
 from shmvec.options import _Options
@@ -164,6 +164,35 @@ def needs_reset(failure: ShmVecError) -> ShmVecError:
     cause = str(failure).partition("\n")[0]
     message = f"this env needs a reset() after this: {cause}\n{_RESET}"
     return ShmVecError(message, cause=cause, env_index=failure.env_index, hint=_RESET)
+
+
+class PendingErrors:
+    """The errors for misusing the `*_async` and `*_wait` methods. A face may have its own."""
+
+    @staticmethod
+    def already_pending(method: str, phase: Phase) -> Exception:
+        if method in ("step", "step_async"):
+            return ShmVecError("a step is already pending: call step_wait() or reset() first")
+        return ShmVecError(f"wait for the pending {phase.label} before {method}()")
+
+    @staticmethod
+    def nothing_pending(phase: Phase) -> Exception:
+        name = phase.label
+        return ShmVecError(f"{name}_wait() was called with no {name}_async() before it")
+
+    @staticmethod
+    def timed_out(phase: Phase, timeout: float) -> Exception:
+        return TimeoutError(f"{phase.label}_wait() has timed out after {timeout} s")
+
+
+def reentered() -> ShmVecError:
+    return ShmVecError(
+        "this env is in the middle of another call. In a signal handler, only set a flag."
+    )
+
+
+def needs_workers(options: list[str]) -> str:
+    return f"with workers=0 the envs run in this process, so {', '.join(options)} can't apply"
 
 
 def half_done() -> ShmVecError:

@@ -7,15 +7,32 @@ Stamps are from `perf_counter`, which all processes share, and which is fine eno
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
 import numpy as np
 
 from shmvec._memory.layout import Array
-from shmvec._memory.messages import Phase
 
 HISTORY = 32
 _SUMS = 6
+
+
+class Phase(enum.IntEnum):
+    """The kinds of call that an env can be in. Each has a row of time stamps."""
+
+    STEP = 0
+    RESET = 1
+    CALL = 2
+    START = 3
+    CLOSE = 4
+    ROLLOUT = 5
+    """The policy of a rollout or an evaluation is running."""
+    EVALUATE = 6
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
 
 
 class Activity(NamedTuple):

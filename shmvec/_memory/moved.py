@@ -10,6 +10,9 @@ import pickle
 from typing import Any
 
 MOVED = {
+    "shmvec._blocks.saving": "shmvec._checkpoint.saving",
+    "shmvec._blocks.saving.pickling": "shmvec._checkpoint.saving.pickling",
+    "shmvec._memory.messages": "shmvec._protocol.messages",
     "shmvec._worker.calls": "shmvec._blocks.calls",
     "shmvec._transport.serial": "shmvec._memory.serial",
     "shmvec.multiagent._AsOneEnv": "shmvec._version1.AgentsAsOneEnv",

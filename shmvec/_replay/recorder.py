@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._memory.messages import Call
 from shmvec._memory.serial import Serializer
+from shmvec._protocol.messages import Call
 from shmvec._replay import tape
 from shmvec.errors import SerializationError
 

@@ -12,7 +12,7 @@ import linecache
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from shmvec._memory.messages import Digest, ScriptState
+from shmvec._protocol.messages import Digest, ScriptState
 
 _ENV_METHODS = {"__init__", "__call__", "reset", "step", "render", "close", "seed"}
 _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}

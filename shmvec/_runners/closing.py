@@ -8,8 +8,8 @@ from time import perf_counter
 
 from shmvec import _os
 from shmvec._memory.channel import CLOSING
-from shmvec._memory.messages import Phase
-from shmvec._runners.handle import Handle
+from shmvec._memory.counters import Phase
+from shmvec._runners.handle import WorkerHandle
 
 _SLOW = 3.0  # A close is logged after this. An env that has just failed gets no longer.
 _PENDING_CALL = 1.0
@@ -17,7 +17,7 @@ _HASTE = 0.4
 
 
 def close_workers(
-    handles: list[Handle],
+    handles: list[WorkerHandle],
     timeout: float | None,
     warn: Callable[[str], None],
     tick: Callable[[], None],
@@ -51,7 +51,7 @@ def close_workers(
 class _Closing:
     """One worker's way out. An overdue call is nudged, so the envs after it still get closed."""
 
-    def __init__(self, handle: Handle, limit: float, warn: Callable[[str], None]) -> None:
+    def __init__(self, handle: WorkerHandle, limit: float, warn: Callable[[str], None]) -> None:
         self.handle = handle
         self._limit = limit
         self._warn = warn

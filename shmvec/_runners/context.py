@@ -11,10 +11,10 @@ from collections.abc import Mapping
 import gymnasium
 
 from shmvec import _os
-from shmvec._memory.messages import TrainerState
 from shmvec._memory.serial import Serializer
+from shmvec._protocol.messages import TrainerState
 from shmvec._runners import settings
-from shmvec._runners.notes import log_levels
+from shmvec._runners.logs import log_levels
 from shmvec.errors import SerializationError
 
 THREAD_VARIABLES = (

@@ -12,13 +12,12 @@ from shmvec._memory.channel import (
     Channel,
 )
 from shmvec._memory.counters import Activity
-from shmvec._memory.messages import Request
-from shmvec._memory.track import Track
+from shmvec._protocol.jobs import Job
+from shmvec._protocol.messages import Request
 from shmvec._replay.tape import make_tapes
-from shmvec._runners.base import Job
 
 
-class Handle:
+class WorkerHandle:
     """It is made before the process, so there is no moment at which that has no owner."""
 
     def __init__(self, envs: range, *, taped: bool) -> None:
@@ -28,7 +27,7 @@ class Handle:
         self.words = self.channel.words
         self.counters = self.channel.counters
         self.stacks = _os.SharedFile()
-        self.track = _os.SharedFile()
+        self.output_file = _os.SharedFile()
         self.tape = make_tapes(len(envs)) if taped else None
         self.semaphores = _os.Semaphores()
         self.process = _os.Process(self.channel.file)
@@ -45,21 +44,20 @@ class Handle:
             timeout
         )  # First, as a template removes the names if the trainer is killed.
         self.semaphores.open(create=True)
-        files = [self.channel.file, ring, self.stacks, self.track, *filter(None, [self.tape])]
+        files = [self.channel.file, ring, self.stacks, self.output_file, *filter(None, [self.tape])]
         self.process.start(launcher, self.semaphores.token, files, timeout)
 
     def write(self, job: Job, request: Request | None) -> None:
         flags = 0
-        if job.roll is not None:
-            Track.clear(self.track)
-        if job.envs is not None:
-            for i, env in enumerate(job.envs):
-                self.channel.chosen[i] = env
-            self.words[CHOSEN_COUNT] = len(job.envs)
-            flags |= SOME_ENVS
+        job.order.clear_output(self.output_file)
         if request is not None:
             self.channel.write(REQUEST_BYTES, request)
-            flags |= HAS_MESSAGE
+            flags = HAS_MESSAGE
+        elif (envs := job.order.envs) is not None:
+            for i, env in enumerate(envs):
+                self.channel.chosen[i] = env
+            self.words[CHOSEN_COUNT] = len(envs)
+            flags = SOME_ENVS
         self.words[REQUEST] = job.number | job.word | flags
 
     def activity(self) -> Activity | None:
@@ -72,5 +70,5 @@ class Handle:
         self.semaphores.unlink()
 
     def release(self) -> None:
-        for file in filter(None, [self.channel.file, self.stacks, self.track, self.tape]):
+        for file in filter(None, [self.channel.file, self.stacks, self.output_file, self.tape]):
             file.close()

@@ -9,36 +9,27 @@ from typing import Any
 import numpy as np
 
 from shmvec import _os
-from shmvec._blocks import Block, Home, block_class, identity
-from shmvec._memory.channel import WITH_EXTRAS
+from shmvec._blocks import identity
+from shmvec._blocks.block import Block, Host
+from shmvec._blocks.orders import Attach
+from shmvec._blocks.serving import new_block, serve
 from shmvec._memory.counters import Counters
-from shmvec._memory.messages import Phase, Report, Request
 from shmvec._memory.ring import Ring, RingSpec
-from shmvec._memory.track import Track
+from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Outcome, failure_of
+from shmvec._protocol.messages import Reply
 from shmvec._replay.tape import make_tapes, read_tape
-from shmvec._runners.base import (
-    SUCCESS,
-    Busy,
-    Cause,
-    Failure,
-    Job,
-    Outcome,
-    Runner,
-    Site,
-    env_stats,
-    failure_of,
-)
+from shmvec._runners.base import Backend, Busy, Runner, env_stats
 
 
 class InlineRunner(Runner):
     """A job runs when it is first polled, as `DummyVecEnv`'s step does in `step_wait`."""
 
-    def __init__(self, envs: range, site: InlineSite) -> None:
+    def __init__(self, envs: range, backend: InlineBackend) -> None:
         super().__init__(envs)
-        self._site = site
+        self._backend = backend
         self.counters = Counters(np.zeros(Counters.size(len(envs)), np.uint8), len(envs))
-        self._tape = make_tapes(len(envs)) if site.terms.block.taped else None
-        self._track = _os.SharedFile()
+        self._tape = make_tapes(len(envs)) if backend.settings.block.taped else None
+        self._output_file = _os.SharedFile()
         self.block: Block | None = None
         self._outcome: tuple[int, Outcome] = 0, SUCCESS
 
@@ -47,11 +38,11 @@ class InlineRunner(Runner):
 
     def poll(self, job: Job) -> Outcome:
         if self._outcome[0] != job.number:
-            gone = self._outcome[1].spoils_the_block and not job.fresh
-            if self.block is not None and self._outcome[1].report is not None:
-                self.block.report.clear()  # Only now is it sure to have been read.
+            gone = self._outcome[1].needs_new_process and not job.fresh
+            if self.block is not None and self._outcome[1].reply is not None:
+                self.block.reply.clear()  # Only now is it sure to have been read.
             cause = Cause.GONE if gone else Cause.INTERRUPTED
-            failure = Failure(cause, self.envs[0], job.phase, self.envs, pid=os.getpid())
+            failure = Failure(cause, self.envs[0], job.order.phase, self.envs, pid=os.getpid())
             # Envs can't be wound back, so this stands unless the job gets to its end.
             self._outcome = job.number, Outcome(None, [failure], lost=gone or bool(job.builds))
             if not gone:
@@ -63,39 +54,31 @@ class InlineRunner(Runner):
         return self.block.env_index() if self.block else None
 
     def _run(self, job: Job) -> Outcome:
-        site = self._site
+        backend = self._backend
         if job.fresh or self.block is None:
             self.close()
-            spec = site.terms.block
-            self.block = block_class(spec)(
-                spec, self.envs, Home(self.counters, self._tape, self._track)
+            spec = backend.settings.block
+            self.block = new_block(
+                spec, self.envs, Host(self.counters, self._tape, self._output_file)
             )
         block = self.block
-        block.report.faults.clear()  # Of a job that was interrupted.
-        if job.roll is not None:
-            Track.clear(self._track)
-        if job.builds:
-            block.build(job.builds)
-        if site.ring is not None and (job.fresh or job.phase is Phase.START):
-            block.attach(site.ring)
-        block.serve(job.phase, job.envs, Request(job.orders, roll=job.roll), job.slot)
-        if job.flags & WITH_EXTRAS and not block.report.faults:
-            block.store_extras()
-        report = block.report
-        if not (any(vars(report).values()) or job.roll):
+        block.reply.faults.clear()  # They are of a job that was interrupted.
+        job.order.clear_output(self._output_file)
+        needs_ring = job.fresh or isinstance(job.order, Attach)
+        serve(block, job.order, job.builds, backend.ring if needs_ring else None, job.flags)
+        reply, output = block.reply, job.order.read_output(self._output_file)
+        job.order.clear_output(self._output_file)
+        if output is None and not any(vars(reply).values()):
             return SUCCESS
         failures = []
-        for fault in report.faults:
+        for fault in reply.faults:
             facts: dict[str, Any] = {"in_call": True, "pid": os.getpid(), "error": fault.error}
             failure = failure_of(
                 Cause.RAISED, self.counters, self.envs, fault.env, fault.phase, **facts
             )
             failure.tape = read_tape(self._tape, fault.env)
             failures.append(failure)
-        track = Track.read(self._track) if job.roll else None
-        if track is not None:
-            Track.clear(self._track)
-        return Outcome(Report.union([report]), failures, track=track)
+        return Outcome(Reply.union([reply]), failures, output=output)
 
     def close(self) -> None:
         if self.block is not None:
@@ -103,7 +86,7 @@ class InlineRunner(Runner):
                 self.block.close()
 
 
-class InlineSite(Site):
+class InlineBackend(Backend):
     _runner: InlineRunner | None = None
 
     def shares(self, num_envs: int) -> list[tuple[range, int]]:

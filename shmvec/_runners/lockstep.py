@@ -8,11 +8,10 @@ from typing import Any
 
 from shmvec import _os
 from shmvec._memory.channel import BACK_SOON, CORE, NUMBER, REPLY, REQUEST, STAY_HOME
+from shmvec._memory.counters import Phase
 from shmvec._os import yield_core
 from shmvec._runners.base import LOOK_INTERVAL
 from shmvec._runners.process import ProcessRunner
-from shmvec._runners.spin import Spinner
-from shmvec._runners.usage import Usage
 from shmvec._runners.worker import WORKER_SPIN_SECONDS
 
 _SOON = 150e-6  # A trainer that is back this soon has run no policy in torch.
@@ -20,6 +19,8 @@ _LATE = 300e-6  # Whoever sees a word this late must have yielded to a busy thre
 _SPIN_SECONDS = 10e-3  # Beyond this, a wake-up on the wrong core no longer matters.
 _CROWDED_SPIN_SECONDS = 1e-3
 _SLOW_STEPS = 3
+_SHORTEST_REST, _LONGEST_REST = 0.05, 10.0
+_MISSES = 4
 
 
 class Lockstep:
@@ -151,3 +152,60 @@ def _wake(lines: Sequence[Any], word: int, flag_for_all_but_the_last: int) -> No
     for words, post in lines:
         words[REQUEST] = word if words is last else word | flag_for_all_but_the_last
         post()
+
+
+class Spinner:
+    """A sleep and a wake-up cost tens of microseconds, so short waits are better spent awake.
+
+    Whoever spins yields on every turn, and so never keeps a core from a process that has work. But
+    beside a busy process each yield loses a whole time slice. So a few misses close together end
+    the spinning for a while, which is longer each time that they come straight back. A wait that
+    goes well costs nothing here.
+    """
+
+    def __init__(self) -> None:
+        self.resumes_at = 0.0
+        """Spinning pays if this time has passed."""
+        self.last_rested = 0
+        """The latest wait that didn't spin."""
+        self._rest = _SHORTEST_REST
+        self._misses = 0
+        self._last_miss = 0
+
+    def miss(self, now: float, wait: int) -> None:
+        """`wait` is the number of this one among all."""
+        self._misses = self._misses + 1 if wait - self._last_miss <= _MISSES else 1
+        self._last_miss = wait
+        if self._misses == _MISSES:
+            came_straight_back = wait - self.last_rested <= _MISSES * _MISSES
+            self._rest = (
+                min(self._rest * 4, _LONGEST_REST) if came_straight_back else _SHORTEST_REST
+            )
+            self._misses = 0
+            self.resumes_at = now + self._rest
+
+
+class Usage:
+    """How long the trainer has waited for its envs since their first reset."""
+
+    __slots__ = ("began", "phases", "waited")
+
+    def __init__(self) -> None:
+        self.began: float | None = None
+        self.waited = 0.0
+        self.phases: set[Phase] = set()
+        """The kinds of job that have been sent, apart from steps on the short path."""
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.began is None else perf_counter() - self.began
+
+    def note(self, phase: Phase) -> None:
+        self.phases.add(phase)
+        if phase is Phase.RESET:
+            self.begin()
+
+    def begin(self) -> None:
+        if self.began is None:
+            self.waited = 0.0
+            self.began = perf_counter()

@@ -22,9 +22,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from shmvec._memory.messages import Digest, ScriptState
 from shmvec._memory.serial import FORK_HINT
 from shmvec._packing import libraries
+from shmvec._protocol.messages import Digest, ScriptState
 from shmvec._runners.blame import Blame
 from shmvec._runners.importing import after_import
 

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec import _os
-from shmvec._blocks.build import check_fit
+from shmvec._blocks.building import check_fit
+from shmvec._blocks.orders import Attach
 from shmvec._memory.channel import (
     CANCELLED,
     HAS_MESSAGE,
@@ -20,45 +21,37 @@ from shmvec._memory.channel import (
     REQUEST,
     RING_BELL,
 )
-from shmvec._memory.messages import Fault, Phase, Report, Request
+from shmvec._memory.counters import Phase
 from shmvec._memory.ring import Ring, RingSpec
-from shmvec._memory.track import Track
+from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Outcome, failure_of
+from shmvec._protocol.messages import Fault, Reply, Request, Welcome
 from shmvec._replay.tape import read_tape
 from shmvec._runners import worker
-from shmvec._runners.base import (
-    SUCCESS,
-    Busy,
-    Cause,
-    Failure,
-    Job,
-    Outcome,
-    Runner,
-    Site,
-    Terms,
-    env_stats,
-    failure_of,
-)
+from shmvec._runners.base import Backend, Busy, Runner, Settings, env_stats
 from shmvec._runners.closing import close_workers
 from shmvec._runners.context import thread_caps
-from shmvec._runners.handle import Handle
-from shmvec._runners.notes import Note, own_warning
+from shmvec._runners.handle import WorkerHandle
+from shmvec._runners.logs import LogEntry, own_warning
 from shmvec._runners.watch import Absences, Watch
 
 
 class ProcessRunner(Runner):
     """It outlasts its processes: a restart gives the same runner a new one."""
 
-    def __init__(self, envs: range, site: ProcessSite, shift: int = 0) -> None:
+    def __init__(self, envs: range, backend: ProcessBackend, shift: int = 0) -> None:
         """`shift` is what `env_index` adds, for a spare."""
         super().__init__(envs)
         self._shift = shift
-        trainer, own = site.terms.trainer, site.terms.variables.get(envs.start + shift, {})
+        trainer, own = (
+            backend.settings.trainer,
+            backend.settings.variables.get(envs.start + shift, {}),
+        )
         self._trainer = dataclasses.replace(trainer, environ={**trainer.environ, **own})
-        self.handle: Handle | None = None
+        self.handle: WorkerHandle | None = None
         """Of the latest process that has started, even if it has ended since."""
         self.home: int | None = None
-        self._site = site
-        self._starting: Handle | None = None
+        self._backend = backend
+        self._starting: WorkerHandle | None = None
         self._outcome: tuple[int, Outcome] = 0, SUCCESS
         self._restarts = 0
 
@@ -67,9 +60,9 @@ class ProcessRunner(Runner):
         if handle is None or handle.words[REQUEST] < job.number:
             if job.fresh:
                 handle = self._replace_process()
-                self._restarts += job.phase is not Phase.START
+                self._restarts += job.order.phase is not Phase.START
             elif handle is None or not self.is_usable:
-                gone = Failure(Cause.GONE, self.envs[0], job.phase, self.envs)
+                gone = Failure(Cause.GONE, self.envs[0], job.order.phase, self.envs)
                 self._outcome = job.number, Outcome(failures=[gone], lost=True)
                 self.posted = job.number
                 return
@@ -82,33 +75,28 @@ class ProcessRunner(Runner):
             self.handle.words[CANCELLED] = job.number
 
     def _request(self, job: Job) -> Request | None:
-        site, starts = self._site, job.fresh or job.phase is Phase.START
-        if not (starts or job.orders or job.builds or job.roll):
+        backend = self._backend
+        if job.order.fits_in_a_word and not job.builds:
             return None
-        request = Request(job.orders, job.builds, job.only_if_packable, job.roll, home=self.home)
-        if starts and site.ring is not None:
-            request.ring = site.ring.spec
+        request = Request(job.order, job.builds, home=self.home)
+        if backend.ring is not None and (job.fresh or isinstance(job.order, Attach)):
+            request.ring = backend.ring.spec
         if job.fresh:
-            request.welcome = (
-                self._trainer,
-                site.terms.start_method,
-                site.terms.block,
-                self.envs,
-                self._shift,
-            )
+            method, spec = backend.settings.start_method, backend.settings.block
+            request.welcome = Welcome(self._trainer, method, spec, self.envs, self._shift)
         return request
 
-    def _replace_process(self) -> Handle:
-        site, old = self._site, self.handle
-        site.stop(self.handles, site.terms.options.close_timeout)
+    def _replace_process(self) -> WorkerHandle:
+        backend, old = self._backend, self.handle
+        backend.stop(self.handles, backend.settings.options.close_timeout)
         try:
-            self._starting = new = Handle(self.envs, taped=site.terms.block.taped)
+            self._starting = new = WorkerHandle(self.envs, taped=backend.settings.block.taped)
             if old is not None:
                 new.counters.take_over(old.counters)
             new.start(
-                site.launcher(self._trainer.environ),
-                site.ring_file,
-                site.terms.options.start_timeout,
+                backend.launcher(self._trainer.environ),
+                backend.ring_file,
+                backend.settings.options.start_timeout,
             )
         except OSError as error:
             if error.errno != errno.EMFILE:
@@ -118,17 +106,17 @@ class ProcessRunner(Runner):
                 f"out of file descriptors at the worker of env {self.envs[0]}. Raise the limit "
                 "with `ulimit -n 4096`, or use fewer workers",
             ) from None
-        self._watch = Watch(new, site.terms.options, site.absences)
+        self._watch = Watch(new, backend.settings.options, backend.absences)
         self.handle = new
         return new
 
     @property
-    def handles(self) -> list[Handle]:
+    def handles(self) -> list[WorkerHandle]:
         return [x for x in dict.fromkeys([self.handle, self._starting]) if x is not None]
 
     @property
     def is_usable(self) -> bool:
-        return self.handle is not None and not self._outcome[1].spoils_the_block
+        return self.handle is not None and not self._outcome[1].needs_new_process
 
     def has_outcome(self, job: Job) -> bool:
         replied = self.handle is not None and self.handle.words[REPLY] >= job.number
@@ -139,29 +127,28 @@ class ProcessRunner(Runner):
             return self._outcome[1]
         handle = self.handle
         assert handle is not None
-        if (reply := handle.words[REPLY]) < job.number:
+        if (word := handle.words[REPLY]) < job.number:
             return None
         if not handle.semaphores.replies.take():
             handle.semaphores.replies.wait(0.002)  # It is on its way, or an interrupt has lost it.
-        outcome = self._read_report(handle) if reply & HAS_MESSAGE else SUCCESS
-        if job.roll is not None:
-            outcome = outcome._replace(track=Track.read(handle.track))
+        outcome = self._read_reply(handle) if word & HAS_MESSAGE else SUCCESS
+        if (output := job.order.read_output(handle.output_file)) is not None:
+            outcome = outcome._replace(output=output)
         self._outcome = job.number, outcome
-        if job.roll is not None:
-            Track.clear(handle.track)
-        if reply & HAS_MESSAGE:
-            self._site.read_journal(handle)
+        job.order.clear_output(handle.output_file)
+        if word & HAS_MESSAGE:
+            self._backend.read_journal(handle)
         return outcome
 
-    def _read_report(self, handle: Handle) -> Outcome:
-        report: Report = handle.channel.read(REPLY_BYTES)
-        self.narrow(report)
+    def _read_reply(self, handle: WorkerHandle) -> Outcome:
+        reply: Reply = handle.channel.read(REPLY_BYTES)
+        self.narrow(reply)
         handle.envs = self.envs
-        handle.has_envs = not any(fault.phase is Phase.START for fault in report.faults)
-        handle.failed_envs = {x.env for x in report.faults if x.error and x.phase is not Phase.CALL}
-        return Outcome(report, [self._fault(handle, fault) for fault in report.faults])
+        handle.has_envs = not any(fault.phase is Phase.START for fault in reply.faults)
+        handle.failed_envs = {x.env for x in reply.faults if x.error and x.phase is not Phase.CALL}
+        return Outcome(reply, [self._fault(handle, fault) for fault in reply.faults])
 
-    def _fault(self, handle: Handle, fault: Fault) -> Failure:
+    def _fault(self, handle: WorkerHandle, fault: Fault) -> Failure:
         cause = Cause.OUTGROWN if fault.error is None else Cause.RAISED
         k = fault.env - self.envs.start
         facts: dict[str, Any] = {"in_call": True, "pid": handle.process.pid, "error": fault.error}
@@ -173,20 +160,20 @@ class ProcessRunner(Runner):
         handle = self.handle
         if handle is None or self.posted < job.number or self.has_outcome(job):
             return
-        self._site.read_journal(handle)
+        self._backend.read_journal(handle)
         failure = self._watch.check(job)
         if failure is None:
             return
         if failure.cause is Cause.SLOW:
-            self._site.tell(failure)
+            self._backend.tell(failure)
             return
         handle.kill()
         # Read now, as a worker that was stopped has moved on. It vouches for the step's marks.
         failure.in_call = handle.activity() is not None
         failure.tape = read_tape(handle.tape, failure.env - self.envs.start)
-        track = Track.read(handle.track) if job.roll else None
-        self._outcome = job.number, Outcome(None, [failure], lost=True, track=track)
-        self._site.read_journal(handle)
+        output = job.order.read_output(handle.output_file)
+        self._outcome = job.number, Outcome(None, [failure], lost=True, output=output)
+        self._backend.read_journal(handle)
 
     def stats(self) -> dict[str, Any] | None:
         if (handle := self.handle) is None:
@@ -201,30 +188,30 @@ class ProcessRunner(Runner):
         }
 
 
-class ProcessSite(Site):
+class ProcessBackend(Backend):
     has_short_path = True
 
-    def __init__(self, terms: Terms, tell: Callable[[Note], None]) -> None:
-        super().__init__(terms, tell)
-        if terms.start_method is not None:
-            multiprocessing.get_context(terms.start_method)  # Refuses an unknown one.
+    def __init__(self, settings: Settings, tell: Callable[[LogEntry], None]) -> None:
+        super().__init__(settings, tell)
+        if settings.start_method is not None:
+            multiprocessing.get_context(settings.start_method)  # Refuses an unknown one.
         self.absences = Absences()
         self.runners: list[ProcessRunner] = []
         self.ring_file = _os.SharedFile()
         self._owner = os.getpid()
 
     def launcher(self, environ: dict[str, str]) -> _os.Launcher:
-        terms = self.terms
+        settings = self.settings
         modules = ["numpy.random", worker.__name__, "shmvec._sb3_hook"]
         environ = {**environ, **thread_caps(environ)}
         return _os.Launcher(
             worker.main,
-            terms.start_method,
+            settings.start_method,
             modules,
-            terms.preload,
+            settings.preload,
             environ,
-            terms.trainer.path,
-            terms.factories,
+            settings.trainer.path,
+            settings.factories,
         )
 
     def shares(self, num_envs: int) -> list[tuple[range, int]]:
@@ -238,11 +225,11 @@ class ProcessSite(Site):
     def check_room(self, workers: int) -> None:
         sizes = [_os.own_memory_of(process.pid) for process in self.processes[:2]]
         needed = workers * min(sizes, default=1 << 20)
-        check_fit(self.terms.block.envs_on_machine, needed, _os.available_memory())
+        check_fit(self.settings.block.envs_on_machine, needed, _os.available_memory())
 
     def attach(self, spec: RingSpec) -> Ring:
         self.runners.sort(key=lambda runner: runner.envs.start)
-        cores = self.terms.trainer.inheritance.cores
+        cores = self.settings.trainer.inheritance.cores
         if len(self.runners) == len(cores) > 1:
             for runner, core in zip(self.runners, cores, strict=True):
                 runner.home = core
@@ -272,7 +259,7 @@ class ProcessSite(Site):
             if replies.wait(timeout) and runner.has_outcome(job):
                 replies.post()  # For the poll to take.
 
-    def read_journal(self, handle: Handle) -> None:
+    def read_journal(self, handle: WorkerHandle) -> None:
         if handle.channel.journal.has_entries:
             for note in handle.channel.journal.take():
                 self.tell(note)
@@ -284,7 +271,7 @@ class ProcessSite(Site):
     def processes(self) -> list[Any]:
         return [runner.handle.process for runner in self.runners if runner.handle is not None]
 
-    def stop(self, handles: list[Handle], timeout: float | None) -> None:
+    def stop(self, handles: list[WorkerHandle], timeout: float | None) -> None:
         def warn(text: str) -> None:
             self.tell(own_warning(text))
 

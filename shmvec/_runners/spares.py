@@ -13,15 +13,53 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, NamedTuple
 
+from shmvec._blocks import rebuilding
+from shmvec._blocks.block import Block
+from shmvec._blocks.env import HostedEnv, State
+from shmvec._blocks.orders import CallEach
 from shmvec._memory.channel import NUMBER, RING_BELL
-from shmvec._memory.messages import Build, Phase, Prepare, Report, TakeOver, derived_seed
-from shmvec._runners.base import SUCCESS, Busy, Cause, Failure, Job, Outcome, Runner, Terms
-from shmvec._runners.notes import Note, own_warning
-from shmvec._runners.process import ProcessRunner, ProcessSite
+from shmvec._memory.counters import Phase
+from shmvec._memory.serial import Parcel
+from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Order, Outcome
+from shmvec._protocol.messages import Build, Reply, derived_seed
+from shmvec._runners.base import Busy, Runner, Settings
+from shmvec._runners.logs import LogEntry, own_warning
+from shmvec._runners.process import ProcessBackend, ProcessRunner
 
 _SUMMED = ("steps", "episodes", "step_time", "reset_time")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prepare(Order):
+    """Have a spare reset, and hold the result until its turn comes."""
+
+    phase = Phase.RESET
+
+    seed: int | None = None
+    kept_options: Parcel | None = None
+
+    def run_in(self, block: Block, env: HostedEnv) -> None:
+        env.options, seed = self.kept_options, self.seed
+        if seed is None and env.build is not None and env.build.seed is None:
+            seed = rebuilding.seed_for_spare(env.own, block.host.shift)
+        env.held = block.begin_episode(env, env.kept_arguments(), seed)
+        counters = block.counters
+        counters.reset_time[env.k] += perf_counter() - counters.began[Phase.RESET][env.k]
+        block.set_state(env, State.RESET_DUE)
+
+
+class TakeOver(Order):
+    """Have a spare store what it holds, as the reset within the step that has just ended."""
+
+    phase = Phase.RESET
+
+    def run_in(self, block: Block, env: HostedEnv) -> None:
+        block.store_autoreset(env, block.autoreset(env), self.slot)
+        block.counters.episode_began[env.k] -= 1  # Another copy took that step.
+        block.set_state(env, State.PLAYING)
 
 
 class _Copy(NamedTuple):
@@ -41,7 +79,7 @@ class _Plan:
     awaited: frozenset[int] = frozenset()
     """The numbers of the copies' jobs that the scheduler's job consists of."""
     outcome: Outcome = SUCCESS
-    relief_due: bool = False
+    swap_due: bool = False
     stale: bool = False
     """A call has changed the spares since they were reset."""
     refreshed: bool = False
@@ -54,12 +92,12 @@ class _Plan:
         return dataclasses.replace(self, copies=list(self.copies))
 
 
-class Relay(Runner):
-    def __init__(self, runners: list[ProcessRunner], site: SparedSite) -> None:
+class SpareRunner(Runner):
+    def __init__(self, runners: list[ProcessRunner], backend: SpareBackend) -> None:
         super().__init__(runners[0].envs)
         self.plan = _Plan([_Copy(runner) for runner in runners])
         self._env = self.envs[0]
-        self._site = site
+        self._backend = backend
         self._numbers = itertools.count(NUMBER, NUMBER)
 
     def post(self, job: Job) -> None:
@@ -79,56 +117,62 @@ class Relay(Runner):
     def cancel(self, job: Job) -> None:
         for copy in self.plan.copies:
             for own in copy.queue:
-                if own.roll is not None:
+                if own.order.is_collective:
                     copy.runner.cancel(own)
 
     def _begin(self, plan: _Plan, job: Job) -> None:
-        if job.phase is Phase.STEP and not plan.refreshed:
+        """Give the job to the playing copy, and to the spares what it means for them."""
+        order, phase = job.order, job.order.phase
+        is_reset = phase is Phase.RESET and self._env in order.by_env
+        if phase is Phase.STEP and not plan.refreshed:
             self._refresh(plan)
-        if job.builds or job.phase not in (Phase.STEP, Phase.CALL):
-            plan.relief_due &= job.phase is Phase.RESET and self._env not in job.orders
-        elif plan.relief_due and job.phase is Phase.STEP:
-            self._relieve(plan)
+        if job.builds or phase not in (Phase.STEP, Phase.CALL):
+            plan.swap_due &= phase is Phase.RESET and not is_reset
+        elif plan.swap_due and phase is Phase.STEP:
+            self._swap(plan)
         self._add(plan, 0, job)
-        if job.phase is Phase.RESET and self._env in job.orders:
-            plan.kept_options, plan.stale = job.orders[self._env].kept_options, False
-            plan.refreshed = False
-        elif job.phase is not Phase.START or not plan.copies[0].runner.handles:
+        if is_reset:
+            plan.kept_options = order.by_env[self._env].kept_options
+            plan.stale = plan.refreshed = False
+        elif phase is not Phase.START or not plan.copies[0].runner.handles:
             return
         for position in range(1, len(plan.copies)):
             self._add(plan, position, self._for_spare(plan, job, position))
         plan.first_build = None
 
     def _for_spare(self, plan: _Plan, job: Job, position: int) -> Job:
-        """Its part in a start or a reset."""
-        own = Job(Phase.START)
-        if job.phase is Phase.RESET:
-            seed = job.orders[self._env].seed
-            own = self._preparation(plan, seed if seed is None else derived_seed(seed, 0, position))
-        own = own._replace(mends=job.mends)
+        """Return a spare's part in a start or a reset."""
+        order = job.order
+        if order.phase is Phase.RESET:
+            seed = order.by_env[self._env].seed
+            order = Prepare(
+                seed=seed if seed is None else derived_seed(seed, 0, position),
+                kept_options=plan.kept_options,
+                cancels_earlier=order.cancels_earlier,
+            )
         if (build := job.builds.get(self._env, plan.first_build)) is None:
-            return own
+            return Job(order)
         seed = build.seed if build.seed is None else derived_seed(build.seed, 0, position)
         build = dataclasses.replace(build, seed=seed, failure=None, ending=None)
-        return own._replace(builds={self._env: build})
+        return Job(order, builds={self._env: build})
 
-    def _preparation(self, plan: _Plan, seed: int | None = None) -> Job:
-        return Job(Phase.RESET, orders={self._env: Prepare(seed, plan.kept_options)})
+    def _preparation(self, plan: _Plan) -> Job:
+        return Job(Prepare(kept_options=plan.kept_options))
 
     def _refresh(self, plan: _Plan) -> None:
         for position in range(1, len(plan.copies)) if plan.stale else ():
             self._add(plan, position, self._preparation(plan), awaited=False)
         plan.refreshed, plan.stale = plan.stale, False
 
-    def _relieve(self, plan: _Plan) -> None:
+    def _swap(self, plan: _Plan) -> None:
         self._refresh(plan)
-        plan.relief_due = plan.refreshed = False
+        plan.swap_due = plan.refreshed = False
         self._add(plan, 0, self._preparation(plan), awaited=False)
         plan.copies.append(plan.copies.pop(0))
 
     def _add(self, plan: _Plan, position: int, job: Job, *, awaited: bool = True) -> None:
         copy, number = plan.copies[position], next(self._numbers)
-        bell = RING_BELL if self._site.ring else 0
+        bell = RING_BELL if self._backend.ring else 0
         job = job._replace(number=number, flags=job.flags | bell)
         plan.copies[position] = copy._replace(queue=(*copy.queue, job))
         if awaited:
@@ -148,7 +192,7 @@ class Relay(Runner):
         if copy.failed is None or head.number not in self.plan.awaited:
             return False
         return copy is self.plan.copies[0] or not (
-            head.mends or head.builds or copy.runner.is_usable
+            head.order.cancels_earlier or head.builds or copy.runner.is_usable
         )
 
     def _advance(self, job: Job) -> bool:
@@ -171,7 +215,7 @@ class Relay(Runner):
     def _log_unheard(self, failure: Failure) -> None:
         if failure.cause is not Cause.OUTGROWN:
             why = failure.error or failure.cause.name.lower()
-            self._site.tell(
+            self._backend.tell(
                 own_warning(f"before this reset, a spare of env {self._env} failed: {why}")
             )
 
@@ -184,31 +228,30 @@ class Relay(Runner):
         plan.copies[position] = _Copy(runner, tuple(rest))
         plan.awaited -= {head.number}
         if position:
-            notices = outcome.report.notices if outcome.report else None
-            report = Report(notices=notices) if notices else None
-            plan.outcome = _both(plan.outcome, outcome._replace(report=report))
-        elif outcome is failed or isinstance(head.orders.get(self._env), TakeOver):
+            notices = outcome.reply.notices if outcome.reply else None
+            reply = Reply(notices=notices) if notices else None
+            plan.outcome = _both(plan.outcome, outcome._replace(reply=reply))
+        elif outcome is failed or isinstance(head.order, TakeOver):
             plan.outcome = _both(plan.outcome, _as_autoreset(outcome))
         else:
             plan.outcome = _both(plan.outcome, outcome)
             if not outcome.failures:
-                self._follow_up(plan, job, outcome.report or Report())
+                self._follow_up(plan, job, outcome.reply or Reply())
 
-    def _follow_up(self, plan: _Plan, job: Job, report: Report) -> None:
-        order = job.orders.get(self._env)
-        if report.descriptions and not plan.copies[1].runner.handles:
-            memo = report.descriptions[self._env].memo
+    def _follow_up(self, plan: _Plan, job: Job, reply: Reply) -> None:
+        call = job.order.by_env.get(self._env) if isinstance(job.order, CallEach) else None
+        if reply.descriptions and not plan.copies[1].runner.handles:
+            memo = reply.descriptions[self._env].memo
             plan.first_build = dataclasses.replace(job.builds[self._env], memo=memo)
-        if job.phase is Phase.CALL and order is not None and order.keep_as is not None:
+        if call is not None and call.keep_as is not None:
             plan.stale = True
             for position in range(1, len(plan.copies)):
-                self._add(plan, position, Job(Phase.CALL, orders=job.orders), awaited=False)
-        if report.wants_relief and self._site.same_step:
-            self._relieve(plan)
-            orders = {self._env: TakeOver()}
-            self._add(plan, 0, Job(Phase.RESET, None, orders, job.slot, job.flags))
-        elif report.wants_relief:
-            plan.relief_due = True
+                self._add(plan, position, Job(job.order), awaited=False)
+        if reply.wants_spare and self._backend.same_step:
+            self._swap(plan)
+            self._add(plan, 0, Job(TakeOver(slot=job.order.slot), job.flags))
+        elif reply.wants_spare:
+            plan.swap_due = True
 
     def stats(self) -> dict[str, Any]:
         """Of the playing copy, with the others' counts and memory added."""
@@ -222,12 +265,12 @@ class Relay(Runner):
 
 
 def _both(first: Outcome, second: Outcome) -> Outcome:
-    reports = [x.report for x in (first, second) if x.report is not None]
+    replies = [x.reply for x in (first, second) if x.reply is not None]
     return Outcome(
-        Report.union(reports) if reports else None,
+        Reply.union(replies) if replies else None,
         [*first.failures, *second.failures],
         first.lost or second.lost,
-        first.track or second.track,
+        first.output or second.output,
     )
 
 
@@ -236,26 +279,28 @@ def _as_autoreset(outcome: Outcome) -> Outcome:
     return outcome._replace(failures=failures)
 
 
-class SparedSite(ProcessSite):
+class SpareBackend(ProcessBackend):
     has_short_path = False
 
-    def __init__(self, terms: Terms, tell: Callable[[Note], None]) -> None:
-        super().__init__(terms, tell)
-        self.same_step = terms.block.same_step
-        self._relays: list[Relay] = []
+    def __init__(self, settings: Settings, tell: Callable[[LogEntry], None]) -> None:
+        super().__init__(settings, tell)
+        self.same_step = settings.block.same_step
+        self._spare_runners: list[SpareRunner] = []
 
     def add_runner(self, envs: range) -> Runner:
-        copies = range(1 + self.terms.options.spare_envs)
-        runners = [ProcessRunner(envs, self, copy * self.terms.num_envs) for copy in copies]
+        copies = range(1 + self.settings.options.spare_envs)
+        runners = [ProcessRunner(envs, self, copy * self.settings.num_envs) for copy in copies]
         self.runners += runners
-        self._relays.append(relay := Relay(runners, self))
-        return relay
+        self._spare_runners.append(runner := SpareRunner(runners, self))
+        return runner
 
     def check_room(self, workers: int) -> None:
-        super().check_room(workers * (1 + self.terms.options.spare_envs))
+        super().check_room(workers * (1 + self.settings.options.spare_envs))
 
     def _of_copies(self, busy: Busy) -> Busy:
-        copies = (copy for relay in self._relays if relay in busy for copy in relay.plan.copies)
+        copies = (
+            copy for runner in self._spare_runners if runner in busy for copy in runner.plan.copies
+        )
         return {copy.runner: copy.queue for copy in copies if copy.queue}
 
     def look(self, busy: Busy, waiting_since: float) -> None:
@@ -265,8 +310,8 @@ class SparedSite(ProcessSite):
         super().sleep(self._of_copies(busy), timeout)
 
     def stats(self) -> list[dict[str, Any]]:
-        return [relay.stats() for relay in self._relays]
+        return [runner.stats() for runner in self._spare_runners]
 
 
-def local_site(terms: Terms, tell: Callable[[Note], None]) -> ProcessSite:
-    return (SparedSite if terms.options.spare_envs else ProcessSite)(terms, tell)
+def local_backend(settings: Settings, tell: Callable[[LogEntry], None]) -> ProcessBackend:
+    return (SpareBackend if settings.options.spare_envs else ProcessBackend)(settings, tell)

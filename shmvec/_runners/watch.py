@@ -8,9 +8,9 @@ import math
 from time import perf_counter
 
 from shmvec import _os
-from shmvec._memory.messages import Phase
-from shmvec._runners.base import Cause, Failure, Job, failure_of
-from shmvec._runners.handle import Handle
+from shmvec._memory.counters import Phase
+from shmvec._protocol.jobs import Cause, Failure, Job, failure_of
+from shmvec._runners.handle import WorkerHandle
 from shmvec._runners.stacks import crash_stack, live_stack
 from shmvec.options import _Options
 
@@ -56,7 +56,7 @@ class _Seen:
 class Watch:
     """Over one worker."""
 
-    def __init__(self, handle: Handle, options: _Options, absences: Absences) -> None:
+    def __init__(self, handle: WorkerHandle, options: _Options, absences: Absences) -> None:
         self._handle = handle
         self._options = options
         self._absences = absences
@@ -74,7 +74,7 @@ class Watch:
             self._seen = _Seen(job.number, activity.since if activity else now)
         if not is_new:
             handle.memory = max(handle.memory, _os.memory_of(handle.process.pid))
-        expected = job.phase if handle.counters.idle_since[0] else Phase.START
+        expected = job.order.phase if handle.counters.idle_since[0] else Phase.START
         k, phase, _ = activity or (0, expected, 0)
         seen = self._seen
         elapsed = now - seen.since - self._absences.suspended(seen.since, handle.process.last_pause)
@@ -104,7 +104,7 @@ class Watch:
 
     def _death(self, job: Job) -> Failure:
         handle = self._handle
-        k, phase, _ = handle.activity() or (0, job.phase, 0)
+        k, phase, _ = handle.activity() or (0, job.order.phase, 0)
         return self._failure(
             Cause.DIED,
             k,

@@ -11,8 +11,11 @@ from time import perf_counter
 from typing import Any
 
 from shmvec import _os
-from shmvec._blocks import Block, Home, block_class, identity
+from shmvec._blocks import identity
+from shmvec._blocks.block import Block, Host
 from shmvec._blocks.faults import Abandoned
+from shmvec._blocks.orders import Step
+from shmvec._blocks.serving import new_block, serve
 from shmvec._memory.channel import (
     BACK_SOON,
     CHOSEN_COUNT,
@@ -33,12 +36,12 @@ from shmvec._memory.channel import (
     WITH_EXTRAS,
     Channel,
 )
-from shmvec._memory.messages import Report, Request
 from shmvec._memory.ring import Ring
 from shmvec._packing.registry import adopt_registry
 from shmvec._packing.scopes import Scopes
+from shmvec._protocol.messages import Reply, Request
 from shmvec._runners import context
-from shmvec._runners.notes import Forwarder
+from shmvec._runners.logs import Forwarder
 from shmvec._runners.patches import PatchCheck
 from shmvec._runners.preload import VariableCheck
 
@@ -57,6 +60,7 @@ def main(semaphores: _os.Semaphores, files: list[_os.SharedFile], factories: Any
 class _Worker:
     _block: Block | None = None
     _home: int | None = None
+    _offered_home: int | None = None
     _variable_check: VariableCheck | None = None
     _patch_check: PatchCheck | None = None
 
@@ -66,18 +70,18 @@ class _Worker:
         files: list[_os.SharedFile],
         factories: Sequence[Callable[[], Any]],
     ) -> None:
-        channel, self._ring_file, self._stacks, self._track, *self._tape = files
+        channel, self._ring_file, self._stacks, self._output_file, *self._tape = files
         self._semaphores = semaphores
         self._channel = Channel(channel)
         self._factories = factories
-        self._report = Report()
+        self._reply = Reply()
         self._stacks_fd = _os.prepare_worker(self._stacks, self._on_nudge)
         _os.start_deaf_thread(self._show_stacks)
 
     def serve(self) -> None:
         words, idle_since = self._channel.words, self._channel.counters.idle_since
         take_request, post_reply = self._semaphores.requests.acquire, self._semaphores.replies.post
-        news, yield_core = tuple(vars(self._report).values()), _os.yield_core
+        news, yield_core = tuple(vars(self._reply).values()), _os.yield_core
         step_all: Any = None
         word, awaited, end = 0, NUMBER, 0.0
         placed_on, commutes = None, False
@@ -109,8 +113,8 @@ class _Worker:
             else:
                 step_all(word >> SLOT_SHIFT & SLOT_BITS)
             if word & PHASE_BITS or any(news):
-                self._channel.write(REPLY_BYTES, self._report)
-                self._report.clear()
+                self._channel.write(REPLY_BYTES, self._reply)
+                self._reply.clear()
                 reply |= HAS_MESSAGE
             idle_since[0] = end = perf_counter()
             words[REPLY] = reply
@@ -130,7 +134,7 @@ class _Worker:
         if self._home is None or self._block is None:
             return False
         self._waits_on = self._home if core is None else core
-        stays = core is not None and self._block.starts_nothing
+        stays = core is not None and self._block.sharing.starts_nothing
         _os.set_affinity((self._waits_on,) if stays else self._cores)
         return core is not None and not stays
 
@@ -143,35 +147,42 @@ class _Worker:
 
     def _handle(self, word: int) -> Block:
         channel = self._channel
-        request: Request = channel.read(REQUEST_BYTES) if word & HAS_MESSAGE else _NO_REQUEST
+        if word & HAS_MESSAGE:
+            request: Request = channel.read(REQUEST_BYTES)
+        else:
+            chosen = channel.chosen[: channel.words[CHOSEN_COUNT]]
+            envs = chosen.tolist() if word & SOME_ENVS else None
+            request = Request(Step(envs=envs, slot=word >> SLOT_SHIFT & SLOT_BITS))
         block = self._block or self._settle_in(request)
-        if request.builds:
-            block.build(request.builds, only_if_packable=request.only_if_packable)
-            channel.counters.idle_since[0] = perf_counter()
-            _os.set_title(block.indices)
-            if self._variable_check is not None:
-                self._report.notices.update(self._variable_check.notices())
+        ring = None
         if request.ring is not None:
-            self._ring = Ring(request.ring, self._ring_file, create=False)
-            block.attach(self._ring)
-            self._cores = _os.affinity()
-            self._home = request.home if self._cores == self._trainers_cores else None
-        envs = channel.chosen[: channel.words[CHOSEN_COUNT]].tolist() if word & SOME_ENVS else None
-        if request.roll is not None and self._home is not None:
+            ring = self._ring = Ring(request.ring, self._ring_file, create=False)
+            self._offered_home = request.home
+            self._choose_home()
+        if request.order.is_collective and self._home is not None:
             self._on_core(self._home, _os.yield_core)
-        block.serve(word & PHASE_BITS, envs, request, word >> SLOT_SHIFT & SLOT_BITS)
+        serve(block, request.order, request.builds, ring, word, self._after_building)
         if self._patch_check is not None:  # An env may import a module as late as in a reset.
-            self._report.notices.update(self._patch_check.notices())
-        if word & WITH_EXTRAS and not block.report.faults:
-            block.store_extras()
+            self._reply.notices.update(self._patch_check.notices())
         return block
+
+    def _after_building(self) -> None:
+        assert self._block is not None
+        self._channel.counters.idle_since[0] = perf_counter()
+        _os.set_title(self._block.indices)
+        self._choose_home()
+        if self._variable_check is not None:
+            self._reply.notices.update(self._variable_check.notices())
+
+    def _choose_home(self) -> None:
+        """A worker whose factory has set an affinity of its own keeps that, and has no home."""
+        self._cores = _os.affinity()
+        self._home = self._offered_home if self._cores == self._trainers_cores else None
 
     def _settle_in(self, request: Request) -> Block:
         assert request.welcome is not None
         trainer, start_method, spec, envs, shift = request.welcome
-        Forwarder(self._channel.journal, self._report, self._running_env).install(
-            trainer.log_levels
-        )
+        Forwarder(self._channel.journal, self._reply, self._running_env).install(trainer.log_levels)
         context.adopt(trainer, start_method)
         scopes = Scopes(ran_script=start_method is not None)
         adopt_registry(
@@ -182,17 +193,17 @@ class _Worker:
             self._patch_check = PatchCheck(trainer.script)
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
-        files = tape, self._track
-        home = Home(
+        files = tape, self._output_file
+        host = Host(
             self._channel.counters,
             *files,
-            self._report,
+            self._reply,
             self._factories,
             scopes,
             self._channel.should_stop,
             shift,
         )
-        self._block = block_class(spec)(spec, envs, home)
+        self._block = new_block(spec, envs, host)
         identity.in_worker[:] = [self._block.env_index]
         return self._block
 
@@ -222,6 +233,3 @@ class _Worker:
                     thing.flush()
         thing = None
         gc.collect()  # Temporary folders and the like go with their owners.
-
-
-_NO_REQUEST = Request()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmvec._blocks.calls import layers
-from shmvec._memory.messages import Hook
+from shmvec._protocol.messages import Hook
 
 
 class Monitors(Hook):

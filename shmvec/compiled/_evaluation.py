@@ -21,7 +21,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from shmvec._engine import Episodes, Layout, decide, each_array, show_progress
+from shmvec._engine import Layout, each_array
+from shmvec._rollout import Episodes, decide, show_progress
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._infos import info_of
 from shmvec.compiled._lanes import Lanes

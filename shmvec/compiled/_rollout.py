@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._engine import Layout, Lazy, Rollout, check_request, decide, each_array
+from shmvec._engine import Layout, each_array
+from shmvec._rollout import Lazy, Rollout, check_request, decide
 from shmvec.compiled._lanes import Lanes, Step
 
 

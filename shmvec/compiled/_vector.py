@@ -14,9 +14,11 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec._conventions import Closing, Seed, as_policy, split_reset_mask, spread_seed
-from shmvec._engine import Episodes, Rollout, Usage, caller, check_episodes, checkpoints
+from shmvec import _checkpoint
+from shmvec._engine import Usage, caller
+from shmvec._face import Closing, Seed, as_policy, split_reset_mask, spread_seed
 from shmvec._report import Report, counted, report, report_of_lanes
+from shmvec._rollout import Episodes, Rollout, check_episodes
 from shmvec.compiled import _params
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._classic import definition_of
@@ -216,11 +218,11 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         self._check_ready("state_dict")
         with self._lanes.turn:
             lanes, tables = self._each("snapshot"), self._columns(*tables_of(self._definition))
-        return checkpoints.pack(self._facts(), lanes=lanes.tobytes(), tables=tables)
+        return _checkpoint.pack(self._facts(), lanes=lanes.tobytes(), tables=tables)
 
     def load_state_dict(self, state: dict[str, Any]) -> Any:
         """Go on from a `state_dict()`, with any number of workers, and return the observations."""
-        content = checkpoints.unpack(state, self._facts())
+        content = _checkpoint.unpack(state, self._facts())
         # Older checkpoints hold a copy of each table in every lane's record.
         dtype = lane_dtype(self._definition, with_tables="tables" not in content)
         snapshot, tables = np.frombuffer(content["lanes"], dtype), content.get("tables", {})

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import DONE, Batch, Engine, Hook, Rollout, each_array, rollout, usable_cores
+from shmvec._engine import DONE, Batch, Engine, Hook, each_array, usable_cores
+from shmvec._rollout import Rollout, rollout
 from shmvec.compiled._batched import BatchedLanes, call, padded
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import Step
@@ -63,12 +64,12 @@ class WorkerLanes:
     def each(self, method: str, *arguments: Any, keep_as: str | None = None) -> Any:
         """Call a method of every block's `Lanes`, and join the arrays that they return."""
         orders = enumerate(self._by_block((call, method, *arguments)))
-        results = self.engine.call_each(list(orders), keep_as)
+        results = self.engine.call(method, list(orders), keep_as)
         return None if results[0] is None else np.concatenate(results)
 
     def get_params(self, *names: str) -> dict[str, Any]:
         orders = enumerate(self._by_block((call, "get_params", *names)))
-        blocks = self.engine.call_each(list(orders))
+        blocks = self.engine.call("get_attr", list(orders))
         return {name: self._joined([block[name] for block in blocks]) for name in names}
 
     def _joined(self, columns: list[Any]) -> Any:
@@ -87,19 +88,18 @@ class WorkerLanes:
     def restore(self, snapshot: Any) -> Any:
         return self._reset({"snapshot": snapshot}, self._by_block(snapshot["rng"]), True)
 
-    def _reset(self, options: dict[str, Any], seeds: list[Any], mends: bool) -> Any:
+    def _reset(self, options: dict[str, Any], seeds: list[Any], is_whole: bool) -> Any:
         """Each block gets one seed, made of its lanes' `seeds`. Restarts derive theirs from it."""
         arguments = dict(enumerate(self._by_block({"options": options})))
         for block, own in enumerate(seeds):
             if own.size:
                 arguments[block]["seed"] = zlib.crc32(own.tobytes())
-        send = functools.partial(self.engine.send_reset, mends=mends)
-        return self.engine.collect(lambda batch: self._trimmed(batch.obs), send, arguments)
+        return self.engine.reset(arguments, lambda x: self._trimmed(x.obs), is_whole=is_whole)
 
     def step(self, actions: Any) -> Step:
         if self._extra:
             actions = padded(actions, self._count + self._extra)
-        return self.engine.collect(self._step_result, self.engine.send_step, actions)
+        return self.engine.step(actions, self._step_result)
 
     def _step_result(self, batch: Batch) -> Step:
         ended = self._same_step and batch.has_endings
@@ -124,7 +124,7 @@ class WorkerLanes:
                 )
             return infos_of(self._step(batch, None, None, final))
 
-        whole, _ = rollout(self.engine, policy, steps, infos)
+        whole, _ = self.engine.run("rollout", rollout, policy, steps, infos)
         trim = functools.partial(each_array, lambda array: array[:, : self._count])
         arrays = whole.obs, whole.actions, whole.rewards, whole.terminated, whole.truncated
         obs, actions, rewards, terminated, truncated = map(trim, arrays)

@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
-from shmvec._control import Indices, chosen
-from shmvec._engine import Lazy, Rollout
+from shmvec._face import Indices, chosen
+from shmvec._rollout import Lazy, Rollout
 from shmvec.sb3._wrapped import _Innermost
 
 

@@ -21,7 +21,8 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
-from shmvec._engine import Lazy, caller, each_array
+from shmvec._engine import caller, each_array
+from shmvec._rollout import Lazy
 from shmvec._sb3_hook.actors import NumpyActor
 from shmvec.sb3._actors import actor_for, agrees_with_torch, frozen, numpy_mlp
 from shmvec.sb3._adapter import Adapter

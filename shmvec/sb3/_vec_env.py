@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 import warnings
@@ -13,8 +14,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from shmvec._control import Indices, chosen
-from shmvec._conventions import Evaluations
 from shmvec._engine import (
     DONE,
     ENDED,
@@ -23,17 +22,18 @@ from shmvec._engine import (
     WITH_NEWS,
     Batch,
     Engine,
-    Frames,
+    IfPending,
     Phase,
     calls,
 )
+from shmvec._face import Evaluations, Indices, chosen
+from shmvec._rollout import Frames
 from shmvec._sb3_hook import SB3Hook
-from shmvec.errors import ShmVecError
 from shmvec.options import _lists_options
 from shmvec.sb3._wrapped import _Innermost
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
     from shmvec.options import _Keywords
 
@@ -43,7 +43,6 @@ else:
     _Base = VecEnv
 
 _Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], list[dict[str, Any]]]
-_STEP = Phase.STEP
 
 
 @_lists_options
@@ -72,6 +71,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
             AutoresetMode.SAME_STEP,
             SB3Hook(),
             start_method=start_method,
+            actions_by_env=True,
         )
         halves = type(self).step_async, type(self).step_wait
         self._has_own_halves = halves == (ShmVecEnv.step_async, ShmVecEnv.step_wait)
@@ -93,13 +93,10 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
         with engine.turn:
             if self.closed:
                 engine.reopen()
-            engine.awaited = None
             given = zip(self._seeds, self._options, strict=True)
             arguments = [{"seed": seed, **({"options": x} if x else {})} for seed, x in given]
             try:
-                obs = engine.collect(
-                    self._reset_result, engine.send_reset, dict(enumerate(arguments))
-                )
+                obs = engine.reset(dict(enumerate(arguments)), self._reset_result, IfPending.CANCEL)
             except Exception:  # An interrupt leaves them for the next try.
                 self._forget_seeds()
                 raise
@@ -119,36 +116,17 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
 
         An env whose episode ends is reset, and its info has `"terminal_observation"`.
         """
-        engine = self._engine
         if self._has_own_halves:
-            return engine.collect(self._step_result, self._send_step, actions)
-        with engine.turn:
-            pending = engine.awaited
-            try:
-                self.step_async(actions)
-                return self.step_wait()
-            except BaseException:
-                engine.awaited = pending
-                raise
-
-    def _send_step(self, actions: Any) -> None:
-        if self._engine.awaited is not None:
-            raise ShmVecError("a step is already pending: call step_wait() or reset() first")
-        self._engine.send_step(actions, True)
+            return self._engine.step(actions, self._step_result)
+        return self._engine.both_halves(functools.partial(self.step_async, actions), self.step_wait)
 
     def step_async(self, actions: Any) -> None:
         """Start a `step`, whose result `step_wait` returns."""
-        with self._engine.turn:
-            self._send_step(actions)
-            self._engine.awaited = _STEP
+        self._engine.step_async(actions)
 
     def step_wait(self) -> _Step:
         """Wait for `step_async`, and return (obs, rewards, dones, infos)."""
-        return self._engine.collect(self._step_result, self._expect, _STEP)
-
-    def _expect(self, phase: Phase) -> None:
-        if self._engine.awaited is None and not self._engine.owes(phase):
-            raise ShmVecError("step_wait() was called with no step_async() before it")
+        return self._engine.finish(Phase.STEP, self._step_result, None)
 
     def _step_result(self, batch: Batch) -> _Step:
         marks = batch.marks
@@ -186,16 +164,20 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
             return [None] * self.num_envs
         return self.env_method("render")
 
+    def _call(self, envs: Sequence[int], *call: Any, keep_as: str | None = None) -> list[Any]:
+        """SB3's wrappers and callbacks may call the envs while a step is pending."""
+        return self._engine.call("call", [(env, call) for env in envs], keep_as, IfPending.ALLOW)
+
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has this attribute, on any of its wrappers or itself."""
-        return all(self._engine.call(range(self.num_envs), calls.has, attr_name))
+        return all(self._call(range(self.num_envs), calls.has, attr_name))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         """Return an attribute of the envs in `indices`, or of all."""
         envs = chosen(indices, self.num_envs)
         if attr_name == "render_mode" and self.closed and _wrapper_is_being_built():
             return [self.render_mode] * len(envs)  # The reset that reopens this env is yet to come.
-        return self._engine.call(envs, calls.get, attr_name)
+        return self._call(envs, calls.get, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """Set an attribute on the outermost wrapper of the envs in `indices`, or of all.
@@ -203,7 +185,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
         It is set again after a restart.
         """
         envs = chosen(indices, self.num_envs)
-        hidden = self._engine.call(envs, calls.set_outermost, attr_name, value, keep_as=attr_name)
+        hidden = self._call(envs, calls.set_outermost, attr_name, value, keep_as=attr_name)
         if owner := next(filter(None, hidden), None):
             self._engine.notices.give(
                 "set_attr",
@@ -218,31 +200,24 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
         """Call a method of the envs in `indices`, or of all, and list the results."""
         is_plain = indices is None and not (method_args or method_kwargs)
         if is_plain and method_name == "action_masks":
-            order: Any = calls.method, method_name, (), {}
-            return self._engine.extras() or self._engine.call_for_extras(*order)
+            return self._engine.extras("env_method", (calls.method, method_name, (), {}))
         envs = chosen(indices, self.num_envs)
-        return self._engine.call(envs, calls.method, method_name, method_args, method_kwargs)
+        return self._call(envs, calls.method, method_name, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
         """For the envs in `indices`, or all: whether each has a wrapper of this class."""
         name = wrapper_class.__module__, wrapper_class.__qualname__
-        return self._engine.call(chosen(indices, self.num_envs), calls.is_wrapped, *name)
+        return self._call(chosen(indices, self.num_envs), calls.is_wrapped, *name)
 
     @property
     def waiting(self) -> bool:  # type: ignore[override]
         """Whether a `step_async` awaits its `step_wait`."""
-        return self._engine.awaited is not None
+        return self._engine.pending is not None
 
     @property
     def closed(self) -> bool:  # type: ignore[override]
         """Whether the env is closed."""
-        return self._engine.closed_at is not None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        return self._engine.is_closed
 
 
 def _infos_and_endings(batch: Batch) -> tuple[list[dict[str, Any]], list[int]]:

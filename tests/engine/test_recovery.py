@@ -4,18 +4,20 @@ import numpy as np
 import pytest
 
 from shmvec import EnvError, SpaceMismatchError
+from shmvec._blocks.orders import CallEach, Reset, Start, Step
 from shmvec._engine import wording
 from shmvec._engine.batch import Results
 from shmvec._engine.ledger import Ledger
 from shmvec._engine.recovery import RESTART_WINDOW, Recovery
-from shmvec._memory.messages import Phase, Report
+from shmvec._memory.counters import Phase
 from shmvec._memory.ring import TERMINATED
 from shmvec._memory.serial import Parcel
-from shmvec._runners.base import Cause, Failure, Job, Outcome
+from shmvec._protocol.jobs import Cause, Failure, Job, Outcome
+from shmvec._protocol.messages import Reply
 from shmvec.options import _Options
 from tests.memory.test_buffers import ring_of
 
-BLOCK, STEP = range(3), Job(Phase.STEP)
+BLOCK, STEP = range(3), Job(Step())
 
 
 class Case:
@@ -30,16 +32,16 @@ class Case:
 
     def decide(self, job, cause, phase=None, now=0.0, **facts):
         facts = {"in_call": True, "error": EnvError("no"), "seconds": 1, "steps": now, **facts}
-        failure = Failure(cause, 1, job.phase if phase is None else phase, BLOCK, **facts)
+        failure = Failure(cause, 1, job.order.phase if phase is None else phase, BLOCK, **facts)
         lost = cause in (Cause.DIED, Cause.HUNG, Cause.GONE)
         errors = {} if cause is Cause.OUTGROWN else {1: wording.error_for(failure, self.options)}
         recovery, before = (
             Recovery(self.ledger, self.options, True, Parcel),
-            {**self.ledger.entries},
+            {**self.ledger.histories},
         )
-        decision = recovery.decide(job, BLOCK, Outcome(Report(), [failure], lost), errors, now)
-        assert self.ledger.entries == before
-        self.ledger.entries.update(decision.entries)
+        decision = recovery.decide(job, BLOCK, Outcome(Reply(), [failure], lost), errors, now)
+        assert self.ledger.histories == before
+        self.ledger.histories.update(decision.histories)
         return decision
 
 
@@ -56,13 +58,13 @@ def test_without_restarts_a_failure_is_raised(cause):
 
 def test_an_exception_rebuilds_that_env_in_its_process():
     decision = Case().decide(STEP, Cause.RAISED)
-    assert (decision.retry.envs, list(decision.retry.builds)) == ([1], [1])
+    assert (decision.retry.order.envs, list(decision.retry.builds)) == ([1], [1])
     assert not decision.retry.fresh and ending(decision, 1) == (1, 0, False, True, True)
 
 
 def test_a_death_rebuilds_the_block_and_repeats_only_the_jobs_envs():
-    decision = Case().decide(STEP.narrowed([1, 2]), Cause.DIED)
-    assert decision.retry.fresh and decision.retry.envs == [1, 2]
+    decision = Case().decide(Job(Step(envs=[1, 2])), Cause.DIED)
+    assert decision.retry.fresh and decision.retry.order.envs == [1, 2]
     assert [ending(decision, env)[0] for env in BLOCK] == [0, 1, 2]
 
 
@@ -83,7 +85,7 @@ def test_outgrowing_is_no_failure_of_the_env_whose_episode_ended():
 
 def test_what_would_only_recur_is_raised():
     assert Case().decide(STEP, Cause.RAISED, error=SpaceMismatchError("no")).error
-    assert Case().decide(Job(Phase.START), Cause.RAISED).error
+    assert Case().decide(Job(Start()), Cause.RAISED).error
 
 
 def test_failures_expire_unless_no_step_lies_between_them():
@@ -93,22 +95,22 @@ def test_failures_expire_unless_no_step_lies_between_them():
 
 
 def test_a_call_that_raises_fails_alone_and_one_that_crashes_is_not_repeated():
-    call = Job(Phase.CALL, [0, 1], {0: None, 1: None})
+    call = Job(CallEach(envs=[0, 1], by_env={0: None, 1: None}))
     decision = Case().decide(call, Cause.RAISED)
     assert list(decision.answers) == [1] and decision.retry is decision.error is None
     decision = Case().decide(call, Cause.DIED)
-    assert list(decision.answers) == [1] and decision.retry.envs == [0]
+    assert list(decision.answers) == [1] and decision.retry.order.envs == [0]
 
 
 def test_a_reset_of_all_replaces_a_worker_that_had_gone_and_voids_earlier_failures():
     decision = Case("raise").decide(
-        Job(Phase.RESET, mends=True), Cause.GONE, in_call=False, seconds=None
+        Job(Reset(cancels_earlier=True)), Cause.GONE, in_call=False, seconds=None
     )
     assert decision.retry.fresh and not any(x.ending for x in decision.retry.builds.values())
-    decision = Case("raise").decide(STEP._replace(void=True), Cause.DIED)
+    decision = Case("raise").decide(STEP._replace(is_cancelled=True), Cause.DIED)
     assert decision.error is decision.retry is None
 
 
 def test_the_env_that_failed_in_a_reset_gets_another_seed():
-    builds = Case().decide(Job(Phase.RESET), Cause.DIED).retry.builds
+    builds = Case().decide(Job(Reset()), Cause.DIED).retry.builds
     assert [build.force_seed for build in builds.values()] == [False, True, False]

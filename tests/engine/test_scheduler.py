@@ -28,8 +28,8 @@ def test_jobs_that_wait_for_one_worker_go_in_one_request(tmp_path):
         pool.reset()
         for env in (0, 3, 1):
             pool.send([0], [env])
-        [queue] = pool._engine.parts.scheduler.busy().values()
-        assert [job.envs for job in queue] == [[0], [3, 1]]
+        [queue] = pool._engine.session.scheduler._queues.values()
+        assert [job.order.envs for job in queue] == [[0], [3, 1]]
         (tmp_path / "go").touch()
         assert pool.recv()[4]["env_id"].tolist() == [0, 3, 1]
 

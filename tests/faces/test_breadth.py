@@ -161,7 +161,7 @@ def test_masks_that_are_fetched_ahead_change_no_trajectory(kind):
                 seen += [env.env_method("action_masks") for _ in range(count)]
                 seen.append(env.step([0])[0])
         if isinstance(env, shmvec.ShmVecEnv):
-            assert env._engine.parts.has_extras == (kind is Builds)
+            assert env._engine.session.has_extras == (kind is Builds)
         env.close()
         return seen
 

@@ -46,7 +46,7 @@ def test_a_wait_that_is_interrupted_can_be_repeated(make):
             env.step_async(np.full(COUNT, 11 + at))
             with interrupt_at(at) as came:
                 obs = env.step_wait()[0]
-            if came and not env._engine.owes(shmvec._engine.Phase.STEP):
+            if came and not env._engine.session.owes(shmvec._engine.Phase.STEP):
                 continue  # It came as the result was being returned, where no signal is handled.
             obs = env.step_wait()[0] if came else obs
             assert (obs[:, 0] == 11 + at).all(), came

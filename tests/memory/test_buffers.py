@@ -16,10 +16,9 @@ from hypothesis import strategies as st
 
 from shmvec._memory.actions import ActionReader, ActionWriter
 from shmvec._memory.channel import REQUEST_BYTES, Channel
-from shmvec._memory.counters import HISTORY, Counters
+from shmvec._memory.counters import HISTORY, Counters, Phase
 from shmvec._memory.journal import Journal
 from shmvec._memory.layout import Layout
-from shmvec._memory.messages import Phase
 from shmvec._memory.records import PICKLED, SPILLED, RecordReader, RecordWriter
 from shmvec._memory.ring import Record, Ring, RingSpec
 from shmvec._memory.serial import Serializer

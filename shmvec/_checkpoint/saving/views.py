@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._blocks.saving.contents import module_of
+from shmvec._checkpoint.saving.contents import module_of
 
 _OWNERS = ("MjData", "MjModel")
 _STRUCTS = ("opt", "stat", "vis", "global_", "quality", "headlight", "map", "scale", "rgba")

@@ -28,7 +28,7 @@ _FIRST_LOG_BYTES = 1 << 18
 _KEPT_BYTES = 4 << 20  # Up to this, the pages stay for the next rollout, which saves their faults.
 
 
-class Decision(NamedTuple):
+class PolicyOutput(NamedTuple):
     """The policy's, for one step of one block."""
 
     arrays: list[Array]
@@ -37,7 +37,7 @@ class Decision(NamedTuple):
     """Of the extras."""
 
 
-class Entry(NamedTuple):
+class StepRecords(NamedTuple):
     """What a step wrote beside its columns. Its marks say which rows each part has."""
 
     step: int
@@ -55,8 +55,10 @@ def _layout(regions: list[Any], header_bytes: int) -> tuple[list[Any], int]:
     return [(*kind, start + offset) for *kind, offset in places(regions)], start + size
 
 
-class TrackWriter:
-    def __init__(self, file: SharedFile, steps: int, results: list[Array], first: Decision) -> None:
+class LogWriter:
+    def __init__(
+        self, file: SharedFile, steps: int, results: list[Array], first: PolicyOutput
+    ) -> None:
         """`results` are the block's rows of the ring, which each step writes again."""
         regions = [((steps, *x.shape), x.dtype) for x in (*results, *first.arrays)]
         header = pickle.dumps((regions, len(results), first.names))
@@ -83,7 +85,7 @@ class TrackWriter:
         self._log = memory[self._log_start :].data
         return memory
 
-    def decide(self, step: int, decision: Decision) -> None:
+    def decide(self, step: int, decision: PolicyOutput) -> None:
         if decision.names != self._names:
             raise mismatch("the policy's extras", (), str(self._names), str(decision.names))
         for column, array in zip(self._decisions, decision.arrays):  # noqa: B905
@@ -93,7 +95,7 @@ class TrackWriter:
             column[step] = array
         self._words[_DECIDED] = step + 1
 
-    def finish(self, step: int, entry: Entry | None) -> None:
+    def finish(self, step: int, entry: StepRecords | None) -> None:
         for column, array in self._results:
             column[step] = array
         if entry is not None:
@@ -114,17 +116,17 @@ def _read_column(file: SharedFile, steps: int, shape: Any, dtype: Any, offset: i
 
 
 @dataclasses.dataclass
-class Track:
+class RolloutLog:
     """A copy of the steps that were finished."""
 
     steps: int
     results: list[Array]
-    decisions: Decision
+    decisions: PolicyOutput
     """It has one step more if that was decided on, and not finished."""
     log: bytes
 
     @classmethod
-    def read(cls, file: SharedFile) -> Track | None:
+    def read(cls, file: SharedFile) -> RolloutLog | None:
         words = memoryview(file.read(_WORDS, 0).ljust(_WORDS, b"\0")).cast("q")
         if not words[_DECIDED]:
             return None
@@ -133,7 +135,7 @@ class Track:
         results = [_read_column(file, words[_FINISHED], *place) for place in where[:count]]
         decided = [_read_column(file, words[_DECIDED], *place) for place in where[count:]]
         log = file.read(words[_LOG_BYTES], log_start)
-        return cls(words[_FINISHED], results, Decision(decided, names), log)
+        return cls(words[_FINISHED], results, PolicyOutput(decided, names), log)
 
     @staticmethod
     def clear(file: SharedFile) -> None:
@@ -142,15 +144,28 @@ class Track:
             file.shrink(_WORDS)
 
     @property
-    def pending(self) -> Decision | None:
+    def pending(self) -> PolicyOutput | None:
         arrays, names = self.decisions
         return (
-            Decision([x[-1].copy() for x in arrays], names) if len(arrays[0]) > self.steps else None
+            PolicyOutput([x[-1].copy() for x in arrays], names)
+            if len(arrays[0]) > self.steps
+            else None
         )
 
-    def entries(self) -> dict[int, Entry]:
+    def last_objects(self) -> bytes | None:
+        """Return the pickle of the last step's observation leaves that are no arrays, if any."""
+        if self.has_objects:
+            return self.entries()[self.steps - 1].objects
+        return None
+
+    @property
+    def has_objects(self) -> bool:
+        """Then every step has an entry, so the first entry tells."""
+        return bool(self.log) and StepRecords(*pickle.loads(self.log)).objects is not None
+
+    def entries(self) -> dict[int, StepRecords]:
         file, entries = io.BytesIO(self.log), {}
         while file.tell() < len(self.log):
-            entry = Entry(*pickle.load(file))
+            entry = StepRecords(*pickle.load(file))
             entries[entry.step] = entry
         return entries

@@ -23,7 +23,7 @@ def _every_step(ring: Ring, slot: int) -> list[Any]:
 
 
 @dataclasses.dataclass
-class Results:
+class RowCopy:
     """Records stay as bytes: only the trainer knows the classes in their pickles."""
 
     rows: list[int]
@@ -33,7 +33,7 @@ class Results:
     records: dict[int, bytes]
 
     @classmethod
-    def export(cls, ring: Ring, records: RecordReader, rows: list[int]) -> Results:
+    def export(cls, ring: Ring, records: RecordReader, rows: list[int]) -> RowCopy:
         arrays = [array[rows] for array in _every_step(ring, 0)]
         ended = [row for row, mark in zip(rows, arrays[0].tolist(), strict=True) if mark & DONE]
         finals = [array[ended] for array in ring.final]

@@ -28,9 +28,9 @@ import numpy as np
 from gymnasium.spaces import Text
 from gymnasium.utils import EzPickle
 
-from shmvec._blocks.saving import contents, views
-from shmvec._blocks.saving.contents import attributes_of, set_attributes
-from shmvec._blocks.saving.surroundings import Key, Surroundings, describe
+from shmvec._checkpoint.saving import contents, views
+from shmvec._checkpoint.saving.contents import attributes_of, set_attributes
+from shmvec._checkpoint.saving.surroundings import Key, Surroundings, describe
 from shmvec._memory import moved
 from shmvec._memory.serial import is_handle
 from shmvec._packing import libraries

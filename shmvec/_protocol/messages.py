@@ -7,33 +7,17 @@ so that a bad object fails where its env can be named.
 from __future__ import annotations
 
 import dataclasses
-import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from shmvec._memory.counters import Phase
 from shmvec._memory.ring import RingSpec, RowSpec
 from shmvec._memory.serial import Parcel
-from shmvec._memory.track import Decision
 from shmvec._os import Inheritance
 from shmvec.errors import ShmVecError
-
-
-class Phase(enum.IntEnum):
-    STEP = 0
-    RESET = 1
-    CALL = 2
-    START = 3
-    CLOSE = 4
-    ROLLOUT = 5
-    """As a call, the policy."""
-    EVALUATE = 6
-
-    @property
-    def label(self) -> str:
-        return self.name.lower()
 
 
 class Hook:
@@ -140,93 +124,67 @@ class Build:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reset:
-    arguments: Parcel
-    seed: int | None
-    kept_options: Parcel | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Prepare:
-    """To a spare: reset, and hold the result."""
-
-    seed: int | None
-    kept_options: Parcel | None
-
-
-class TakeOver:
-    """To a spare: store what it holds, as the reset within the step that has just ended."""
-
-
-@dataclasses.dataclass(frozen=True)
 class Call:
     call: Parcel
     """(function, *arguments); the function takes the env first."""
     keep_as: str | None = None
     """A new env gets it again, unless a later call was kept under the same name."""
-    as_extra: bool = False
-    """The result goes into the env's EXTRA record, which is quicker than a pickle."""
     after_reset: bool = False
     """Of a kept call: the env had been reset when it first got the call."""
 
 
-class Repeat:
-    """A call to store the latest observation again, as the caller may have edited its view."""
+class History(NamedTuple):
+    """What it takes to build an env again. It lasts across restarts, and across `close()`."""
 
-    keep_as = None
+    factory: Parcel
+    kept_calls: tuple[Call, ...] = ()
+    memo: Any = None
+    kept_options: Parcel | None = None
+    seed: int | None = None
+    builds: int = 0
+    restarts: int = 0
+    failures: tuple[tuple[float, int | None], ...] = ()
+    """For each recent failure: when it came, and after how many steps."""
+    was_reset: bool = False
+    unkept_calls: tuple[str, ...] = ()
+    """The names of calls that have changed the env, and that a new env won't get."""
 
+    def next_build(self) -> tuple[History, Build]:
+        seed = derived_seed(self.seed, self.builds) if self.builds else None
+        build = Build(self.factory, self.kept_calls, self.memo, self.kept_options, seed)
+        build = dataclasses.replace(build, lost_calls=self.unkept_calls)
+        return self._replace(builds=self.builds + 1), build
 
-class Save:
-    """A call for the env's part of a checkpoint."""
-
-    keep_as = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Restore:
-    """In place of a reset."""
-
-    saved: dict[str, Any]
-    rows: Parcel
-    kept_calls: tuple[Call, ...]
-    kept_options: Parcel | None
-    seed: int | None
-    builds: int
-    new_seed: int
-    """For an env that has to start again."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Roll:
-    policy: Parcel
-    steps: int
-    first_slot: int
-    """Where the latest observations are."""
-    start: int = 0
-    """After a failure, the step to go on from."""
-    pending: Decision | None = None
-    """For that step, if the policy had made it."""
+    def keeping(self, call: Call) -> History:
+        """The call replaces an earlier one of its name. If that one came before the first reset,
+        the reset may depend on it, so this one will come before the reset too.
+        """
+        others = [x for x in self.kept_calls if x.keep_as != call.keep_as]
+        earlier = [x.after_reset for x in self.kept_calls if x.keep_as == call.keep_as]
+        call = dataclasses.replace(call, after_reset=self.was_reset and all(earlier))
+        return self._replace(kept_calls=(*others, call))
 
 
-@dataclasses.dataclass(frozen=True)
-class Episode:
-    policy: Parcel
-    seed: int
-    max_steps: int
+class Welcome(NamedTuple):
+    """What a new worker is told with its first request."""
+
+    trainer: TrainerState
+    start_method: str | None
+    spec: BlockSpec
+    envs: range
+    shift: int
+    """What `env_index` adds for a spare."""
 
 
 @dataclasses.dataclass
 class Request:
-    orders: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """By env: its rows' pickled action leaves, or one of the orders above."""
+    order: Any
+    """An `Order`."""
     builds: dict[int, Build] = dataclasses.field(default_factory=dict)
-    only_if_packable: bool = False
-    roll: Roll | None = None
     ring: RingSpec | None = None
     home: int | None = None
-    """The worker's own core, if there is one worker for each."""
-    welcome: tuple[TrainerState, str | None, BlockSpec, range, int] | None = None
-    """For a new worker, with its start method, its block, and what `env_index` adds for a spare."""
+    """The worker's own core, if there is one worker for each core."""
+    welcome: Welcome | None = None
 
 
 @dataclasses.dataclass
@@ -265,7 +223,7 @@ class Fault:
 
 
 @dataclasses.dataclass
-class Report:
+class Reply:
     forms: list[Any] = dataclasses.field(default_factory=list)
     spills: dict[int, bytes] = dataclasses.field(default_factory=dict)
     answers: dict[int, bytes] = dataclasses.field(default_factory=dict)
@@ -276,13 +234,13 @@ class Report:
     """By topic. The user hears of each topic once."""
     changes: set[tuple[int, str]] = dataclasses.field(default_factory=set)
     """The env and name of each call that was found to change an env, and isn't kept."""
-    has_notes: set[bool] = dataclasses.field(default_factory=set)
+    has_log_entries: set[bool] = dataclasses.field(default_factory=set)
     """Not empty if the journal has new entries."""
-    wants_relief: set[bool] = dataclasses.field(default_factory=set)
+    wants_spare: set[bool] = dataclasses.field(default_factory=set)
     """Not empty if the env's episode has ended, and a spare is to go on."""
 
     @classmethod
-    def union(cls, reports: list[Report]) -> Report:
+    def union(cls, reports: list[Reply]) -> Reply:
         whole = cls()
         for report in reports:
             for own, part in zip(vars(whole).values(), vars(report).values(), strict=True):

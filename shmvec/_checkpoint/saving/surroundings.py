@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._blocks.saving import contents
+from shmvec._checkpoint.saving import contents
 from shmvec._packing import libraries
 from shmvec._packing.generators import GLOBAL_GENERATORS
 

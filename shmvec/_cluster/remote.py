@@ -13,24 +13,14 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from shmvec import _os
-from shmvec._memory.messages import Phase
+from shmvec._cluster.node import Finished, Posting
+from shmvec._cluster.rows import export_actions
+from shmvec._memory.counters import Phase
 from shmvec._memory.records import RecordReader
 from shmvec._memory.ring import Ring, RingSpec
-from shmvec._runners.base import (
-    SUCCESS,
-    Busy,
-    Cause,
-    Failure,
-    Job,
-    Outcome,
-    Runner,
-    Site,
-    Terms,
-    split_evenly,
-)
-from shmvec._runners.node import Finished, Posting
-from shmvec._runners.notes import Note
-from shmvec._runners.rows import export_actions
+from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Outcome
+from shmvec._runners.base import Backend, Busy, Runner, Settings, split_evenly
+from shmvec._runners.logs import LogEntry
 from shmvec.errors import ShmVecError, WorkerDiedError
 
 _SILENCE = 60.0  # A node answers every half second, unless it is busy replacing a worker.
@@ -94,20 +84,20 @@ class RemoteRunner(Runner):
 
     def lose(self, job: Job, link: _Link, silence: float | None = None) -> None:
         facts: dict[str, Any] = {"node": link.name, "text": link.lost, "seconds": silence}
-        failure = Failure(Cause.NODE_LOST, self.envs[0], job.phase, link.envs, **facts)
+        failure = Failure(Cause.NODE_LOST, self.envs[0], job.order.phase, link.envs, **facts)
         self.outcome = job.number, Outcome(failures=[failure], lost=True)
 
 
-class RemoteSite(Site):
+class RemoteBackend(Backend):
     def __init__(
         self,
-        terms: Terms,
-        tell: Callable[[Note], None],
+        settings: Settings,
+        tell: Callable[[LogEntry], None],
         links: Links,
         count: int,
         cores: int | None,
     ) -> None:
-        super().__init__(terms, tell)
+        super().__init__(settings, tell)
         self._cluster = links
         self._count = count
         self._cores = cores
@@ -123,13 +113,13 @@ class RemoteSite(Site):
         return [(x, min(n, self._cores or n)) for x, n in zip(shares, cores, strict=True)]
 
     def _open(self, shares: list[range]) -> list[int]:
-        options = dataclasses.replace(self.terms.options, nodes=None, environ=None)
+        options = dataclasses.replace(self.settings.options, nodes=None, environ=None)
         placed = self._cluster.place(len(shares), options.start_timeout)
         links = [_Link(*place, envs) for place, envs in zip(placed, shares, strict=True)]
-        block = dataclasses.replace(self.terms.block, envs_on_machine=len(shares[0]))
+        block = dataclasses.replace(self.settings.block, envs_on_machine=len(shares[0]))
         try:
-            terms = dataclasses.replace(self.terms, options=options, block=block)
-            cores = self._ask(links, "open", terms)
+            settings = dataclasses.replace(self.settings, options=options, block=block)
+            cores = self._ask(links, "open", settings)
             if self.ring is not None:
                 self._ask(links, "attach", self.ring.spec)
             self._links.update(zip(shares, links, strict=True))
@@ -192,16 +182,18 @@ class RemoteSite(Site):
             link.ticket = self._send(link, "exchange", postings)
 
     def _time_to_start(self) -> float:
-        options = self.terms.options
+        options = self.settings.options
         closing = (options.close_timeout or math.inf) * max(len(x.envs) for x in self._runners)
         return closing + (options.start_timeout or math.inf)
 
     def _posting(self, runner: RemoteRunner, job: Job) -> Posting | None:
-        if runner.received == job.number and not job.is_unwanted_rollout:
+        if runner.received == job.number and not job.should_stop:
             return None
         actions = None
-        if job.phase is Phase.STEP and self.ring is not None:
-            actions = export_actions(self.ring, self.ring.spec.rows_of(job.envs_in(runner.envs)))
+        if job.order.phase is Phase.STEP and self.ring is not None:
+            actions = export_actions(
+                self.ring, self.ring.spec.rows_of(job.order.envs_in(runner.envs))
+            )
         return Posting(runner.envs, job, actions)
 
     def _receive(self, link: _Link, jobs: dict[RemoteRunner, Job]) -> None:
@@ -217,9 +209,9 @@ class RemoteSite(Site):
             done: Finished | None = finished.get(runner.key)
             if done is not None and done.number == job.number:
                 if done.results is not None and self.ring is not None:
-                    done.results.store(self.ring, self._records, job.slot)
-                if done.outcome.report is not None:
-                    runner.narrow(done.outcome.report)
+                    done.results.store(self.ring, self._records, job.order.slot)
+                if done.outcome.reply is not None:
+                    runner.narrow(done.outcome.reply)
                 for failure in done.outcome.failures:
                     failure.node = link.name
                 runner.outcome = job.number, done.outcome

@@ -14,16 +14,16 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from shmvec import _os
+from shmvec._cluster.rows import RowCopy, import_actions
 from shmvec._memory.channel import RING_BELL
-from shmvec._memory.messages import Phase, Repeat
 from shmvec._memory.records import RecordReader
 from shmvec._memory.ring import RingSpec
-from shmvec._runners.base import LOOK_INTERVAL, Job, Outcome, Runner, Terms
+from shmvec._protocol.jobs import Job, Outcome
+from shmvec._runners.base import LOOK_INTERVAL, Runner, Settings
 from shmvec._runners.context import THREAD_VARIABLES
-from shmvec._runners.notes import Note
-from shmvec._runners.process import ProcessSite
-from shmvec._runners.rows import Results, import_actions
-from shmvec._runners.spares import local_site
+from shmvec._runners.logs import LogEntry
+from shmvec._runners.process import ProcessBackend
+from shmvec._runners.spares import local_backend
 
 _HEARTBEAT = 0.5  # An exchange returns this often, so that silence means a lost node.
 _POOL_TURN = 0.002  # While a worker is idle, its next job may be waiting behind this exchange.
@@ -38,14 +38,16 @@ class Posting(NamedTuple):
 class Finished(NamedTuple):
     number: int
     outcome: Outcome
-    results: Results | None
+    results: RowCopy | None
 
 
 class Node:
-    _site: ProcessSite | None = None
+    _backend: ProcessBackend | None = None
 
     def __init__(self) -> None:
-        self._notes: list[Note] = []  # The trainer delivers them, where the user's set-up applies.
+        self._notes: list[
+            LogEntry
+        ] = []  # The trainer delivers them, where the user's set-up applies.
         self._runners: dict[int, Runner] = {}
         self._jobs: dict[int, Job] = {}
         self._look_due = 0.0
@@ -62,16 +64,16 @@ class Node:
         self._notes.clear()
         return reply
 
-    def open(self, terms: Terms) -> int:
+    def open(self, settings: Settings) -> int:
         """Return the cores. Ray has set this process's GPUs, folder and environment, but its thread
         count isn't the user's.
         """
-        theirs = terms.trainer
+        theirs = settings.trainer
         environ = {k: x for k, x in os.environ.items() if k not in THREAD_VARIABLES}
         environ.update({k: x for k, x in theirs.environ.items() if k in THREAD_VARIABLES})
         inheritance = _os.Inheritance.capture()
         inheritance.handled = []
-        terms.trainer = dataclasses.replace(
+        settings.trainer = dataclasses.replace(
             theirs,
             environ=environ,
             cwd=os.getcwd(),
@@ -79,12 +81,12 @@ class Node:
             path=list(dict.fromkeys([*sys.path, *theirs.path])),
         )
         _os.plug_standard_descriptors()
-        self._site = local_site(terms, self._notes.append)
+        self._backend = local_backend(settings, self._notes.append)
         return _os.usable_cores()
 
     def attach(self, spec: RingSpec) -> None:
-        assert self._site is not None
-        self._records = RecordReader(self._site.attach(dataclasses.replace(spec, slots=1)))
+        assert self._backend is not None
+        self._records = RecordReader(self._backend.attach(dataclasses.replace(spec, slots=1)))
 
     def exchange(
         self, postings: dict[int, Posting | None]
@@ -93,12 +95,12 @@ class Node:
 
         Return the numbers of the jobs that are here, and what has finished.
         """
-        site = self._site
-        assert site is not None
+        backend = self._backend
+        assert backend is not None
         for key, posting in postings.items():
             if posting is not None:
-                self._post(site, key, posting)
-                if posting.job.is_unwanted_rollout:
+                self._post(backend, key, posting)
+                if posting.job.should_stop:
                     self._runners[key].cancel(posting.job)
         waiting = {key: self._jobs[key] for key in postings}
         any_will_do = any(job.pooled or job.flags & RING_BELL for job in waiting.values())
@@ -114,41 +116,38 @@ class Node:
                     del waiting[key]
             busy: dict[Runner, list[Job]] = {self._runners[k]: [job] for k, job in waiting.items()}
             if (now := perf_counter()) >= self._look_due:
-                site.look(busy, start)
+                backend.look(busy, start)
                 self._look_due = perf_counter() + LOOK_INTERVAL
             if not waiting or (finished and any_will_do) or now >= deadline:
                 return {key: self._jobs[key].number for key in postings}, finished
-            site.sleep(busy, min(LOOK_INTERVAL, deadline - now))
+            backend.sleep(busy, min(LOOK_INTERVAL, deadline - now))
 
-    def _post(self, site: ProcessSite, key: int, posting: Posting) -> None:
+    def _post(self, backend: ProcessBackend, key: int, posting: Posting) -> None:
         if key not in self._runners:
-            self._runners[key] = site.add_runner(posting.envs)
-        runner, job = self._runners[key], posting.job._replace(slot=0)
-        if job.roll is not None:
-            job = job._replace(roll=dataclasses.replace(job.roll, first_slot=0))
+            self._runners[key] = backend.add_runner(posting.envs)
+        runner = self._runners[key]
+        job = posting.job._replace(order=posting.job.order.in_first_slot())
         if runner.posted >= job.number:
             return
-        if posting.actions is not None and site.ring is not None:
-            rows = site.ring.spec.rows_of(job.envs_in(runner.envs))
-            import_actions(site.ring, rows, posting.actions)
+        if posting.actions is not None and backend.ring is not None:
+            rows = backend.ring.spec.rows_of(job.order.envs_in(runner.envs))
+            import_actions(backend.ring, rows, posting.actions)
         self._jobs[key] = job
         runner.post(job)
 
-    def _results(self, key: int, outcome: Outcome) -> Results | None:
-        job, ring = self._jobs[key], self._site.ring if self._site else None
-        orders = job.orders.values()
-        writes = any(isinstance(x, Repeat) or getattr(x, "as_extra", False) for x in orders)
-        if ring is None or not (writes or job.phase in (Phase.STEP, Phase.RESET, Phase.ROLLOUT)):
+    def _results(self, key: int, outcome: Outcome) -> RowCopy | None:
+        job, ring = self._jobs[key], self._backend.ring if self._backend else None
+        if ring is None or not job.order.writes_rows:
             return None
-        if outcome.report is not None:
-            self._records.learn(outcome.report.forms, {})
+        if outcome.reply is not None:
+            self._records.learn(outcome.reply.forms, {})
         block = self._runners[key].envs
-        rows = ring.spec.rows_of(block if job.roll else job.envs_in(block))
-        return Results.export(ring, self._records, rows)
+        rows = ring.spec.rows_of(block if job.order.is_collective else job.order.envs_in(block))
+        return RowCopy.export(ring, self._records, rows)
 
     def stats(self) -> list[dict[str, Any]]:
-        return self._site.stats() if self._site else []
+        return self._backend.stats() if self._backend else []
 
     def close(self, timeout: float | None) -> None:
-        if self._site is not None:
-            self._site.close(timeout)
+        if self._backend is not None:
+            self._backend.close(timeout)

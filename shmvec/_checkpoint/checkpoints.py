@@ -4,8 +4,8 @@ A checkpoint is a dict of "format", "version", "crc32" and "payload". The payloa
 dict with "facts" that must match, "envs", and the pool's "in_flight" and "ready". Loading is tried
 out in every env before any is changed.
 
-Version 2 added each env's "own_generators", "doubts" and "sharing". Its "data" was the pickle of
-its layers, and became a dict that also holds its globals.
+Version 2 added each env's "own_generators", "doubts", "sharing" and "unkept_calls". Its "data"
+was the pickle of its layers, and became a dict that also holds its globals.
 """
 
 from __future__ import annotations
@@ -14,14 +14,15 @@ import pickle
 import zlib
 from typing import Any
 
-from shmvec._blocks import saving
-from shmvec._blocks.saving import stored_calls
+from shmvec._blocks.orders import Cancel
+from shmvec._checkpoint import saving
+from shmvec._checkpoint.orders import Restore, Save, SavedEnv
+from shmvec._checkpoint.saving import stored_calls
 from shmvec._engine.batch import Batch
-from shmvec._engine.engine import Engine
-from shmvec._memory.messages import Call, Phase, Restore, Save, derived_seed
+from shmvec._engine.session import Session
 from shmvec._memory.ring import ABSENT, DONE, TERMINATED, TRUNCATED
 from shmvec._memory.serial import Serializer
-from shmvec._runners.base import Job
+from shmvec._protocol.messages import Call, derived_seed
 from shmvec.errors import CheckpointError
 
 _FORMAT, _VERSION = "shmvec-checkpoint", 2
@@ -61,27 +62,27 @@ def _unpickle(data: bytes, what: str) -> Any:
         raise CheckpointError(f"{what} could not be unpickled ({cause})", cause=cause) from error
 
 
-def _facts(engine: Engine) -> dict[str, Any]:
-    if engine.options.spare_envs:
+def _facts(session: Session) -> dict[str, Any]:
+    if session.options.spare_envs:
         raise CheckpointError("checkpoints can't hold spare_envs")
-    spec = engine.parts.results.ring.spec
+    spec = session.results.ring.spec
     return {
         "kind": "envs",
-        "number of envs": engine.num_envs,
+        "number of envs": session.num_envs,
         "number of rows": spec.rows,
-        "autoreset mode": engine.autoreset.value,
+        "autoreset mode": session.settings.block.autoreset.value,
         "observation": [(x.path, x.shape, x.dtype) for x in spec.observation.leaves],
         "action": [(x.path, x.shape, x.dtype) for x in spec.action.leaves],
     }
 
 
-def save(engine: Engine, *, pooled: bool, allow_new_episodes: bool) -> dict[str, Any]:
-    facts, scheduler = _facts(engine), engine.parts.scheduler
-    engine.wait()
-    envs = range(engine.num_envs)
-    slot = 0 if pooled else engine.latest_observations()
-    engine.send_orders(dict.fromkeys(envs, Save()))
-    states = engine.collect_call(envs)
+def save(session: Session, pooled: bool, allow_new_episodes: bool) -> dict[str, Any]:
+    facts, scheduler = _facts(session), session.scheduler
+    scheduler.wait()
+    envs = range(session.num_envs)
+    slot = 0 if pooled else session.latest_observations()
+    session.ask(Save())
+    states = session.take_results(envs)
     for env, state in enumerate(states):
         if not state["was_reset"]:
             raise CheckpointError(f"reset env {env} before state_dict()", env_index=env)
@@ -92,18 +93,18 @@ def save(engine: Engine, *, pooled: bool, allow_new_episodes: bool) -> dict[str,
             )
             message = f"env {env} can't be saved exactly: {state['obstacle']}. {hint}"
             raise CheckpointError(message, env_index=env, cause=state["obstacle"], hint=hint)
-    _warn_of_doubts(engine, states)
+    _warn_of_doubts(session, states)
     _share_chunks(states)
     saved = [
-        {"state": states[x], "rows": _rows(engine, x, slot), **_entry(engine, x)} for x in envs
+        {"state": states[x], "rows": _rows(session, x, slot), **_entry(session, x)} for x in envs
     ]
     return pack(facts, envs=saved, in_flight=[*scheduler.in_flight], ready=[*scheduler.ready])
 
 
-def _warn_of_doubts(engine: Engine, states: list[dict[str, Any]]) -> None:
+def _warn_of_doubts(session: Session, states: list[dict[str, Any]]) -> None:
     for env, state in enumerate(states):
         for doubt in state.get("doubts", ()):
-            engine.notices.give(doubt, f"env {env} may not resume exactly: {doubt}.")
+            session.notices.give(doubt, f"env {env} may not resume exactly: {doubt}.")
 
 
 def _share_chunks(states: list[dict[str, Any]]) -> None:
@@ -113,30 +114,31 @@ def _share_chunks(states: list[dict[str, Any]]) -> None:
         data["chunks"] = [known.setdefault(chunk, chunk) for chunk in data["chunks"]]
 
 
-def _sharing(engine: Engine, env: int) -> range:
+def _sharing(session: Session, env: int) -> range:
     """Return the envs that have the same globals as this one."""
-    scheduler = engine.parts.scheduler
-    if engine.options.workers == 0:
-        return range(engine.num_envs)
-    if scheduler.descriptions[env].has_own_generators:
+    scheduler = session.scheduler
+    if session.options.workers == 0:
+        return range(session.num_envs)
+    if session.ledger.descriptions[env].has_own_generators:
         return range(env, env + 1)
     return next(block for block in scheduler.blocks if env in block)
 
 
-def _entry(engine: Engine, env: int) -> dict[str, Any]:
-    entry, serializer = engine.ledger.entries[env], engine.serializer
+def _entry(session: Session, env: int) -> dict[str, Any]:
+    history, serializer = session.ledger.histories[env], session.serializer
     return {
-        "kept_calls": [(x.keep_as, x.call.pickled(serializer)) for x in entry.kept_calls],
-        "kept_options": entry.kept_options and entry.kept_options.pickled(serializer),
-        "seed": entry.seed,
-        "builds": entry.builds,
-        "sharing": _sharing(engine, env),
+        "kept_calls": [(x.keep_as, x.call.pickled(serializer)) for x in history.kept_calls],
+        "unkept_calls": history.unkept_calls,
+        "kept_options": history.kept_options and history.kept_options.pickled(serializer),
+        "seed": history.seed,
+        "builds": history.builds,
+        "sharing": _sharing(session, env),
     }
 
 
-def _rows(engine: Engine, env: int, slot: int) -> list[dict[str, Any]]:
+def _rows(session: Session, env: int, slot: int) -> list[dict[str, Any]]:
     """A result that the pool has yet to hand out is saved whole."""
-    scheduler, results = engine.parts.scheduler, engine.parts.results
+    scheduler, results = session.scheduler, session.results
     ring, rows = results.ring, []
     for k in ring.spec.rows_of([env]):
         arrays = [array[k].copy() for array in ring.slots[slot]]
@@ -150,45 +152,48 @@ def _rows(engine: Engine, env: int, slot: int) -> list[dict[str, Any]]:
         if env in scheduler.ready:
             batch = Batch(results, [k], None, ring.rewards, bytes([mark]))
             row.update(reward=results.reward(k), info=batch.info(0), reset_info=batch.reset_info(0))
-            if mark & DONE and engine.same_step:
+            if mark & DONE and session.settings.block.same_step:
                 row["final"] = batch.final_observation(0)
         rows.append(row)
     return rows
 
 
-def load(engine: Engine, state: Any, *, pooled: bool) -> Any:
+def load(session: Session, state: Any, pooled: bool) -> Any:
     """Return the observations."""
-    content, scheduler = unpack(state, _facts(engine)), engine.parts.scheduler
+    content, scheduler = unpack(state, _facts(session)), session.scheduler
     if content["in_flight"] and not pooled:
         raise CheckpointError("the checkpoint has results in flight, which only a pool can take")
-    orders = {env: _order(engine, env, saved) for env, saved in enumerate(content["envs"])}
+    orders = {env: _order(session, env, saved) for env, saved in enumerate(content["envs"])}
     if (failure := scheduler.failure) is not None:
-        scheduler.submit(Job(Phase.START, mends=True))
+        scheduler.submit(Cancel())
     try:
-        _try_out(engine, content["envs"])
+        _try_out(session, content["envs"])
     except CheckpointError:
         scheduler.fail(failure)
         raise
     try:
-        obs = engine.collect(lambda batch: batch.obs, _send(engine, pooled), orders)
-        scheduler.hold(content["in_flight"], content["ready"])
+        slot = 0 if pooled else session.slots.choose()
+        restore = Restore(by_env=orders, slot=slot, cancels_earlier=True)
+        obs = session.exchange(lambda _, x: scheduler.submit(x), restore, lambda x: x.obs, [])
+        scheduler.put_back_ready(content["in_flight"], content["ready"])
     except KeyboardInterrupt:
         scheduler.fail(CheckpointError("load_state_dict() was interrupted"))
         raise
-    _warn_of_doubts(engine, [order.saved for order in orders.values()])
+    _warn_of_doubts(session, [order.saved for order in orders.values()])
     return obs
 
 
-def _order(engine: Engine, env: int, saved: dict[str, Any]) -> Restore:
+def _order(session: Session, env: int, saved: dict[str, Any]) -> SavedEnv:
     def renew(data: bytes, what: str) -> Any:
         """The new pickle names this program's modules and classes."""
-        return engine.seal(_unpickle(data, what), what, env, "reset")
+        return session.seal(_unpickle(data, what), what, env, "reset")
 
     options = saved["kept_options"]
-    return Restore(
+    return SavedEnv(
         saved=saved["state"],
-        rows=engine.seal(saved["rows"], "the saved observation", env, "reset"),
+        rows=session.seal(saved["rows"], "the saved observation", env, "reset"),
         kept_calls=tuple(Call(renew(x, "a kept call"), name) for name, x in saved["kept_calls"]),
+        unkept_calls=saved.get("unkept_calls", ()),
         kept_options=options and renew(options, "the kept reset options"),
         seed=saved["seed"],
         builds=saved["builds"],
@@ -198,27 +203,27 @@ def _order(engine: Engine, env: int, saved: dict[str, Any]) -> Restore:
     )
 
 
-def _try_out(engine: Engine, entries: list[dict[str, Any]]) -> None:
+def _try_out(session: Session, entries: list[dict[str, Any]]) -> None:
     trials = []
     for env, saved in enumerate(entries):
-        if (envs := _must_share(engine, env, saved["state"])) is not None:
+        if (envs := _must_share(session, env, saved["state"])) is not None:
             raise CheckpointError(
                 f"env {env} or a policy beside it drew from np.random or random, so exactly envs "
                 f"{envs[0]} to {envs[-1]} must share those again. Pass the same `workers`.",
                 env_index=env,
             )
-        is_regrouped = saved.get("sharing") != _sharing(engine, env)
+        is_regrouped = saved.get("sharing") != _sharing(session, env)
         trials.append((env, (saving.objection, saved["state"], is_regrouped)))
-    for env, objection in enumerate(engine.call_each(trials)):
+    for env, objection in enumerate(session.call(trials)):
         if objection is not None:
             raise CheckpointError(f"env {env} can't be loaded: {objection}", env_index=env)
 
 
-def _must_share(engine: Engine, env: int, saved: dict[str, Any]) -> range | None:
+def _must_share(session: Session, env: int, saved: dict[str, Any]) -> range | None:
     """Return the envs that shared this one's global generators, if that matters and has changed."""
-    scheduler, alone = engine.parts.scheduler, range(env, env + 1)
-    block = None if engine.options.workers == 0 else next(x for x in scheduler.blocks if env in x)
-    now = scheduler.descriptions[env]
+    scheduler, alone = session.scheduler, range(env, env + 1)
+    block = None if session.options.workers == 0 else next(x for x in scheduler.blocks if env in x)
+    now = session.ledger.descriptions[env]
     own, shared = saved.get("own_generators"), saved["generators"]
     if own and own["in_use"] and not now.has_own_generators and block != alone:
         return alone
@@ -228,9 +233,3 @@ def _must_share(engine: Engine, env: int, saved: dict[str, Any]) -> range | None
         return None
     envs_drew = own is None and now.has_own_generators and now.may_draw
     return saved["block"] if envs_drew or saved["block"] != block else None
-
-
-def _send(engine: Engine, pooled: bool) -> Any:
-    parts = engine.parts
-    slot = 0 if pooled else parts.slots.choose()
-    return lambda orders: parts.scheduler.submit(Job(Phase.RESET, None, orders, slot, mends=True))

@@ -8,18 +8,18 @@ import numbers
 import operator
 import sys
 from collections.abc import Iterable
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from shmvec._engine.engine import Engine
-from shmvec._engine.rollouts import check_request
+from shmvec._blocks.orders import Cancel
+from shmvec._engine.scheduler import Scheduler
+from shmvec._engine.session import Session
 from shmvec._memory.layout import Array
-from shmvec._memory.messages import Episode, Phase
-from shmvec._memory.policies import Weighted
 from shmvec._memory.serial import Parcel, Serializer
-from shmvec._runners.base import LOOK_INTERVAL, Job
+from shmvec._rollout.episodes import PlayEpisode
+from shmvec._rollout.policies import Deep, Weighted
+from shmvec._rollout.rollouts import check_request
 from shmvec.errors import SerializationError, ShmVecError
 
 
@@ -59,46 +59,47 @@ def show_progress(done: int, count: int) -> None:
 
 
 def evaluate(
-    engine: Engine, policy: Any, seeds: Iterable[int], max_steps: int, *, progress: bool
+    session: Session, policy: Any, seeds: Iterable[int], max_steps: int, progress: bool
 ) -> Episodes:
     seeds = check_episodes(policy, seeds, max_steps)
-    parcel = _seal(engine, policy)
-    episodes = [Episode(parcel, seed, int(max_steps)) for seed in seeds]
-    envs = np.arange(len(seeds)) % engine.num_envs
+    parcel, scheduler = _seal(session, policy), session.scheduler
+    envs = np.arange(len(seeds)) % session.num_envs
+    episodes = [
+        PlayEpisode(envs=[env], policy=parcel, seed=seed, max_steps=int(max_steps))
+        for env, seed in zip(envs.tolist(), seeds, strict=True)
+    ]
     reason = ShmVecError("evaluate() has played episodes of its own")
-    with engine.turn:
-        scheduler = engine.parts.scheduler
-        engine.awaited = None
-        try:
-            scheduler.submit(Job(Phase.START, mends=True))
-            engine.wait()
-            played = _play(engine, episodes, envs.tolist(), progress)
-            scheduler.demand_reset(reason)
-        except BaseException as error:
-            scheduler.fail(reason)
-            engine.raise_if_closed(error)
-            raise
+    try:
+        scheduler.submit(Cancel())
+        scheduler.wait()
+        played = _play(scheduler, episodes, envs.tolist(), progress)
+        scheduler.demand_reset(reason)
+    except BaseException:
+        scheduler.fail(reason)
+        raise
     returns, lengths, infos, capped = zip(*played, strict=True)
     return Episodes(np.array(returns), np.array(lengths), list(infos), np.array(capped), envs)
 
 
-def _seal(engine: Engine, policy: Any) -> Parcel:
+def _seal(session: Session, policy: Any) -> Parcel:
     """Pickle the policy even for `workers=0`, since `deepcopy` doesn't copy a closure."""
     try:
-        return Weighted.seal(policy, engine.serializer)
+        return Weighted.seal(policy, session.serializer)
     except SerializationError as error:
-        parcel = engine.seal_policy(policy, copy=True)  # With workers, this raises again.
-        engine.notices.give(
+        if session.options.workers != 0:
+            raise
+        session.notices.give(
             "unpicklable policy",
             "evaluate() can't pickle this policy, so what it keeps in closures and globals "
             f"carries over from one episode to the next: {error}",
         )
-        return parcel
+        return Deep(policy)
 
 
-def _play(engine: Engine, episodes: list[Episode], envs: list[int], progress: bool) -> list[Any]:
+def _play(
+    scheduler: Scheduler, episodes: list[PlayEpisode], envs: list[int], progress: bool
+) -> list[Any]:
     """Each worker plays the episodes of its envs one at a time, in the order of the seeds."""
-    scheduler, start = engine.parts.scheduler, perf_counter()
     queues: dict[int, collections.deque[int]] = {}  # By env. The envs of a worker share one.
     for block in scheduler.blocks:
         shared: collections.deque[int] = collections.deque()
@@ -109,17 +110,10 @@ def _play(engine: Engine, episodes: list[Episode], envs: list[int], progress: bo
     played: dict[int, Any] = {}
     while len(played) < len(episodes):
         for queue in filter(None, free):
-            env = envs[queue[0]]
-            scheduler.submit(Job(Phase.EVALUATE, [env], {env: episodes[queue[0]]}, pooled=True))
-        scheduler.serve(start)
-        finished = list(scheduler.ready)
+            scheduler.submit(episodes[queue[0]], pooled=True)
+        finished = scheduler.run_until(lambda: list(scheduler.ready))
         free = [queues[env] for env in finished]
-        if not finished:
-            scheduler.sleep(scheduler.busy(), LOOK_INTERVAL)
-            continue
-        scheduler.take(finished)
-        for env in finished:
-            answer = (scheduler.answers or {}).pop(env)
+        for env, answer in zip(finished, scheduler.take_ready(finished), strict=True):
             number = queues[env].popleft()
             played[number] = Serializer.load(answer, f"env {env}: the last info", env)
         if progress:

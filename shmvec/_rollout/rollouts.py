@@ -1,4 +1,4 @@
-"""Sending a policy to the envs: asking for a rollout, and putting the blocks' tracks together."""
+"""Sending a policy to the envs: asking for a rollout, and putting the blocks' logs together."""
 
 from __future__ import annotations
 
@@ -14,10 +14,8 @@ import numpy as np
 
 from shmvec import _os
 from shmvec._engine.batch import ENDED, Batch
-from shmvec._engine.engine import Engine
+from shmvec._engine.session import Session
 from shmvec._memory.layout import Array, mismatch
-from shmvec._memory.messages import Phase, Roll
-from shmvec._memory.policies import Outlined
 from shmvec._memory.records import RecordReader
 from shmvec._memory.ring import (
     ACTION_ITEM_BYTES,
@@ -30,9 +28,10 @@ from shmvec._memory.ring import (
     RingSpec,
     selector,
 )
-from shmvec._memory.serial import Serializer
-from shmvec._memory.track import Entry, Track
-from shmvec._runners.base import Job
+from shmvec._memory.serial import Parcel, Serializer
+from shmvec._rollout.log import RolloutLog, StepRecords
+from shmvec._rollout.playing import Roll
+from shmvec._rollout.policies import Outlined, Sender
 from shmvec.errors import ShmVecError
 
 _SURE_TO_FIT = 16 << 20  # Asking the system takes a millisecond.
@@ -102,33 +101,28 @@ def check_request(policy: Any, steps: Any, step_bytes: int) -> None:
 
 
 def rollout(
-    engine: Engine, policy: Any, steps: int, infos_of: Callable[[Batch], Any]
+    session: Session, policy: Any, steps: int, infos_of: Callable[[Batch], Any]
 ) -> tuple[Rollout, Frames]:
-    with engine.turn:
-        parts = engine.parts
-        scheduler, results, spec = parts.scheduler, parts.results, parts.results.ring.spec
-        action_bytes = sum(leaf.size for leaf in spec.action.leaves) * ACTION_ITEM_BYTES
-        # It is held twice at the most: as the blocks' tracks, and put together.
-        check_request(policy, steps, 2 * (spec.slot_bytes + spec.rows * (action_bytes + 20)))
-        if spec.action.has_objects:
-            raise ShmVecError("a rollout needs an action space that is made of arrays")
-        engine.wait()
-        if not scheduler.has_rows:
-            raise ShmVecError("call reset() before rollout()")
-        first_slot = engine.latest_observations()
-        first = [array.copy() for array in results.ring.slots[first_slot]]
-        objects = results.objects(results.all_rows)
-        roll = Roll(engine.seal_policy(policy), int(steps), first_slot)
-        hides_generator = isinstance(roll.policy, Outlined) and roll.policy.hides_generator
-        if hides_generator and len(scheduler.blocks) > 1:
-            engine.notices.give("policy generator", _SAME_NUMBERS)
-        scheduler.submit(Job(Phase.ROLLOUT, slot=parts.slots.choose(), roll=roll))
-        engine.wait()
-        if scheduler.uncollected is None:
-            raise ShmVecError("the rollout was interrupted")
-        tracks, scheduler.tracks, scheduler.uncollected = scheduler.tracks, {}, None
-        frames = Frames(spec, results.records, roll.steps, first, tracks)
-        rewards = results.choose_rewards(frames.marks, frames.rewards, frames.reward_vectors)
+    scheduler, results, spec = session.scheduler, session.results, session.results.ring.spec
+    action_bytes = sum(leaf.size for leaf in spec.action.leaves) * ACTION_ITEM_BYTES
+    # It is held twice at the most: as the workers' logs, and put together.
+    check_request(policy, steps, 2 * (spec.slot_bytes + spec.rows * (action_bytes + 20)))
+    if spec.action.has_objects:
+        raise ShmVecError("a rollout needs an action space that is made of arrays")
+    scheduler.wait()
+    if not scheduler.has_started():
+        raise ShmVecError("call reset() before rollout()")
+    first_slot = session.latest_observations()
+    first = [array.copy() for array in results.ring.slots[first_slot]]
+    objects = results.objects(results.all_rows)
+    parcel = _seal(session, policy)
+    roll = Roll(policy=parcel, steps=int(steps), first_slot=first_slot, slot=session.slots.choose())
+    scheduler.submit(roll)
+    scheduler.wait()
+    if (logs := scheduler.take_answers()) is None:
+        raise ShmVecError("the rollout was interrupted")
+    frames = Frames(spec, results.records, roll.steps, first, logs)
+    rewards = results.choose_rewards(frames.marks, frames.rewards, frames.reward_vectors)
     count = len(spec.action.leaves)
     result = Rollout(
         obs=spec.observation.merge(frames.obs, frames.objects(objects)),
@@ -142,6 +136,18 @@ def rollout(
     return result, frames
 
 
+def _seal(session: Session, policy: Any) -> Parcel:
+    if session.options.workers == 0:
+        return Parcel(policy)
+    if Sender not in session.features:
+        session.features[Sender] = Sender(session.serializer)
+    parcel: Parcel = session.features[Sender].seal(policy)
+    hides_generator = isinstance(parcel, Outlined) and parcel.hides_generator
+    if hides_generator and len(session.scheduler.blocks) > 1:
+        session.notices.give("policy generator", _SAME_NUMBERS)
+    return parcel
+
+
 class Frames:
     """The steps of a rollout. It doesn't refer to the ring, so it can be read at any later time."""
 
@@ -151,27 +157,27 @@ class Frames:
         records: RecordReader,
         steps: int,
         first: list[Array],
-        tracks: dict[tuple[range, int], Track],
+        logs: dict[tuple[range, int], RolloutLog],
     ) -> None:
         self._spec = spec
         self._decode = records.decode
-        self._entries: dict[int, list[tuple[range, Entry]]] = collections.defaultdict(list)
+        self._entries: dict[int, list[tuple[range, StepRecords]]] = collections.defaultdict(list)
         self.obs = [np.empty((steps + 1, *array.shape), array.dtype) for array in first]
         for obs, array in zip(self.obs, first, strict=True):
             obs[0] = array
-        model = next(iter(tracks.values()))
+        model = next(iter(logs.values()))
         self.names = model.decisions.names
         self.marks, self.rewards, self.reward_vectors, *self.decisions = (
             np.empty((steps, spec.rows, *x.shape[2:]), x.dtype)
             for x in (*model.results[:3], *model.decisions.arrays)
         )
-        while tracks:
-            (block, start), track = tracks.popitem()
-            self._add(spec.span(block), start, track, records)
+        while logs:
+            (block, start), log = logs.popitem()
+            self._add(spec.span(block), start, log, records)
 
-    def _add(self, rows: range, start: int, track: Track, records: RecordReader) -> None:
-        kinds = [(x.dtype, x.shape[2:]) for x in track.decisions.arrays]
-        if (track.decisions.names, kinds) != (
+    def _add(self, rows: range, start: int, log: RolloutLog, records: RecordReader) -> None:
+        kinds = [(x.dtype, x.shape[2:]) for x in log.decisions.arrays]
+        if (log.decisions.names, kinds) != (
             self.names,
             [(x.dtype, x.shape[2:]) for x in self.decisions],
         ):
@@ -179,13 +185,11 @@ class Frames:
                 "the policy's result", (), "the same dtypes and extras in every worker", str(kinds)
             )
         columns = self.marks, self.rewards, self.reward_vectors, *(obs[1:] for obs in self.obs)
-        pairs = zip(
-            (*columns, *self.decisions), (*track.results, *track.decisions.arrays), strict=True
-        )
+        pairs = zip((*columns, *self.decisions), (*log.results, *log.decisions.arrays), strict=True)
         for column, part in pairs:
-            column[start : start + track.steps, rows.start : rows.stop] = part[: track.steps]
-        for step, entry in track.entries().items():
-            if step < track.steps:
+            column[start : start + log.steps, rows.start : rows.stop] = part[: log.steps]
+        for step, entry in log.entries().items():
+            if step < log.steps:
                 self._entries[start + step].append((rows, entry))
             if entry.forms:
                 records.learn(entry.forms, {})

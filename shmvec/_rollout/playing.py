@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shmvec import _os
-from shmvec._blocks.env import Env
+from shmvec._blocks.block import Block
+from shmvec._blocks.env import HostedEnv
+from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Layout, mismatch
-from shmvec._memory.messages import Phase, Roll
-from shmvec._memory.policies import Outlined, Resident
-from shmvec._memory.ring import DONE, LOGGED_RECORDS, Ring, selector
-from shmvec._memory.track import Decision, Entry, TrackWriter
+from shmvec._memory.ring import DONE, LOGGED_RECORDS, selector
+from shmvec._memory.serial import Parcel
 from shmvec._packing.generators import TORCH
-
-if TYPE_CHECKING:
-    from shmvec._blocks.block import Block
+from shmvec._protocol.jobs import Order, Outcome
+from shmvec._rollout.log import LogWriter, PolicyOutput, RolloutLog, StepRecords
+from shmvec._rollout.policies import Outlined, Resident
 
 _ENDED = selector(DONE)
 _HAS_RECORD = [selector(mark) for mark in LOGGED_RECORDS.values()]
@@ -38,7 +39,7 @@ _SEEDED_LATE = (
 )
 
 
-def decide(policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int) -> Decision:
+def decide(policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int) -> PolicyOutput:
     """Call the policy and check what it gives: actions, or a tuple of them and a dict of extras."""
     actions, extras = policy(obs), {}
     is_pair = type(actions) is tuple and len(actions) == 2 and isinstance(actions[1], dict)
@@ -53,7 +54,7 @@ def decide(policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int) -
     for name, array in zip(extras, arrays[len(leaves) :]):  # noqa: B905
         if array.shape[:1] != (count,) or array.dtype.hasobject:
             raise mismatch("the policy's extras", (name,), f"{count} rows", f"shape {array.shape}")
-    return Decision(arrays, tuple(extras))
+    return PolicyOutput(arrays, tuple(extras))
 
 
 def _ends_like(tree: Any, last: dict[Any, Any]) -> bool:
@@ -62,7 +63,7 @@ def _ends_like(tree: Any, last: dict[Any, Any]) -> bool:
     return is_pair and tree[1].keys() == last.keys()
 
 
-def by_row(decision: Decision, layout: Layout) -> Any:
+def by_row(decision: PolicyOutput, layout: Layout) -> Any:
     if layout.is_array:
         return decision.arrays[0]
     return [layout.join(row) for row in zip(*decision.arrays[: len(layout.leaves)], strict=True)]
@@ -78,36 +79,93 @@ def loading(block: Block, k: int) -> Iterator[None]:
         block.counters.began[Phase.ROLLOUT][k] = perf_counter()
 
 
-class Roller:
-    """A rollout is the ordinary step again and again, each time copied to the track."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Roll(Order):
+    """Have each worker run a policy on its envs for so many steps. The answers are their logs."""
 
-    def __init__(self, block: Block, ring: Ring, *, counts_memory: bool) -> None:
+    phase = Phase.ROLLOUT
+    has_answers = True
+    is_collective = True
+
+    policy: Parcel
+    steps: int
+    first_slot: int
+    """Where the latest observations are."""
+    start: int = 0
+    """After a failure, the step to go on from. Only `envs` still have to take that one."""
+    pending: PolicyOutput | None = None
+    """What the policy had chosen for that step, if it had."""
+
+    def run(self, block: Block) -> None:
+        unfinished = None if self.envs is None else block.chosen(self.envs)
+        with block.calling(block.indices.start, self.phase):
+            Roller.of(block).roll(self, unfinished, self.slot)
+
+    def read_output(self, file: _os.SharedFile) -> RolloutLog | None:
+        return RolloutLog.read(file)
+
+    def clear_output(self, file: _os.SharedFile) -> None:
+        RolloutLog.clear(file)
+
+    def answers(self, block: range, outcome: Outcome) -> dict[Any, Any]:
+        log: RolloutLog | None = outcome.output
+        return {(block, self.start): log} if log is not None and log.steps else {}
+
+    def last_rows(self, outcome: Outcome) -> tuple[list[Any], Any] | None:
+        log: RolloutLog | None = outcome.output
+        if log is None or not log.steps:
+            return None
+        marks, _, _, *arrays = (column[-1] for column in log.results)
+        return [marks, *arrays], log.last_objects()
+
+    def rest(self, envs: list[int], outcome: Outcome) -> Roll:
+        rest = self.replace(envs=None if outcome.needs_new_process else envs, first_slot=self.slot)
+        if (log := outcome.output) is None:
+            return rest
+        return rest.replace(start=self.start + log.steps, pending=log.pending)
+
+    def in_first_slot(self) -> Roll:
+        return self.replace(slot=0, first_slot=0)
+
+
+class Roller:
+    """A rollout is the ordinary step again and again, each time copied to the log."""
+
+    @classmethod
+    def of(cls, block: Block) -> Roller:
+        """Return the block's own, which keeps the policy from one rollout to the next."""
+        if cls not in block.features:
+            block.features[cls] = cls(block)
+        roller: Roller = block.features[cls]
+        return roller
+
+    def __init__(self, block: Block) -> None:
         self._block = block
-        self._ring = ring
+        self._ring = ring = block.ring
+        block.exempt_bytes = self._own_bytes
         self._rows = rows = ring.spec.span(block.indices)
         self._own = own = slice(rows.start, rows.stop)
         self._records = [ring.records[kind, own] for kind in LOGGED_RECORDS]
         self._finals = [array[own] for array in ring.final]
         self._has_objects = ring.spec.observation.has_objects
-        self._resident = Resident(block.serializer, rows.start, block.report.notices)
-        self._counts_memory = counts_memory
+        self._resident = Resident(block.serializer, rows.start, block.reply.notices)
+        self._counts_memory = block.spec.max_memory is not None
         self._policy_bytes = 0
-        self._track: TrackWriter | None = None
+        self._log: LogWriter | None = None
         self._last_spills: dict[int, bytes] = {}
         self._spills: dict[int, bytes] = {}  # Of the current step, which may take several jobs.
 
-    @property
-    def own_bytes(self) -> int:
+    def _own_bytes(self) -> int:
         """The memory that steps would not have taken, which `max_worker_memory` leaves out."""
-        return self._policy_bytes + (self._track.written_bytes if self._track else 0)
+        return self._policy_bytes + (self._log.written_bytes if self._log else 0)
 
     def note_checkpoint(self) -> None:
         if not self._resident.is_new:
             self._enter_scope()
             if self._resident.has_state():
-                self._block.report.notices["policy not saved"] = _NOT_SAVED
+                self._block.reply.notices["policy not saved"] = _NOT_SAVED
 
-    def roll(self, roll: Roll, unfinished: Sequence[Env] | None, slot: int) -> None:
+    def roll(self, roll: Roll, unfinished: Sequence[HostedEnv] | None, slot: int) -> None:
         """After a failure, the first step may be decided on, and owed only by `unfinished`."""
         has_run = isinstance(roll.policy, Outlined) and (
             roll.policy.was_sent_before or roll.start > 0 or roll.pending is not None
@@ -116,16 +174,16 @@ class Roller:
         try:
             self._play(roll, unfinished, slot)
         finally:
-            self._track = None
+            self._log = None
             self._resident.note_classes()
         # Nobody can ask the lost copy, but it had state if this one builds up any.
         if follows_lost_copy:
             self._enter_scope()
             if self._resident.has_state():
-                self._block.report.notices["policy lost"] = _LOST_IN_RESTART
+                self._block.reply.notices["policy lost"] = _LOST_IN_RESTART
 
     def _enter_scope(self) -> None:
-        if (scope := self._block.policy_scope) is not None:
+        if (scope := self._block.sharing.policy_scope) is not None:
             scope.enter()
 
     def _load(self, roll: Roll) -> Any:
@@ -138,47 +196,57 @@ class Roller:
             self._policy_bytes = max(self._policy_bytes, _os.memory_of(os.getpid()) - before)
         return policy
 
-    def _play(self, roll: Roll, unfinished: Sequence[Env] | None, slot: int) -> None:
+    def _play(self, roll: Roll, unfinished: Sequence[HostedEnv] | None, slot: int) -> None:
         block, ring, own = self._block, self._ring, self._own
-        report, actions = block.report, ring.spec.action
+        reply, actions = block.reply, ring.spec.action
         arrays = [array[own] for array in ring.slots[slot]]
         results = [ring.marks[own], ring.rewards[own], ring.reward_vectors[own], *arrays]
-        stamp, is_closing = block.counters.began[Phase.ROLLOUT], block.home.is_closing
+        stamp, should_stop = block.counters.began[Phase.ROLLOUT], block.host.should_stop
         if roll.first_slot != slot:
             for array, first in zip(arrays, ring.slots[roll.first_slot], strict=True):
                 array[:] = first[own]
         if unfinished is None:
-            block.repeat_rebuilt(slot)
-        scope = block.policy_scope
+            self._show_lost_observations(slot)
+        scope = block.sharing.policy_scope
         enter_scope = scope.enter if scope else bool
         policy = self._load(roll)
         getattr(policy, "_shmvec_begin", lambda *_: None)(self._rows.start, roll.start)
         self._forms_logged = 0
-        track, decision = None, roll.pending
+        log, decision = None, roll.pending
         for step in range(roll.steps - roll.start):
             enter_scope()
             decision = decision or decide(policy, self._observe(arrays), actions, len(self._rows))
-            if track is None:
+            if log is None:
                 steps = roll.steps - roll.start
-                track = self._track = TrackWriter(block.home.track, steps, results, decision)
+                log = self._log = LogWriter(block.host.output_file, steps, results, decision)
                 if TORCH.has_drawn_early():
-                    report.notices["policy seeded late"] = _SEEDED_LATE
+                    reply.notices["policy seeded late"] = _SEEDED_LATE
                 TORCH.catch_up()
-            track.decide(step, decision)
+            log.decide(step, decision)
             if unfinished is None:
                 block.step_all(slot, by_row(decision, actions))
             else:
                 block.step_again(unfinished, by_row(decision, actions), slot)
-            if report.spills:
-                self._spills.update(report.spills)
-                report.spills.clear()
-            if report.faults or is_closing():
-                report.spills.update(self._spills)
+            if reply.spills:
+                self._spills.update(reply.spills)
+                reply.spills.clear()
+            if reply.faults or should_stop():
+                reply.spills.update(self._spills)
                 return
             stamp[0] = perf_counter()  # From here on, the ring's marks may be of a finished step.
-            track.finish(step, self._entry(step))
+            log.finish(step, self._entry(step))
             decision = unfinished = None
-        report.spills.update(self._last_spills)  # The ring has the last step, as after any other.
+        reply.spills.update(self._last_spills)  # The ring has the last step, as after any other.
+
+    def _show_lost_observations(self, slot: int) -> None:
+        """Put the last observations of the envs that were lost where the policy looks."""
+        block = self._block
+        for env in block.chosen(None):
+            block.sharing.enter(env.index)
+            if env.build is not None:
+                block.store_as_untouched(env, slot)
+            elif block.spec.batched:  # Compiled lanes are reset as soon as they are rebuilt.
+                block.store_latest(env, slot)
 
     def _observe(self, arrays: list[Any]) -> Any:
         layout = self._ring.spec.observation
@@ -197,14 +265,14 @@ class Roller:
         rows = list(block.out.latest_objects)
         for k, leaves in enumerate(rows):
             if any(type(leaf) is not str for leaf in leaves):
-                block.enter_scope(block.indices[k // width])
+                block.sharing.enter(block.indices[k // width])
                 pickled = block.serializer.dump(leaves, "an observation", phase="rollout")
                 self._enter_scope()
                 rows[k] = block.serializer.load(pickled, "an observation")
         return rows
 
-    def _entry(self, step: int) -> Entry | None:
-        out, forms = self._block.out, self._block.report.forms
+    def _entry(self, step: int) -> StepRecords | None:
+        out, forms = self._block.out, self._block.reply.forms
         marks = out.marks.tobytes()
         if marks == out.no_marks and not self._has_objects:
             return None
@@ -219,7 +287,7 @@ class Roller:
             objects = self._block.serializer.dump_result(out.latest_objects, "observation")
         new_forms, self._forms_logged = forms[self._forms_logged :], len(forms)
         self._last_spills, self._spills = self._spills, {}
-        return Entry(step, records, finals, self._last_spills, new_forms, objects)
+        return StepRecords(step, records, finals, self._last_spills, new_forms, objects)
 
 
 def _rows(array: Any, chosen: bytes) -> bytes:

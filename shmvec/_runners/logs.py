@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec._memory.journal import Journal
-from shmvec._memory.messages import Report
+from shmvec._protocol.messages import Reply
 
 _PLAIN = (str, int, float, bool, type(None))
 
@@ -47,7 +47,7 @@ class Warned:
         warnings.warn_explicit(warning, category, self.file, self.line, self.module)
 
 
-Note = Any
+LogEntry = Any
 """One of the above, or a `Failure` whose cause is SLOW."""
 
 
@@ -70,7 +70,7 @@ class Forwarder(logging.Handler):
     """In a worker. A step that logs nothing pays nothing for it."""
 
     def __init__(
-        self, journal: Journal, report: Report, running_env: Callable[[], int | None]
+        self, journal: Journal, report: Reply, running_env: Callable[[], int | None]
     ) -> None:
         super().__init__()
         self._journal = journal
@@ -119,11 +119,11 @@ class Forwarder(logging.Handler):
         text = _with_env(str(message), self._running_env())
         self._send(Warned(text, lineage, file, line, next(names, "__main__")), text)
 
-    def _send(self, note: Note, text: str) -> None:
+    def _send(self, note: LogEntry, text: str) -> None:
         assert self.lock is not None
         with self.lock:
             if os.getpid() == self._pid and self._journal.append(note):
-                self._report.has_notes.add(True)
+                self._report.has_log_entries.add(True)
                 return
         with contextlib.suppress(Exception):  # The journal is full, or this is an env's own fork.
             print(text, file=sys.stderr)

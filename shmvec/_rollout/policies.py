@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec._memory.parts import (
+from shmvec._memory.serial import Parcel, Serializer, comes_with_policies
+from shmvec._rollout.parts import (
     Bundle,
     Outline,
     Part,
@@ -27,7 +28,6 @@ from shmvec._memory.parts import (
     slots_of,
     with_members,
 )
-from shmvec._memory.serial import Parcel, Serializer, comes_with_policies
 from shmvec.errors import SerializationError
 
 _RECENT_POLICIES = 8  # Of those that allow no weak reference, so many are remembered.

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shmvec._blocks import calls
-from shmvec._blocks.env import Env
-from shmvec._blocks.playing import by_row, decide, loading
-from shmvec._memory.messages import Episode, Phase
+from shmvec._blocks.block import Block
+from shmvec._blocks.env import HostedEnv
+from shmvec._memory.counters import Phase
 from shmvec._memory.ring import Ring
+from shmvec._memory.serial import Parcel
 from shmvec._packing.generators import NUMPY, PYTHON, Seeding
 from shmvec._packing.scopes import new_classes
-
-if TYPE_CHECKING:
-    from shmvec._blocks.block import Block
+from shmvec._protocol.jobs import Order
+from shmvec._rollout.playing import by_row, decide, loading
 
 _MONITOR = "stable_baselines3.common.monitor.Monitor"
 _LIVES = "stable_baselines3.common.atari_wrappers.EpisodicLifeEnv"
@@ -30,7 +31,29 @@ _SINGLE_LIVES = (
 )
 
 
-def play_episode(block: Block, env: Env, episode: Episode, ring: Ring) -> tuple[Any, ...]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlayEpisode(Order):
+    phase = Phase.EVALUATE
+    has_answers = True
+
+    policy: Parcel
+    seed: int
+    max_steps: int
+
+    def run(self, block: Block) -> None:
+        for env in block.chosen(self.envs):
+            try:
+                block.sharing.enter(env.index)
+                played = _play_episode(block, env, self, block.ring)
+                pickled = block.serializer.dump_result(played, "the last info")
+                block.reply.answers[env.index] = pickled
+            except BaseException as error:  # The newest stamp says which call has failed.
+                block.fault(env.index, error, counted=False)
+
+
+def _play_episode(
+    block: Block, env: HostedEnv, episode: PlayEpisode, ring: Ring
+) -> tuple[Any, ...]:
     """Return (return, length, last info, whether the cap ended it).
 
     Nothing of it may depend on where it is played, or after which others. So the policy is a new
@@ -45,7 +68,7 @@ def play_episode(block: Block, env: Env, episode: Episode, ring: Ring) -> tuple[
 
 
 @contextlib.contextmanager
-def _seeded_generators(env: Env, seed: int) -> Iterator[None]:
+def _seeded_generators(env: HostedEnv, seed: int) -> Iterator[None]:
     """Seed the global generators. With `workers=0` they are the user's, and are put back."""
     torch = sys.modules.get("torch")
     with contextlib.ExitStack() as undo:
@@ -77,7 +100,7 @@ class _Game:
     above that may clip the rewards, and report each lost life as an ending.
     """
 
-    def __init__(self, block: Block, env: Env, policy: Any, ring: Ring) -> None:
+    def __init__(self, block: Block, env: HostedEnv, policy: Any, ring: Ring) -> None:
         self._block = block
         self._env = env
         self._policy = policy
@@ -103,8 +126,8 @@ class _Game:
                 obs = self._reset({})
                 is_over = self._monitor.rewards is not scores
             elif is_over and not all(layer.was_real_done for layer in self._lives):
-                self._block.report.notices["lives"] = _SINGLE_LIVES
-            is_over = is_over or bool(self._block.home.is_closing())
+                self._block.reply.notices["lives"] = _SINGLE_LIVES
+            is_over = is_over or bool(self._block.host.should_stop())
         self._abandon_game()
         if scores is not None and is_over and "episode" in info:
             total, length = info["episode"]["r"], info["episode"]["l"]
@@ -119,7 +142,7 @@ class _Game:
 
     def _reset(self, arguments: dict[str, Any]) -> Any:
         self._began[Phase.RESET][self._env.k] = perf_counter()
-        return self._block.reset_env(self._env, arguments)[0]
+        return self._block.reset(self._env, arguments)[0]
 
     def _decide(self, obs: Any, starts: bool) -> Any:
         seen, acted, env = self._spec.observation, self._spec.action, self._env

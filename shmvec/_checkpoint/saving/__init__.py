@@ -15,8 +15,8 @@ from typing import Any
 
 from gymnasium import Wrapper
 
-from shmvec._blocks.saving import atari, contents, pickling, stored_calls, views
-from shmvec._blocks.saving.surroundings import Surroundings
+from shmvec._checkpoint.saving import atari, contents, pickling, stored_calls, views
+from shmvec._checkpoint.saving.surroundings import Surroundings
 from shmvec._memory.serial import blame
 from shmvec._packing.generators import GLOBAL_GENERATORS
 from shmvec.errors import SerializationError

@@ -1,0 +1,193 @@
+"""Building the envs of a block, and describing them to the trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+import os
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AutoresetMode
+
+from shmvec import _os
+from shmvec._blocks import effects, opengl, rebuilding
+from shmvec._blocks.block import Block
+from shmvec._blocks.calls import layers
+from shmvec._blocks.env import HostedEnv, State, WaitWatch
+from shmvec._blocks.finite import FiniteCheck
+from shmvec._memory.counters import Phase
+from shmvec._memory.layout import Layout
+from shmvec._memory.ring import RingSpec, RowSpec
+from shmvec._memory.serial import Serializer
+from shmvec._packing import Placed, apart_notice
+from shmvec._protocol.messages import Apart, Build, Description, Hook
+from shmvec._replay.recorder import Recorder
+from shmvec._replay.tape import Tape
+from shmvec.errors import SerializationError
+
+_TELLING_GROWTH = 64e6  # Less may be noise.
+
+
+def build(block: Block, builds: dict[int, Build], *, only_if_packable: bool) -> None:
+    """With `only_if_packable`, stop at an env that can't share a process, and keep no other."""
+    inherited = block.host.factories
+    factories = {index: each.factory or inherited[index] for index, each in builds.items()}
+    is_first_time = not block.envs
+    if is_first_time and block.spec.copies_code and len(block.indices) > 1:
+        block.sharing.give_each_a_scope(factories)
+    budget = Budget(block.spec.envs_on_machine) if is_first_time else None
+    for index, each in builds.items():
+        if block.reply.faults or index not in block.indices:
+            if each.factory is not None:
+                each.factory.discard()
+            continue
+        with block.calling(index, Phase.START):
+            _build_one(block, index, factories[index], each, may_refuse=only_if_packable)
+            if budget is not None and index in block.reply.descriptions:
+                budget.note(block.reply.descriptions[index].rows)
+    block.after_building()
+
+
+def _build_one(block: Block, index: int, factory: Any, build: Build, *, may_refuse: bool) -> None:
+    spec, sharing, reply = block.spec, block.sharing, block.reply
+    block.close_env(index)
+    make = functools.partial(make_env, hook=spec.hook, memo=build.memo, batched=spec.batched)
+    placed = sharing.build(index, factory, make, may_refuse=may_refuse)
+    if placed.reason is not None:
+        _keep_apart(block, index, placed)
+        if placed.is_spoiled:
+            return
+        build = dataclasses.replace(build, apart_because=placed.reason or None)
+    env = block.envs[index] = _host(block, index, placed, build)
+    spare = index + block.host.shift if block.host.shift else None
+    rebuilding.rename_videos(env.own, spare, is_rebuilt=build.seed is not None)
+    if build.kept_calls:
+        sharing.note_users_code()
+        rebuilding.repeat_kept_calls(env, reply.notices)
+    for name in build.lost_calls:
+        reply.notices.update(effects.lost_in_restart(name, index))
+    description = describe(env.own, block.serializer, batched=spec.batched)
+    description.memo = spec.hook.memo(env.own)
+    description.has_extra = env.extra is not None
+    description.has_own_generators = env.scope is not sharing.policy_scope
+    description.may_draw = sharing.may_draw(index)
+    reply.descriptions[index] = description
+
+
+def _keep_apart(block: Block, index: int, placed: Placed) -> None:
+    """Give up all other envs. The trainer has them built again in other workers."""
+    if placed.is_spoiled and placed.env is not None:
+        with contextlib.suppress(Exception):
+            placed.env.close()
+    for other in list(block.envs):
+        block.close_env(other)
+    block.indices = range(index, index + 1)
+    block.sharing.keep_one_env()
+    block.reply.apart[index] = Apart(placed.reason or "", placed.is_spoiled)
+
+
+def _host(block: Block, index: int, placed: Placed, build: Build) -> HostedEnv:
+    """Put the watchers that the options ask for around a new env, and choose its first step."""
+    spec, own, k = block.spec, placed.env, index - block.indices.start
+    env = HostedEnv(index, k, own, own, build, build.kept_options, spec.hook.extra(own))
+    env.scope = placed.scope
+    if block.host.tape is not None:
+        tape = Tape(block.host.tape, k)
+        env.player = env.recorder = Recorder(own, tape, block.serializer, build.kept_calls)
+    if spec.check_finite:
+        env.player = FiniteCheck(env.player, own.observation_space, batched=spec.batched)
+    if build.apart_because is not None:
+        notice = apart_notice(index, build.apart_because)
+        tell = functools.partial(block.reply.notices.update, packing=notice)
+        env.player = WaitWatch(env.player, tell)
+    if build.ending is None:
+        block.set_state(env, State.PLAYING)
+    elif all(build.rows_over) and spec.autoreset is AutoresetMode.NEXT_STEP:
+        block.set_state(env, State.RESET_DUE)
+    else:
+        block.set_state(env, State.ENDING_DUE)
+    return env
+
+
+def make_env(factory: Any, hook: Hook, memo: Any, *, batched: bool) -> Any:
+    env = hook.make(factory, memo)
+    if not batched and not isinstance(env, gymnasium.Env):
+        raise ValueError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
+    _refuse_coroutines(getattr(env, "parallel_env", env))
+    opengl.keep_contexts_apart()
+    return env
+
+
+def _refuse_coroutines(env: Any) -> None:
+    """The libraries' wrappers pass a coroutine on, whereas one of the user's may await it."""
+    libraries = ("gymnasium.", "stable_baselines3.")
+    layer = next((x for x in layers(env) if not type(x).__module__.startswith(libraries)), None)
+    for name in ("reset", "step"):
+        if inspect.iscoroutinefunction(getattr(layer, name, None)):
+            raise TypeError(
+                f"{type(layer).__name__}.{name} is `async def`, which workers don't await. Write a "
+                f"plain {name}() that calls asyncio.run(). The trainer can still await results, "
+                "with ShmEnvPool.recv_async()."
+            )
+
+
+def describe(env: Any, serializer: Serializer, *, batched: bool) -> Description:
+    def travels(value: Any) -> bool:
+        try:
+            return bool(serializer.dump_result(value, "metadata"))
+        except SerializationError:
+            return False
+
+    metadata = {key: value for key, value in env.metadata.items() if travels(value)}
+    details = (env.observation_space, env.action_space, metadata, env.render_mode)
+    rows = functools.partial(RowSpec, Layout.of(env.observation_space), Layout.of(env.action_space))
+    shape, likely = _reward_vectors(env)
+    return Description(
+        rows=rows(env.width, record_bytes=env.record_bytes) if batched else rows(1, shape),
+        details=serializer.dump_result(details, "(observation_space, action_space)"),
+        has_reward_vectors=likely,
+    )
+
+
+def _reward_vectors(env: Any) -> tuple[tuple[int, ...], bool]:
+    """The shape of a `reward_space`, and whether no wrapper is likely to make one number of it."""
+    likely = True
+    for layer in layers(env):
+        shape = getattr(getattr(layer, "reward_space", None), "shape", None)
+        if isinstance(shape, tuple) and math.prod(shape) > 1:
+            return tuple(map(int, shape)), likely
+        from_gymnasium = type(layer).__module__.startswith("gymnasium.")
+        likely &= from_gymnasium and not isinstance(layer, gymnasium.RewardWrapper)
+    return (), False
+
+
+class Budget:
+    """Refuses a count of envs that can't fit in memory, as soon as the first few show it."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._built = 0
+
+    def note(self, rows: RowSpec) -> None:
+        self._built += 1
+        if self._built & (self._built - 1):  # It looks at powers of two.
+            return
+        memory = _os.memory_of(os.getpid())
+        if self._built == 1:
+            self._start, self._room = memory, _os.available_memory()
+        needed = RingSpec(**vars(rows), num_envs=self._total).size
+        if (growth := memory - self._start) > _TELLING_GROWTH:
+            needed += growth // (self._built - 1) * self._total
+        check_fit(self._total, needed, self._room)
+
+
+def check_fit(num_envs: int, needed: int, room: int) -> None:
+    if needed > room:
+        raise MemoryError(
+            f"{num_envs:,} envs and their buffers need {needed:,} bytes, and {room:,} are "
+            "available. Use fewer envs or smaller observations."
+        )

@@ -1,0 +1,57 @@
+"""Serving one request, in a worker and with `workers=0` alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from shmvec._blocks import building
+from shmvec._blocks.batched import BatchedBlock
+from shmvec._blocks.block import Block, Host
+from shmvec._blocks.env import State
+from shmvec._blocks.orders import Start
+from shmvec._blocks.plain import PlainBlock
+from shmvec._memory.channel import WITH_EXTRAS
+from shmvec._memory.counters import Phase
+from shmvec._memory.ring import Ring
+from shmvec._protocol.jobs import Order
+from shmvec._protocol.messages import BlockSpec, Build
+
+
+def new_block(spec: BlockSpec, indices: range, host: Host) -> Block:
+    return (BatchedBlock if spec.batched else PlainBlock)(spec, indices, host)
+
+
+def serve(
+    block: Block,
+    order: Order,
+    builds: dict[int, Build],
+    ring: Ring | None,
+    flags: int,
+    after_building: Callable[[], object] = bool,
+) -> None:
+    """Build the envs that are due, take up the ring if it is given, and run the order."""
+    if builds:
+        only_if_packable = isinstance(order, Start) and order.only_if_packable
+        building.build(block, builds, only_if_packable=only_if_packable)
+        after_building()
+    if ring is not None:
+        block.attach(ring)
+    if block.reply.faults:
+        return
+    if block.spec.has_spares:
+        _run_beside_spares(block, order)
+    else:
+        order.run(block)
+    if order.phase not in (Phase.START, Phase.STEP):  # The block audits its steps itself.
+        block.sharing.audit(order.phase, block.reply.notices)
+    if flags & WITH_EXTRAS and not block.reply.faults:
+        block.store_extras()
+
+
+def _run_beside_spares(block: Block, order: Order) -> None:
+    """When an episode ends, a spare goes on. Only in a job of many steps does the env reset."""
+    block.resets_at_once = block.spec.same_step and order.is_collective
+    order.run(block)
+    has_stepped = order.phase is Phase.STEP or order.is_collective
+    if has_stepped and block.chosen(None)[0].state is State.RESET_DUE:
+        block.reply.wants_spare.add(True)

@@ -1,0 +1,269 @@
+"""What the faces share. A face is a public vector env, which puts the engine into some library's
+conventions.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmvec import _checkpoint
+from shmvec._engine import Batch, Engine, IfPending, calls
+from shmvec._report import Report, placement, report
+from shmvec._rollout import Episodes, Frames, Rollout, evaluate, rollout
+from shmvec.errors import ShmVecError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Indices = int | Iterable[int] | None
+
+
+Seed = int | Sequence[int | None] | None
+
+
+def spread_seed(seed: Seed, count: int) -> list[int | None]:
+    if seed is None:
+        return [None] * count
+    if isinstance(seed, int | numbers.Integral):
+        return [int(seed) + i for i in range(count)]
+    if len(seed) != count:
+        raise ValueError(
+            f"If seeds are passed as a list the length must match num_envs={count} but "
+            f"got length={len(seed)}."
+        )
+    return [int(each) if isinstance(each, numbers.Integral) else each for each in seed]
+
+
+def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[list[int], Any]:
+    """The envs to reset, and their options. The caller's dict is left as it is."""
+    if options is None or "reset_mask" not in options:
+        return list(range(count)), options
+    rest = dict(options)
+    mask, name = rest.pop("reset_mask"), "`options['reset_mask']`"
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{name} must be a numpy array, got {type(mask)}")
+    if mask.shape != (count,):
+        raise ValueError(f"{name} must have shape `({count},)`, got {mask.shape}")
+    if mask.dtype != np.bool_:
+        raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
+    if not mask.any():
+        raise ValueError(
+            f"{name} must contain a boolean array with at least one True value, got "
+            f"reset_mask={mask}"
+        )
+    return np.flatnonzero(mask).tolist(), rest
+
+
+def as_policy(policy: Any) -> Any:
+    """An SB3 model becomes a function."""
+    if hasattr(policy, "predict") and "stable_baselines3" in sys.modules:
+        return importlib.import_module("shmvec.sb3._evaluators").evaluator_for(policy)
+    return policy
+
+
+def chosen(indices: Indices, count: int) -> Sequence[int]:
+    if indices is None:
+        return range(count)
+    given: Any = [indices] if isinstance(indices, numbers.Integral) else indices
+    envs = [operator.index(index) for index in given]
+    for env in envs:
+        if not -count <= env < count:
+            raise IndexError(f"there is no env {env}: this vector env has {count}")
+    return [env % count for env in envs]
+
+
+class Closing:
+    """Makes a vector env a context manager, which those of Gymnasium and SB3 are not."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __del__(self) -> None:
+        """The engine cleans up after itself, quietly. Gymnasium before 1.3 would call `close`."""
+
+    def __exit__(self: Any, *_: object) -> None:
+        self.close()
+
+
+class Face(Closing):
+    """What every vector env with an engine has beside stepping."""
+
+    _engine: Engine
+    _kind = "gymnasium"
+    """Which face this is, for checkpoints and for the report's advice."""
+
+    def apply(
+        self,
+        function: Callable[..., Any],
+        *columns: Iterable[Any],
+        indices: Indices = None,
+        keep: bool | str = False,
+        **shared: Any,
+    ) -> list[Any]:
+        """Run `function(env, *its items)` where the envs are, in parallel, and list the results.
+
+        Args:
+            function: It gets what the factory returned, so the outermost wrapper.
+            *columns: Each has one item for each chosen env.
+            indices: The envs; by default all.
+            keep: Repeat the call after a restart, on spares, in a replay, and before a checkpoint's
+                attributes are loaded. In those envs it replaces the call that was last kept of the
+                same function, or under the same name if this is a string.
+            **shared: Keyword arguments that `function` gets in every env.
+        """
+        if not callable(function):
+            raise TypeError(f"apply takes a function of an env, not {function!r}")
+        envs = chosen(indices, self._engine.num_envs)
+        lists = [_column(column, len(envs)) for column in columns]
+        bound = functools.partial(function, **shared) if shared else function
+        orders = [
+            (env, (calls.apply, bound, *items)) for env, *items in zip(envs, *lists, strict=True)
+        ]
+        name = f"apply {keep if isinstance(keep, str) else _name_of(function)}" if keep else None
+        return self._engine.call("apply", orders, name)
+
+    def state_dict(self, *, allow_new_episodes: bool = False) -> dict[str, Any]:
+        """A picklable checkpoint of the envs, their wrappers, generators and kept calls.
+
+        Args:
+            allow_new_episodes: An env that can't be saved exactly is a `CheckpointError`. With
+                this, its episode is instead truncated at the first step after loading.
+        """
+        is_pool = self._kind == "pool"
+        return self._engine.run("state_dict", _checkpoint.save, is_pool, allow_new_episodes)
+
+    def load_state_dict(self, state: dict[str, Any]) -> Any:
+        """Go on from a `state_dict()`, in place of a `reset()`, and return the observations.
+
+        The number of workers may differ. A state that is foreign, damaged, or from other envs is a
+        `CheckpointError`, and changes nothing. Like any pickle it runs code, so it must be trusted.
+        """
+        return self._engine.run("load_state_dict", _checkpoint.load, state, self._kind == "pool")
+
+    def stats(self) -> dict[str, list[dict[str, Any]]]:
+        """Counters under "envs" and "workers": steps, times, restarts, memory and process ids."""
+        return self._engine.stats()
+
+    def report(self) -> Report:
+        """Where the time has gone since the first reset, and the change that would help most."""
+        return report(self._engine, self._kind)
+
+    @property
+    def processes(self) -> list[Any]:
+        """The workers, with `pid`, `is_alive`, `exitcode`, `join`, `terminate` and `kill`."""
+        return self._engine.processes
+
+    def __repr__(self) -> str:
+        try:
+            return f"{type(self).__name__}({placement(self._engine)})"
+        except (ShmVecError, AttributeError):  # Its constructor may have failed.
+            return f"{type(self).__name__}(closed)"
+
+
+class GymnasiumFace(Face):
+    """Adds the calls on every env that Gymnasium's vector envs have."""
+
+    def _calls_of(self, name: str, args: Any, kwargs: Any) -> list[tuple[int, tuple[Any, ...]]]:
+        if name in ("reset", "step", "close", "_setattr", "_check_spaces"):
+            raise ValueError(
+                f"Trying to call function `{name}` with `call`, use `{name}` directly instead."
+            )
+        call = calls.call_or_get, name, args, kwargs
+        return [(env, call) for env in range(self._engine.num_envs)]
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env. An attribute that isn't callable is returned."""
+        return tuple(self._engine.call("call", self._calls_of(name, args, kwargs)))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return an attribute of every env. As in Gymnasium, a method is called."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env. A list or tuple has one value for each."""
+        count = self._engine.num_envs
+        values = values if isinstance(values, list | tuple) else [values] * count
+        if len(values) != count:
+            raise ValueError(
+                "Values must be a list or tuple with length equal to the number of environments. "
+                f"Got `{len(values)}` values for {count} environments."
+            )
+        setters = [(env, (calls.set_on_owner, name, value)) for env, value in enumerate(values)]
+        self._engine.call("set_attr", setters, keep_as=name)
+
+    def render(self) -> tuple[Any, ...]:
+        """Return what each env's `render()` gives."""
+        return self.call("render")
+
+
+class Rollouts(Face):
+    """Adds `rollout`, for the faces that step in lock-step."""
+
+    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
+        """Take `steps` steps, with each worker running `policy` on its own rows.
+
+        `policy(obs)` returns actions, or a tuple of them and a dict of further arrays. It must be
+        picklable. The result is what so many calls of `step` would give, and `step` can go on.
+        """
+        return self._engine.run("rollout", self._rollout, policy, steps)
+
+    def _rollout(self, session: Any, policy: Any, steps: int) -> Rollout:
+        result, frames = rollout(session, policy, steps, self._infos)
+        self._after_rollout(frames)
+        return result
+
+    def _infos(self, batch: Batch) -> Any:
+        raise NotImplementedError
+
+    def _after_rollout(self, frames: Frames) -> None:
+        pass
+
+
+class Evaluations(Rollouts):
+    """Adds `evaluate`, for the faces whose envs have one row each."""
+
+    def evaluate(
+        self, policy: Any, seeds: Iterable[int], *, max_steps: int = 100_000, progress: bool = False
+    ) -> Episodes:
+        """Play one episode for each seed, of `max_steps` at most. A `reset()` must follow.
+
+        `policy` is as for `rollout`, or an SB3 model, which acts deterministically and with the vec
+        wrappers of its own env. Env `j % num_envs` plays episode `j`, so the result doesn't depend
+        on the number of workers. Under SB3's `Monitor`, episodes and scores are the Monitor's.
+        """
+        arguments = as_policy(policy), seeds, max_steps, progress
+        return self._engine.run("evaluate", evaluate, *arguments, if_pending=IfPending.CANCEL)
+
+
+def _column(column: Any, count: int) -> list[Any]:
+    if isinstance(column, str | bytes | dict) or not isinstance(column, Iterable):
+        raise TypeError(
+            f"apply takes a list with an item for each env, not {column!r:.60}. To give all envs "
+            "one value, pass it by keyword."
+        )
+    if isinstance(column, itertools.repeat):
+        column = itertools.islice(column, count)
+    if len(items := list(column)) != count:
+        raise ValueError(f"apply needs an item for each of {count} envs, and has {len(items)}")
+    return items
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return _name_of(function.func)
+    if not hasattr(function, "__qualname__"):
+        raise TypeError(f'{function!r:.60} has no name to be kept under: pass keep="a name"')
+    name = f"{getattr(function, '__module__', '')}.{function.__qualname__}"
+    if function.__name__ != "<lambda>":
+        return name
+    code = function.__code__
+    return f"{name}:{code.co_firstlineno}:{code.co_names}:{code.co_consts}"
