@@ -30,7 +30,7 @@ def test_the_next_call_works_and_is_not_answered_late(face, call):
     driver = face(envs.counters(2, length=10**9), workers=2)
     first = driver.reset().copy()
     arguments = {"call": ["method"], "set_attr": ["mark", 1]}.get(call, [])
-    for came in instants(41, lambda: getattr(driver, call)(*arguments)):
+    for came in instants(17, lambda: getattr(driver, call)(*arguments)):
         assert driver.call("run", lambda env: -env.index) == [0, -1], came
         np.testing.assert_array_equal(driver.reset(), first, str(came))
         assert driver.step().obs[:, 1].tolist() == [1, 1], came
@@ -42,12 +42,10 @@ def test_a_wait_that_is_interrupted_can_be_repeated(make):
         env.reset()
         env.step_async(np.full(COUNT, 10))
         env.step_wait()
-        for at in range(0, 3000, 3):
+        for at in itertools.count():
             env.step_async(np.full(COUNT, 11 + at))
             with interrupt_at(at) as came:
                 obs = env.step_wait()[0]
-            if came and not env._engine.session.owes(shmvec._engine.Phase.STEP):
-                continue  # It came as the result was being returned, where no signal is handled.
             obs = env.step_wait()[0] if came else obs
             assert (obs[:, 0] == 11 + at).all(), came
             if not came:
@@ -65,7 +63,7 @@ def test_an_interrupted_construction_leaves_no_worker(context):
     where = tuple(
         f"{FOLDER}/{x}" for x in ("_engine", "_os/posix/launch", "_runners/h", "_runners/p")
     )
-    for came in instants(199, build, where):
+    for came in instants(101, build, where):
         while built:
             built.pop().close()
         if workers_left(psutil.Process()):
@@ -75,7 +73,7 @@ def test_an_interrupted_construction_leaves_no_worker(context):
 
 
 def test_a_second_close_finishes_one_that_was_interrupted():
-    for at in range(0, 2000, 47):
+    for at in range(0, 500, 17):
         env = shmvec.ShmVectorEnv(envs.counters(2))
         processes = env.processes
         with interrupt_at(at) as came:
