@@ -16,6 +16,7 @@ _MEMBER_CODE = np.dtype("V8")  # No number has this type, so it marks a column o
 
 
 def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
+    """Return a batch's infos in Gymnasium's form. Infos of one schema are copied by column."""
     size = len(batch.marks)
     if not (same_step and batch.has_endings):
         with_info = batch.marks.translate(WITH_INFO)
@@ -34,8 +35,10 @@ def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
 
 
 def merge_infos(rows: Iterable[tuple[int, dict[str, Any]]], size: int) -> dict[str, Any]:
-    """As in Gymnasium, the first row that has a key sets its column's type. But a column of whole
-    numbers is widened for a value that it would change.
+    """Merge pairs of a row and its info into columns with `size` rows.
+
+    As in Gymnasium, the first row that has a key sets the type of that key's column. Unlike there,
+    a column of integers or booleans is widened if it can't hold a later value exactly.
     """
     infos: dict[str, Any] = {}
     for row, info in rows:
@@ -68,6 +71,7 @@ def _empty_column(value: Any, size: int) -> NDArray[Any]:
 
 
 def _wide_enough(column: NDArray[Any], value: Any) -> NDArray[Any]:
+    """Return the column, or a copy of a wider dtype if storing `value` would change the value."""
     if type(value) is int and column.itemsize == 8 and value >= 0:
         return column
     array = np.asarray(value)
@@ -79,6 +83,7 @@ def _wide_enough(column: NDArray[Any], value: Any) -> NDArray[Any]:
 
 
 def _whole_columns(table: NDArray[Any], mask: NDArray[Any], constants: Any) -> dict[str, Any]:
+    """Return the infos of a structured array that has one record for each row."""
     infos: dict[str, Any] = {}
     for key in table.dtype.names or ():
         column = table[key]
@@ -95,7 +100,10 @@ def _whole_columns(table: NDArray[Any], mask: NDArray[Any], constants: Any) -> d
 
 @functools.lru_cache(maxsize=1024)
 def _record_dtype(form: Any) -> np.dtype[Any] | None:
-    """A record as a numpy type, if all of it is Enum members or makes numeric columns."""
+    """Return a structured dtype for viewing records of this form, or None if there is none.
+
+    There is one only if each value in the record is an Enum member or belongs in a numeric column.
+    """
     if form == MEMBER:
         return _MEMBER_CODE
     if not isinstance(form, tuple):

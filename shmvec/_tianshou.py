@@ -1,8 +1,8 @@
-"""The pool's results in the form of Tianshou's own vector envs.
+"""Converts the pool's results to the form that Tianshou's own vector envs return.
 
-Tianshou's collector takes the pool for one of its own. It indexes observations by env, which a dict
-of arrays doesn't allow. It also stores a step's observation as the episode's last one, and then
-resets the env itself, so a same-step reset has to be hidden from it until then.
+Tianshou's collector treats the pool as one of those. The collector indexes observations by env,
+which a dict of arrays doesn't allow. It also stores a step's observation as the episode's last one,
+and then resets the env itself. So the result of a same-step reset is held back until it does.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""What replay files of version 1 name, and shmvec no longer has.
+"""Classes that replay files of version 1 name, and that nothing else in shmvec uses.
 
-They hold a multi-agent env or a block of lanes as one env, whose observation carried all its rows'
-results. Their checksums cover those in this order.
+Those files treat a multi-agent env, or a block of compiled lanes, as a single env whose observation
+is a tuple of all its rows' results. The files' checksums depend on that tuple's order.
 """
 
 from __future__ import annotations
@@ -19,15 +19,16 @@ class _AsOneEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         obs, _ = self._rows.reset(seed=seed, options=options)
-        no = np.zeros(self._rows.width, bool)
-        return (obs, np.zeros(len(no)), no, no, *self._last_parts(obs)), {}
+        all_false = np.zeros(self._rows.width, bool)
+        return (obs, np.zeros(len(all_false)), all_false, all_false, *self._extra_fields(obs)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         rows = self._rows.step(action)
-        last = self._last_parts(rows.obs if rows.final is None else rows.final)
+        last = self._extra_fields(rows.obs if rows.final is None else rows.final)
         return (*rows[:4], *last), 0.0, rows.over, False, {}
 
-    def _last_parts(self, final: Any) -> list[Any]:
+    def _extra_fields(self, final: Any) -> list[Any]:
+        """Return what the tuple holds after observations, rewards, terminations and truncations."""
         raise NotImplementedError
 
     def get_wrapper_attr(self, name: str) -> Any:
@@ -45,7 +46,7 @@ class AgentsAsOneEnv(_AsOneEnv):
     def __init__(self, factory: Any) -> None:
         self._rows = importlib.import_module("shmvec.multiagent")._Agents(factory)
 
-    def _last_parts(self, final: Any) -> list[Any]:
+    def _extra_fields(self, final: Any) -> list[Any]:
         return [~self._rows.absent]
 
 
@@ -56,5 +57,5 @@ class LanesAsOneEnv(_AsOneEnv):
         )
         self._same_step = mode is AutoresetMode.SAME_STEP
 
-    def _last_parts(self, final: Any) -> list[Any]:
+    def _extra_fields(self, final: Any) -> list[Any]:
         return [final] if self._same_step else []

@@ -14,7 +14,7 @@ class ShmVecError(Exception):
 
     Attributes:
         env_index: Which env failed.
-        phase: One of "start", "reset", "step", "call" and "rollout", which is the policy.
+        phase: "start", "reset", "step" or "call"; or "rollout" if a rollout's policy failed.
         cause: What went wrong.
         hint: What to try.
         stack: The env's traceback, or where it hung or crashed.
@@ -45,7 +45,11 @@ class ShmVecError(Exception):
 
 
 class EnvError(ShmVecError):
-    """An env raised. This is the `__cause__` of that exception, or stands in if it can't travel."""
+    """An env raised an exception.
+
+    The trainer raises that exception again, with this error as its `__cause__`. If the exception
+    can't be passed between processes, this error is raised in its place.
+    """
 
     _pickled: bytes | None = None
     _original: BaseException | None = None
@@ -55,7 +59,7 @@ class NonFiniteError(EnvError):
     """With `check_finite`, an observation or a reward held a NaN or an infinity.
 
     Attributes:
-        key: Which part held it.
+        key: Which part of the result held that value.
     """
 
     key: str | None = None
@@ -99,7 +103,7 @@ class SerializationError(ShmVecError):
     """A factory, an argument or a result can't pass between processes.
 
     Attributes:
-        key: Which part of it.
+        key: Which part of the object is at fault.
     """
 
     key: str | None = None
@@ -124,6 +128,7 @@ class CheckpointError(ShmVecError, ValueError):
 
 
 def _missing_extra(user: str, package: str, extra: str) -> ImportError:
+    """Return the error for a feature, named by `user`, whose optional package is missing."""
     return ImportError(
         f"{user} needs {package}. Run `pip install {package}`, "
         f"or install shmvec with its [{extra}] extra."

@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 
 class _Keywords(TypedDict, total=False):
-    """The options for type checkers, less `copy`, which Gymnasium's signature has by position."""
+    """The options' types, for type checkers. `copy` is missing, as Gymnasium's is positional."""
 
     workers: int | Literal["auto", "cores", "per_env"]
     step_timeout: float | None
@@ -51,10 +51,11 @@ class _Options:
         reset_timeout: Seconds for one reset of one env, automatic or not (600), or None.
         start_timeout: Seconds for making one env (600), or None.
         close_timeout: Seconds for one env's `close()` (60), or None.
-        warn_after: A call still running after so many seconds is logged once (30), or None.
+        warn_after: Seconds after which a call that is still running is logged once (30), or None.
         on_failure: "raise" (the default), or "restart": an env that raises, crashes or hangs is
             rebuilt, and its episode ends as truncated, with the cause in `info["failure"]`.
-        max_restarts: For each env within an hour (10). The next failure is raised.
+        max_restarts: How often each env may restart within an hour (10). A further failure is
+            raised.
         max_worker_memory: Resident bytes past which a worker is replaced, when one of its episodes
             ends. By default there is no limit.
         failure_dir: A folder where each failure leaves a report, and a file for
@@ -122,9 +123,9 @@ class _Options:
 
 def _lists_options(target: _T) -> _T:
     """Append the keyword options to a docstring, for `help()`."""
-    if target.__doc__:  # `python -OO` drops them.
-        parts = target.__doc__, _Options.__doc__ or ""
-        target.__doc__ = "\n\n".join(map(inspect.cleandoc, parts))
+    if target.__doc__:  # `python -OO` drops docstrings.
+        texts = target.__doc__, _Options.__doc__ or ""
+        target.__doc__ = "\n\n".join(map(inspect.cleandoc, texts))
     return target
 
 
@@ -134,13 +135,14 @@ def _is_count(value: Any, least: int = 1) -> bool:
 
 
 def _is_amount(value: Any) -> bool:
+    """Whether this is a positive number or None."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return value is None
     return not math.isnan(value) and float(value) > 0
 
 
 def _writable(folder: str) -> str:
-    """Find out now, not when a failure is waiting to be written."""
+    """Create the folder and return its absolute path. Raise now if it can't be written to."""
     folder = os.path.abspath(folder)
     try:
         os.makedirs(folder, exist_ok=True)

@@ -32,9 +32,12 @@ __all__: list[str] = []
 _HANG_SECONDS = 10
 
 
-class _Player:
+class _Replayer:
+    """Builds the env of a replay file, and makes the recorded calls on it."""
+
     def __init__(self, replay: Replay, debug: bool) -> None:
-        self._replay, self._debug = replay, debug
+        self._replay = replay
+        self._debug = debug
         self.steps = 0
         self.diverged_at: str | None = None
 
@@ -43,12 +46,13 @@ class _Player:
         sys.path += [entry for entry in replay.path if entry not in sys.path]
         adopt_registry(replay.registry, load=unpickle)
         hook = SB3Hook() if replay.hook is None else unpickle(replay.hook)
-        with protect(replay.memo or []):  # The run's own logs stay as they are.
+        with protect(replay.memo or []):
+            # The Monitor must not overwrite the files of the recorded run.
             self._env = make_env(unpickle(replay.factory), hook, None, batched=replay.batched)
-        self._player = self._env
+        self._checked_env = self._env
         if replay.failure.startswith("NonFiniteError"):
             space = self._env.observation_space
-            self._player = FiniteCheck(self._env, space, batched=replay.batched)
+            self._checked_env = FiniteCheck(self._env, space, batched=replay.batched)
         for call in replay.kept_calls:
             self._prepare(tape.CALL, [call])()
         entries = list(tape.entries(replay.tape))
@@ -61,20 +65,21 @@ class _Player:
             elif kind == tape.CALL:
                 try:
                     self._prepare(kind, fields)()
-                except Exception as error:  # It did not end the recorded episode either.
+                except Exception as error:  # The recorded episode went on after this call too.
                     print(f"A method call raised {error!r}; going on.")
             else:
                 result = self._prepare(kind, fields)()
         self._env.close()
 
     def _prepare(self, kind: int, fields: list[Any]) -> Callable[[], Any]:
+        """Return a function that makes the call of one entry of the tape."""
         env = self._env
         if kind == tape.CALL:
             function, *arguments = unpickle(fields[0])
             return lambda: function(env, *arguments)
         if kind == tape.RESET:
             self._restore_generators(*fields[1:])
-            return lambda: self._player.reset(**unpickle(fields[0]))[0]
+            return lambda: self._checked_env.reset(**unpickle(fields[0]))[0]
         self.steps += 1
         if kind == tape.STEP:
             action = unpickle(fields[0])
@@ -82,9 +87,10 @@ class _Player:
             dtype, shape, data = fields
             array = np.frombuffer(data, dtype)
             action = array[0] if shape is None else array.reshape(shape).copy()
-        return lambda: self._player.step(action)[:2]
+        return lambda: self._checked_env.step(action)[:2]
 
     def _restore_generators(self, own: Any, shared: Any, python: Any) -> None:
+        """Restore the env's `np_random`, and the global generators of numpy and Python."""
         if own is not None:
             bits = getattr(np.random, own["bit_generator"])()
             bits.state = own
@@ -104,6 +110,7 @@ class _Player:
             )
 
     def _last_call(self, call: Callable[[], Any]) -> Any:
+        """Make the call that failed, under the debugger or with a stack dump if it hangs."""
         print(f"Making the call that failed, at step {self.steps} of the episode.", flush=True)
         if self._debug and not self._replay.failure.startswith("EnvError"):
             return pdb.runcall(call)  # A crash or a hang leaves nothing to examine afterwards.
@@ -135,19 +142,19 @@ def _main() -> int:
             "its start is here."
         )
     faulthandler.enable()
-    player = _Player(replay, arguments.pdb)
+    replayer = _Replayer(replay, arguments.pdb)
     try:
-        player.play()
+        replayer.play()
     except Exception:
         traceback.print_exc()
-        print(f"The replay raised at step {player.steps} of the episode.", flush=True)
+        print(f"The replay raised at step {replayer.steps} of the episode.", flush=True)
         if arguments.pdb:
             pdb.post_mortem()
         return 1
-    print(f"The failure did not happen again in {player.steps} steps.")
+    print(f"The failure did not happen again in {replayer.steps} steps.")
     if replay.failure.startswith(("SpaceMismatchError", "SerializationError")):
         print("It came from shmvec's checks of the last result, which a replay doesn't make.")
-    elif replay.complete and player.diverged_at is None:
+    elif replay.complete and replayer.diverged_at is None:
         print(
             "The env did not behave the same way twice, though every result up to then was equal."
         )

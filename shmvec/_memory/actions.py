@@ -1,7 +1,7 @@
-"""Actions through the ring, arriving with the type and dtype that the caller gave them.
+"""Passes actions through the ring, so that they arrive with the caller's type and dtype.
 
-A code beside each row names its dtype, since trainers change it from step to step. What no code
-describes is pickled.
+A trainer may change the dtype from step to step, so a code beside each row names it. An action that
+no code describes is pickled, and travels with the request.
 """
 
 from __future__ import annotations
@@ -17,18 +17,19 @@ from shmvec._memory.ring import Ring
 
 _DTYPES = [np.dtype(name) for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()]  # noqa: SIM905
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
-_PYTHON = 16  # Added to a code: the items were Python scalars.
+_PYTHON = 16  # This is added to a code if the items were Python scalars.
 _PICKLED = 255
 
 
 def _view(ring: Ring, leaf: int, code: int) -> Array:
+    """Return the memory of one leaf of the actions, viewed as the dtype that `code` names."""
     dtype, spec = _DTYPES[code % _PYTHON], ring.spec.action.leaves[leaf]
     raw = ring.actions[leaf][:, : spec.size * dtype.itemsize]
     return raw.view(dtype).reshape(len(raw), *spec.shape)
 
 
 class ActionWriter:
-    """The trainer's side."""
+    """Checks actions and writes them to the ring, in the trainer."""
 
     def __init__(self, ring: Ring) -> None:
         self._layout, self._codes = ring.spec.action, ring.action_codes
@@ -37,6 +38,7 @@ class ActionWriter:
         self._usual: Array | None = None  # The view that the last whole batch went to.
 
     def write_all(self, actions: Any, by_env: bool) -> dict[int, list[Any]] | None:
+        """Like `write`, for all envs. An array like the last one needs no checks, only a copy."""
         usual = self._usual
         if (
             type(actions) is np.ndarray
@@ -52,9 +54,10 @@ class ActionWriter:
         return pickled
 
     def write(self, actions: Any, envs: Sequence[int], by_env: bool) -> dict[int, list[Any]] | None:
-        """Check and store a batch; return each row's leaves that have to be pickled.
+        """Check and store a batch. Return the leaves that must be pickled, by row, or None.
 
-        `by_env` is SB3's form, one action per env. Gymnasium's is one batch per leaf.
+        With `by_env`, the batch has one action for each env, as in SB3. Without it, the batch has
+        one array for each leaf, as in Gymnasium.
         """
         layout, count = self._layout, len(envs)
         if by_env and not isinstance(layout.tree, Leaf) and not isinstance(actions, dict):
@@ -69,8 +72,10 @@ class ActionWriter:
             self._codes[leaf][rows] = code
             if code != _PICKLED:
                 self._view(leaf, code)[rows] = column
-        odd = [column for code, column in encoded if code == _PICKLED]
-        return {env: [column[i] for column in odd] for i, env in enumerate(envs)} if odd else None
+        pickled = [column for code, column in encoded if code == _PICKLED]
+        if not pickled:
+            return None
+        return {env: [column[i] for column in pickled] for i, env in enumerate(envs)}
 
 
 def _check_count(column: Any, count: int, path: tuple[Any, ...]) -> None:
@@ -83,6 +88,7 @@ def _check_count(column: Any, count: int, path: tuple[Any, ...]) -> None:
 
 
 def _encode(column: Any, leaf: Leaf, envs: Sequence[int]) -> tuple[int, Any]:
+    """Check one leaf of a batch, and return its code and the items to store."""
     _check_count(column, len(envs), leaf.path)
     if leaf.dtype is None:
         return _PICKLED, list(column)
@@ -113,9 +119,9 @@ def _encode(column: Any, leaf: Leaf, envs: Sequence[int]) -> tuple[int, Any]:
 
 
 class ActionReader:
-    """A worker's side. Envs get private copies, which they may keep or edit.
+    """Reads actions in a worker. Envs get private copies, which they may keep or edit.
 
-    It looks only at the rows that it is asked for: the trainer may be writing the others.
+    The reader looks only at the rows that it is asked for, as the trainer may be writing others.
     """
 
     def __init__(self, ring: Ring, rows: range) -> None:
@@ -128,7 +134,7 @@ class ActionReader:
         self._views: dict[int, Array] = {}
 
     def read_all(self) -> Any:
-        """The whole block's actions, from one batch that had no pickled leaf."""
+        """Return the whole block's actions. They must be from one batch with no pickled leaf."""
         code = self._codes[0][0] if self._is_array else _PICKLED
         if code in self._views:
             return self._views[code].copy()
@@ -138,14 +144,15 @@ class ActionReader:
         return self.read_all()
 
     def read(self, k: int, pickled: list[Any]) -> Any:
-        parts = []
+        """Return the action of row `k`. Its pickled leaves are popped from `pickled`."""
+        leaves = []
         for leaf, codes in enumerate(self._codes):
             code = codes[k]
             if code == _PICKLED:
-                parts.append(pickled.pop(0))
+                leaves.append(pickled.pop(0))
             elif code >= _PYTHON:
-                parts.append(self._view(leaf, code)[k].item())
+                leaves.append(self._view(leaf, code)[k].item())
             else:
                 item = self._view(leaf, code)[k]
-                parts.append(item.copy() if item.ndim else item)
-        return parts[0] if self._is_array else self._layout.join(parts)
+                leaves.append(item.copy() if item.ndim else item)
+        return leaves[0] if self._is_array else self._layout.join(leaves)

@@ -1,4 +1,4 @@
-"""The private line between the trainer and one worker: a page of words, and a mailbox behind it.
+"""The channel between the trainer and one worker: a page of shared words, and then a mailbox.
 
 Requests and replies strictly alternate. The sender fills the ring and the mailbox, writes its word,
 and posts a semaphore; the receiver takes the semaphore before it reads anything else. Each word
@@ -19,20 +19,22 @@ from shmvec._memory.journal import JOURNAL_BYTES, Journal
 from shmvec._memory.ring import aligned
 from shmvec._os import STATUS_BYTES, SharedFile, ordered
 
-# Indices of 8-byte words. Each writer has cache lines of its own.
-REQUEST, REQUEST_BYTES, CHOSEN_COUNT, CLOSING, CAPACITY, CORE = range(6)  # The trainer's.
-CANCELLED = 6  # Also the trainer's: the number of a job whose result nobody wants any more.
-REPLY, REPLY_BYTES = range(16, 18)  # The worker's.
+# These are indices of 8-byte words. The two sides write to different cache lines.
+# The trainer writes the first seven.
+REQUEST, REQUEST_BYTES, CHOSEN_COUNT, CLOSING, CAPACITY, CORE = range(6)
+CANCELLED = 6  # The trainer writes here the number of a job whose result it no longer wants.
+REPLY, REPLY_BYTES = range(16, 18)  # The worker writes these.
 _WORDS = 32
 
-# A request word is a job's number, a slot, flags and a Phase. A reply word is the number and flags.
+# A request word holds a job's number, a slot of the ring, flags and a Phase. A reply word holds the
+# job's number and flags.
 PHASE_BITS = 7
-HAS_MESSAGE = 8
-SOME_ENVS = 16
-RING_BELL = 32
-WITH_EXTRAS = 64
-BACK_SOON = 128
-STAY_HOME = 256
+HAS_MESSAGE = 8  # There is a message in the mailbox.
+SOME_ENVS = 16  # The request is only for the envs in `Channel.chosen`.
+RING_BELL = 32  # The trainer waits for any worker, so the reply must also ring the bell.
+WITH_EXTRAS = 64  # The worker is to write `Record.EXTRA` too.
+BACK_SOON = 128  # The next request is expected soon, so the worker may spin instead of sleeping.
+STAY_HOME = 256  # The worker is to stay on the core that the word CORE names.
 SLOT_SHIFT = 9
 SLOT_BITS = 7
 NUMBER = 1 << 12  # Jobs' numbers are multiples of this.
@@ -42,7 +44,7 @@ _LARGE_MESSAGE = 1 << 20
 
 class Channel:
     def __init__(self, file: SharedFile, capacity: int | None = None) -> None:
-        """Map a channel, after making it for `capacity` envs if that is given."""
+        """Map a channel. If `capacity` is given, first create it with room for that many envs."""
         self.file = file
         create = capacity is not None
         if capacity is None:
@@ -58,10 +60,10 @@ class Channel:
         self.words = ordered(memory[STATUS_BYTES:chosen].data.cast("q"))
         self.words[CAPACITY] = capacity
         self.chosen = memory[chosen:counters].data.cast("q")
-        """The envs that a request is for, if not all."""
+        """The envs that a request is for, if it has the flag SOME_ENVS."""
         self.counters = Counters(memory[counters:][: Counters.size(capacity)], capacity)
         self.journal = Journal(memory[journal:])
-        self._longest = 0
+        self._last_length = 0
 
     def should_stop(self) -> bool:
         """Whether the worker is to break off a job of many steps."""
@@ -69,10 +71,11 @@ class Channel:
         return bool(words[CLOSING]) or words[CANCELLED] == words[REQUEST] & -NUMBER
 
     def write(self, length_word: int, message: Any) -> None:
+        """Put a message in the mailbox, and its length in the word with this index."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        if self._longest > _LARGE_MESSAGE > len(data):
-            self.file.shrink(self._mailbox)
-        self._longest = len(data)
+        if self._last_length > _LARGE_MESSAGE > len(data):
+            self.file.shrink(self._mailbox)  # This frees the memory of the large message.
+        self._last_length = len(data)
         self.file.write(data, self._mailbox)
         self.words[length_word] = len(data)
 

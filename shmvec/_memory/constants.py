@@ -1,8 +1,8 @@
-"""Enum members and namedtuple classes, which records refer to by a code.
+"""Constants are enum members and namedtuple classes. Records refer to each one by a code.
 
-A worker pickles each such constant once, and announces the pickle. The code is the pickle's hash,
-so all workers agree on it, and so do envs that each have their own copy of the class. Only the
-trainer opens the pickle, which gives it its own class.
+A worker pickles each constant once, and sends the pickle with a reply. The code is the pickle's
+hash, so all workers agree on it, and so do envs that each have their own copy of the class. Only
+the trainer loads the pickle, so the result belongs to the trainer's own class.
 """
 
 from __future__ import annotations
@@ -20,24 +20,25 @@ _PICKLE_HOOKS = frozenset(["__reduce__", "__reduce_ex__", "__getstate__", "__get
 
 
 def code_of(data: bytes) -> int:
-    """A hash that fits 8 bytes and is never a small number."""
+    """Return a hash that fits 8 bytes and is never small, as small ids have fixed meanings."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "big") | 1 << 56
 
 
 def _is_namedtuple(kind: type) -> bool:
-    """A subclass of a namedtuple doesn't count, because it may hold more than its fields."""
+    """Whether this is a plain namedtuple. A subclass isn't, as it may hold more than its fields."""
     names = vars(kind).keys()
     is_generated = kind.__bases__ == (tuple,) and names >= {"_fields", "_make", "__slots__"}
     return is_generated and _PICKLE_HOOKS.isdisjoint(names)
 
 
 class ConstantWriter:
-    """A worker's side. A code of 0 means that the value must be pickled like any other object."""
+    """Gives constants their codes in a worker. Code 0 means that a value must be pickled."""
 
     def __init__(self, serializer: Serializer, announcements: list[Any], rows: int) -> None:
         self.codes: dict[int, int] = {}
-        """By the constant's `id`."""
-        self._kept: list[Any] = []  # While an object lives, no other gets its `id`.
+        """The code of each constant, keyed by the constant's `id`."""
+        # Keeping a constant alive stops another object from getting its `id`.
+        self._kept: list[Any] = []
         self._max_kept = _MAX_OBJECTS_PER_ROW * rows
         self._announced: set[int] = set()
         self._announcements = announcements
@@ -73,7 +74,7 @@ class UnannouncedError(LookupError):
 
 
 class Constants(dict[int, Any]):
-    """The trainer's side: constants by their code. Each is unpickled when it is first needed."""
+    """The trainer's constants, keyed by code. Each is unpickled when it is first needed."""
 
     def __init__(self) -> None:
         self._pickles: dict[int, bytes] = {}

@@ -57,7 +57,8 @@ class NoFormError(Exception):
 
 
 def form_of(value: Any, constants: ConstantWriter) -> Form:
-    return _Survey(constants).form(value, ())
+    """Return the form of a value, or raise `NoFormError`."""
+    return _FormFinder(constants).form(value, ())
 
 
 def is_object(value: Any, path: Path, constants: ConstantWriter) -> bool:
@@ -65,13 +66,13 @@ def is_object(value: Any, path: Path, constants: ConstantWriter) -> bool:
     if not isinstance(value, _MAY_HAVE_FORM):
         return True
     try:
-        return bool(_Survey(constants).form(value, path) == OBJECT)
+        return bool(_FormFinder(constants).form(value, path) == OBJECT)
     except NoFormError:
         return False
 
 
-class _Survey:
-    """One walk through a value, which remembers the mutable parts that it has met."""
+class _FormFinder:
+    """Walks through one value. It remembers the mutable parts that it meets, to find aliases."""
 
     def __init__(self, constants: ConstantWriter) -> None:
         self._constants = constants
@@ -96,7 +97,7 @@ class _Survey:
         if kind in (*DICTS, list, np.ndarray):
             self._paths[id(value)] = path
         form = self._compound_form(value, path) if len(path) < _MAX_DEPTH else OBJECT
-        if form == OBJECT:  # The pickle keeps track of what it meets twice.
+        if form == OBJECT:  # Pickle itself notices an object that it meets twice.
             self._paths.pop(id(value), None)
         return form
 
@@ -138,14 +139,17 @@ def _text_form(text: Any) -> Form:
 
 
 def outline(form: Form) -> Any:
-    """What forms must have in common for `widen` to keep their outermost container."""
+    """Return the kind, keys and length of a form's outermost container, or None if it has none.
+
+    `widen` keeps that container only if both forms have the same outline.
+    """
     if type(form) is tuple and form[0] in _CONTAINERS:
         return form[0], form[1], len(form[2])
     return None
 
 
 def widen(a: Form, b: Form) -> Form:
-    """A form for the values of both. Only the parts in which they differ become slower."""
+    """Return a form that fits the values of both. Only the parts that differ become slower."""
     if a == b:
         return a
     if all(x is None or x == NUMBER or x in SCALARS for x in (a, b)):
@@ -164,7 +168,7 @@ def widen(a: Form, b: Form) -> Form:
 
 
 def _as_run(form: Form) -> tuple[Any, set[Form]]:
-    """The type of a sequence, and the forms of its items."""
+    """Return the type of a sequence and the forms of its items. Other forms have the type None."""
     if form[0] == RUN:
         return form[1], {form[2]}
     if form[0] in (list, tuple):

@@ -1,7 +1,7 @@
-"""What a worker's envs log, in memory that outlives its crash. It is a circle of bytes.
+"""A circular buffer for what a worker's envs log. It is shared memory, so it survives a crash.
 
-The worker alone moves the count of bytes written, after it has written them, and the trainer alone
-the count of bytes read.
+Only the worker advances the count of bytes written, and it does so after writing them. Only the
+trainer advances the count of bytes read. So the two sides need no lock.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from shmvec._memory.layout import Array
 from shmvec._os import ordered
 
 JOURNAL_BYTES = 4 << 20  # Only the pages in use take memory.
+# The indices of the two counts, which lie in different cache lines.
 _WRITTEN, _READ = 0, 16
 _HEADER = 256
 
@@ -21,31 +22,34 @@ _HEADER = 256
 class Journal:
     def __init__(self, memory: Array) -> None:
         self._counts = ordered(memory[:_HEADER].data.cast("q"))
-        self._circle = memory[_HEADER:].data
+        self._buffer = memory[_HEADER:].data
 
     @property
     def has_entries(self) -> bool:
         return self._counts[_WRITTEN] != self._counts[_READ]
 
     def append(self, entry: Any) -> bool:
-        """False if there is no room for it."""
+        """Add an entry in the worker. Return False if there is no room for it."""
         data = pickle.dumps(entry)
-        written, size = self._counts[_WRITTEN], len(self._circle)
+        written = self._counts[_WRITTEN]
+        size = len(self._buffer)
         if written + len(data) - self._counts[_READ] > size:
             return False
         start = written % size
         first, rest = data[: size - start], data[size - start :]
-        self._circle[start : start + len(first)] = first
-        self._circle[: len(rest)] = rest
+        self._buffer[start : start + len(first)] = first
+        self._buffer[: len(rest)] = rest
         self._counts[_WRITTEN] = written + len(data)
         return True
 
     def take(self) -> list[Any]:
+        """Remove and return all entries, in the trainer."""
         read, written = self._counts[_READ], self._counts[_WRITTEN]
-        start = read % len(self._circle)
-        data = self._circle[start : start + written - read].tobytes()
-        data += self._circle[: written - read - len(data)]
-        file, entries = io.BytesIO(data), []
+        start = read % len(self._buffer)
+        data = self._buffer[start : start + written - read].tobytes()
+        data += self._buffer[: written - read - len(data)]
+        file = io.BytesIO(data)
+        entries = []
         while file.tell() < len(data):
             entries.append(pickle.load(file))
         self._counts[_READ] = written

@@ -19,13 +19,14 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 
 def each_array(function: Any, *values: Any) -> Any:
-    """For observations that are arrays, or flat dicts of them."""
+    """Apply `function` to arrays, or key by key to flat dicts of arrays."""
     if isinstance(values[0], dict):
         return {key: function(*(value[key] for value in values)) for key in values[0]}
     return function(*values)
 
 
 def mismatch(what: str, path: Sequence[Any], expected: str, found: str) -> SpaceMismatchError:
+    """Return the error for a value that doesn't fit its space at this path."""
     key = "".join(f"[{part!r}]" for part in path)
     message = f"{what}{key}: expected {expected}, found {found}"
     return SpaceMismatchError(message, key=key or None, expected=expected, found=found)
@@ -33,19 +34,21 @@ def mismatch(what: str, path: Sequence[Any], expected: str, found: str) -> Space
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
+    """A space that is no Dict or Tuple, with the keys that lead to it from the whole space."""
+
     path: tuple[Any, ...]
     shape: tuple[int, ...] = ()
     dtype: str | None = None
-    """None for an object, which is pickled."""
+    """The dtype, or None if the leaf's values are objects, which are pickled."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def fit(self, value: Any) -> Array:
-        """The observation as an array that can be stored with no broadcast and no change of value.
+        """Return the observation as an array that can be stored unchanged, or raise.
 
-        Only a float may lose precision.
+        Nothing is broadcast, and only a float may lose precision.
         """
         dtype = np.dtype(self.dtype)
         try:
@@ -60,15 +63,17 @@ class Leaf:
         if array.dtype.kind in "biuf":
             with np.errstate(invalid="ignore"):
                 cast = array.astype(dtype)
-            if (changed := cast != array).any():
-                found = f"{array.dtype} value {array[changed].flat[0]}"
-            else:
+            changed = cast != array
+            if not changed.any():
                 return cast
+            found = f"{array.dtype} value {array[changed].flat[0]}"
         raise mismatch("observation", self.path, f"values that fit {dtype}", found)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """The structure of a space, for taking its values apart and putting them together again."""
+
     tree: Any
     """Dicts and tuples nested like the space, with a Leaf at each end."""
     leaves: tuple[Leaf, ...]
@@ -112,18 +117,19 @@ class Layout:
         return tuple(self.tree) if all(type(x) is Leaf for x in self.tree.values()) else ()
 
     def split(self, value: Any, what: str) -> list[Any]:
-        """The leaves of one value, or of one batch."""
+        """Return the leaves of one value, or of one batch. `what` names the value in errors."""
         parts: list[Any] = []
         _split(self.tree, value, what, (), parts)
         return parts
 
     def join(self, parts: Sequence[Any]) -> Any:
+        """Put a value together from its leaves, which is the reverse of `split`."""
         if self.flat_keys:
             return dict(zip(self.flat_keys, parts))  # noqa: B905
         return _join(self.tree, iter(parts))
 
     def merge(self, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
-        """Like `join`, from the array leaves and the object leaves apart."""
+        """Like `join`, but the array leaves and the object leaves come in separate lists."""
         if not self.has_objects:
             return self.join(arrays)
         next_array, next_object = iter(arrays), iter(objects)

@@ -1,4 +1,4 @@
-"""Stored files hold pickles, and those name private modules. This is where such names are now.
+"""Pickles in stored files name private modules. This table says where those names have moved.
 
 Whoever moves a module or an object that a replay file or a checkpoint may name adds a line here.
 """
@@ -22,6 +22,8 @@ MOVED = {
 
 
 class Unpickler(pickle.Unpickler):
+    """Loads a stored pickle, and looks for each class or function where it is now."""
+
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data))
 

@@ -1,8 +1,10 @@
-"""Infos and the like as records in shared memory, with every type kept.
+"""Passes infos and similar values from a worker to the trainer, with every type kept.
 
-A worker announces each form once, with a reply, and from then on writes only its schema's id and
-the packed content. A value that has no form, or a new one every time, is pickled into its record.
-A record that outgrows its place goes with the reply.
+Each value is stored as a *record*, in a fixed place in shared memory. The first time that a worker
+meets a form (see forms.py), it announces the form in its reply. From then on it writes only the id
+of that form's schema (see schemas.py) and the packed content. A value that has no form, or a new
+form every time, is pickled into its record. A record that is too large for its place *spills*: it
+is sent with the reply instead.
 """
 
 from __future__ import annotations
@@ -19,24 +21,26 @@ from shmvec._memory.schemas import SIZED_HEADER, Packer, Schema, Unpacker
 from shmvec._memory.serial import Serializer
 from shmvec.errors import SerializationError
 
-EMPTY, PICKLED, SPILLED = range(3)  # Ids that no schema has.
-_FREE_FORMS = 8  # So many get a schema at first sight. Later ones must recur.
+EMPTY, PICKLED, SPILLED = range(3)  # These record ids belong to no schema.
+_FREE_FORMS = 8  # This many forms get a schema at first sight. Later forms must recur first.
+# A later form gets a schema once it has been seen this many times for each row.
 _SIGHTINGS = 8
 _MAX_FORMS = 256
-_REST = 64
-_VARIANTS = 4  # So many forms of one outline get a schema each. Later ones share a wider one.
-_RECENT = 6  # So many packers are tried before a value's form is worked out.
+_RETRY_EVERY = 64  # A row whose values fit no schema is examined once in this many writes.
+_VARIANTS = 4  # This many forms of one outline get a schema each. Later ones share a wider one.
+_RECENT = 6  # This many recent packers are tried before a value's form is worked out.
 
 Spills = dict[int, bytes]
-"""Records that are too large for their place, by that place's offset."""
+"""The records that are too large for their place, keyed by the offset of that place."""
 
 
 def _unfit(_value: Any, _k: int) -> bool:
+    """A packer that refuses every value."""
     return False
 
 
 class RecordWriter:
-    """A worker's side, for one kind of record. Its rows are numbered `k` from 0."""
+    """Writes one kind of record in a worker. `k` counts the worker's rows from 0."""
 
     def __init__(
         self,
@@ -47,8 +51,9 @@ class RecordWriter:
         new_forms: list[Form],
         spills: Spills,
     ) -> None:
-        """`new_forms` and `spills` collect what must go with the next reply. Among the forms
-        are the pickles of new constants, as bytes.
+        """The writer adds to `new_forms` and `spills` what must be sent with the next reply.
+
+        `new_forms` also receives the pickles of new constants, as bytes.
         """
         self._memory = ring.records.reshape(-1).data
         self._stride = ring.spec.record_bytes
@@ -58,14 +63,16 @@ class RecordWriter:
         self._new_forms = new_forms
         self._spills = spills
         self.packers: list[Packer] = [_unfit] * len(rows)
-        """What served each row last. Where that says False, call `write_other`."""
+        """The packer that each row used last. If it returns False, call `write_other`."""
         self.longest = SIZED_HEADER.size
-        """The most bytes that a record has had."""
+        """The size in bytes of the longest record that this writer has stored in its place."""
         self._constants = ConstantWriter(serializer, new_forms, len(rows))
         self._known: dict[Form, Packer] = {}
         self._recent: collections.deque[Packer] = collections.deque(maxlen=_RECENT)
-        self._variants: collections.Counter[Any] = collections.Counter()  # Schemas by outline.
-        self._widest: dict[Any, Form] = {}  # By outline, a form that covers all that were seen.
+        # The number of schemas that each outline has.
+        self._variants: collections.Counter[Any] = collections.Counter()
+        # For each outline, a form that covers every form seen with that outline.
+        self._widest: dict[Any, Form] = {}
         self._sightings: dict[int, int] = {}
         self._misses = [0] * len(rows)
 
@@ -74,15 +81,17 @@ class RecordWriter:
             self.write_other(k, value)
 
     def write_other(self, k: int, value: Any) -> None:
+        """Write a value that the row's latest packer has refused, with another packer or pickle."""
         tried = self.packers[k]
         for pack in self._recent:
             if pack is not tried and pack(value, k):
                 self.packers[k] = pack
                 self._misses[k] = 0
                 return
-        # A row that keeps missing is seldom examined, so it costs little more than its pickle.
+        # Working out a form is slow. So it is seldom done for a row whose values keep fitting no
+        # schema, and such a row costs little more than its pickle.
         misses = self._misses[k] = self._misses[k] + 1
-        if misses <= _SIGHTINGS or misses % _REST == 0:
+        if misses <= _SIGHTINGS or misses % _RETRY_EVERY == 0:
             pack = self._packer_for(value)
             if pack(value, k):
                 self.packers[k] = pack
@@ -92,7 +101,7 @@ class RecordWriter:
         self.write_pickled(k, value)
 
     def write_pickled(self, k: int, value: Any) -> None:
-        """Such a record needs no schema, so it can be read even if its worker never replies."""
+        """Write a value as a pickle, which can be read even if the worker never replies."""
         data = self._serializer.dump_result(value, self._what)
         self._store(k, SIZED_HEADER.pack(PICKLED, len(data)) + data)
 
@@ -109,7 +118,11 @@ class RecordWriter:
             SIZED_HEADER.pack_into(self._memory, offset, SPILLED, 0)
 
     def _dump_parts(self, parts: Any, packed_ids: tuple[int, ...]) -> bytes | None:
-        """None if the parts refer to a packed one, which only a pickle of the whole can keep."""
+        """Pickle the parts of a value that its schema can't pack.
+
+        Return None if they refer to a part that is packed. Only a pickle of the whole value can
+        keep such a reference.
+        """
         met: set[int] = set()
         try:
             data = self._serializer.dump_result(parts, self._what, met)
@@ -118,6 +131,7 @@ class RecordWriter:
         return data if met.isdisjoint(packed_ids) else None
 
     def _packer_for(self, value: Any) -> Packer:
+        """Return the packer for this value's form, after making it if the form deserves one."""
         try:
             form = form_of(value, self._constants)
         except NoFormError:
@@ -146,18 +160,19 @@ class RecordWriter:
         return schema.packer(*place, self._constants, self._dump_parts, self._store)
 
     def _deserves_schema(self, form: Form) -> bool:
-        """Making one costs as much as a hundred pickles."""
+        """Whether the form is common enough for a schema, which costs a hundred pickles to make."""
         if len(self._known) < _FREE_FORMS:
             return True
         if len(self._sightings) > _MAX_FORMS:
             self._sightings.clear()
         key = hash(form)
-        seen = self._sightings[key] = self._sightings.get(key, 0) + 1
+        seen = self._sightings.get(key, 0) + 1
+        self._sightings[key] = seen
         return seen >= _SIGHTINGS * len(self.packers) and len(self._known) < _MAX_FORMS
 
 
 class RecordReader:
-    """The trainer's side. A record can be read until its env's next step or reset."""
+    """Reads records in the trainer. A record is valid until its env's next step or reset."""
 
     def __init__(self, ring: Ring) -> None:
         self._memory = memory = ring.records.reshape(-1).data
@@ -165,7 +180,7 @@ class RecordReader:
         spec = ring.spec
         self._stride = spec.record_bytes
         self.ids = ring.records[:, :, :8].view("q")[:, :, 0]
-        """By kind and row."""
+        """The id at the start of each record, indexed by kind and row."""
         self.schemas: dict[int, Schema] = {}
         self._infos = ring.records[Record.INFO]
         self._column_readers: dict[tuple[int, int], Callable[[], list[Any]]] = {}
@@ -175,11 +190,12 @@ class RecordReader:
         self._unpackers[SPILLED] = functools.partial(_unpack_spill, self._unpackers, self._spills)
         self._width = spec.width
         self.decode = functools.partial(_decode, self._unpackers)
-        """Reads copies of records, at any later time."""
+        """Reads the copies of records that a rollout has logged, at any later time."""
         size = spec.rows * self._stride
         self._offsets = [range(kind * size, (kind + 1) * size, self._stride) for kind in Record]
 
     def learn(self, forms: list[Form], spills: Spills) -> None:
+        """Take in the forms, constants and spilled records that have come with a reply."""
         for form in forms:
             if type(form) is bytes:
                 self.constants.learn(form)
@@ -200,6 +216,7 @@ class RecordReader:
             raise
 
     def read_all(self, kind: int) -> list[Any]:
+        """Return the value of every row. Rows that all have one schema are read by columns."""
         try:
             return self._read_all(kind)
         except SerializationError:  # Reading row by row raises it again, with the env's number.
@@ -214,7 +231,7 @@ class RecordReader:
         return [unpackers[words[offset >> 3]](memory, offset) for offset in self._offsets[kind]]
 
     def is_self_contained(self, kind: int, row: int) -> bool:
-        """Whether it can be read although its worker never replied."""
+        """Whether this record can be read although its worker died before it replied."""
         found = self.ids[kind, row]
         if found not in self.schemas:
             return bool(found == PICKLED)
@@ -225,7 +242,7 @@ class RecordReader:
         return True
 
     def export(self, rows: list[int]) -> dict[int, bytes]:
-        """These rows' records by offset, for `store` in another ring of the same shape."""
+        """Return these rows' records, keyed by offset, for `store` in a ring of the same shape."""
         records = {}
         for kind, k in zip(*self.ids[:, rows].nonzero(), strict=True):
             offset = self._offsets[kind][rows[k]]
@@ -239,12 +256,17 @@ class RecordReader:
         return records
 
     def store(self, rows: list[int], records: dict[int, bytes]) -> None:
+        """Replace these rows' records with those that `export` has returned for another ring."""
         self.ids[:, rows] = EMPTY
         for offset, data in records.items():
             self._memory[offset : offset + len(data)] = data
 
 
 def _decode(unpackers: dict[int, Unpacker], data: bytes, count: int, spills: Any) -> list[Any]:
+    """Return the values of `count` records that lie in `data` at equal distances.
+
+    Here `spills` is keyed by a record's position among them.
+    """
     values: list[Any] = []
     header = SIZED_HEADER.unpack_from
     for offset in range(0, len(data), len(data) // count):

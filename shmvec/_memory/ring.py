@@ -1,14 +1,14 @@
 """The memory that the trainer and all its workers share.
 
     actions, action_codes   written by the trainer, read by the row's worker
-    slots                   observations: the ring. The trainer names the slot for each request
+    slots                   observations. The trainer names the slot that each request writes to
     final                   the last observation of an episode that was reset in the same step
     rewards, marks          marks say how the step ended, and what else it wrote
     records                 infos and the like, one record of each kind (see records.py)
 
 Every array has a row for each env, or `width` rows for a batched one. A row has one writer at a
 time: it belongs to its worker from request to reply, and to the trainer otherwise. The scheduler
-keeps at most one job open for an env, and lets a worker die before its rows go to another.
+keeps at most one job open for an env, and gives a worker's rows to another only once it has ended.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from shmvec._memory.layout import Array, Layout
 from shmvec._os import Bell, SharedFile
 
 LINE = 128  # Two cache lines, since processors fetch them in pairs.
-RECORD_BYTES = 4096 + 64  # Not a power of two, or all rows would compete for one cache set.
+RECORD_BYTES = 4096 + 64  # With a power of two, all rows would compete for one cache set.
 ACTION_ITEM_BYTES = 8  # Actions keep the caller's dtype, so there is room for the widest.
 
-# Marks are plain ints because every step tests them.
+# These are the bits of a row's mark. They are plain ints, not an enum, as every step tests them.
 TERMINATED = 1
 TRUNCATED = 2
 HAS_INFO = 4
@@ -36,11 +36,13 @@ HAS_RESET_INFO = 8
 HAS_FINAL_RECORD = 16
 HAS_REWARD_VECTOR = 32
 UNTOUCHED = 64  # A reset left this env out.
-ABSENT = 128  # The row's next action doesn't count.
+ABSENT = 128  # The row's next action is ignored, as for an agent that has left the episode.
 DONE = TERMINATED | TRUNCATED
 
 
 class Record(enum.IntEnum):
+    """The kinds of record. Each row has a place for one of each."""
+
     INFO = 0
     RESET_INFO = 1
     FINAL = 2
@@ -56,17 +58,17 @@ LOGGED_RECORDS = {
     Record.RESET_INFO: HAS_RESET_INFO,
     Record.FINAL: HAS_FINAL_RECORD,
 }
-"""Those that a mark announces."""
+"""The kinds of record that a step may leave out, each with the bit that says it was written."""
 
 
 def selector(bits: int) -> bytes:
-    """For `marks.translate`: 1 for a mark that has any of the bits, and otherwise 0."""
+    """Return a table for `marks.translate` that gives 1 if a mark has any of the bits, else 0."""
     return bytes(mark & bits != 0 for mark in range(256))
 
 
 @dataclasses.dataclass(frozen=True)
 class RowSpec:
-    """What one env writes. All envs of a ring agree on it."""
+    """The shapes of what one env reads and writes. They are the same for all envs of a ring."""
 
     observation: Layout
     action: Layout
@@ -77,6 +79,8 @@ class RowSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RingSpec(RowSpec):
+    """All that a process needs to know to find the arrays in a ring's memory."""
+
     num_envs: int
     slots: int = 1
 
@@ -85,6 +89,7 @@ class RingSpec(RowSpec):
         return self.num_envs * self.width
 
     def span(self, envs: range) -> range:
+        """Return the rows of these envs."""
         return range(envs.start * self.width, envs.stop * self.width)
 
     def record_offset(self, kind: Record, row: int) -> int:
@@ -101,7 +106,7 @@ class RingSpec(RowSpec):
         return sum(aligned(self.rows * size) for size in sizes)
 
     def regions(self) -> list[tuple[tuple[int, ...], Any]]:
-        """Shape and dtype of each region, in the order that `Ring` unpacks them."""
+        """Return the shape and dtype of each region, in the order in which `Ring` unpacks them."""
         rows = self.rows
         return [
             ((Bell.SIZE,), np.uint8),
@@ -120,6 +125,8 @@ class RingSpec(RowSpec):
 
 
 class Ring:
+    """One process's views of the shared arrays."""
+
     def __init__(self, spec: RingSpec, file: SharedFile, *, create: bool) -> None:
         if create:
             file.reserve(spec.size)
@@ -134,7 +141,11 @@ class Ring:
         self.slot_memory = slots
 
     def fresh_views(self, slot: int) -> tuple[Array, list[Array]]:
-        """New views of a slot, and the array that lives for as long as any view of them does."""
+        """Return a new base array for a slot, and new views of the slot's leaves.
+
+        The base lives as long as any view of those leaves, so it shows whether the user still has
+        one.
+        """
         root = np.frombuffer(self.slot_memory[slot].data, np.uint8)
         return root, carve(root, self._leaves)
 
@@ -144,6 +155,7 @@ def aligned(size: int) -> int:
 
 
 def places(regions: list[tuple[tuple[int, ...], Any]]) -> list[tuple[Any, ...]]:
+    """Lay the regions out one after another, and return the shape, dtype and offset of each."""
     found, offset = [], 0
     for shape, dtype in regions:
         found.append((shape, np.dtype(dtype), offset))
@@ -152,4 +164,5 @@ def places(regions: list[tuple[tuple[int, ...], Any]]) -> list[tuple[Any, ...]]:
 
 
 def carve(raw: Array, places: list[tuple[Any, ...]]) -> list[Array]:
+    """Return a view of `raw` for each of these places."""
     return [np.ndarray(shape, dtype, raw, offset) for shape, dtype, offset in places]

@@ -1,9 +1,11 @@
-"""A schema packs and unpacks the values of one form.
+"""A schema packs and unpacks the values of one form (see forms.py).
 
-Its functions are generated, since straight code is several times faster than walking the form,
-and faster than pickle on numpy's types. A record is the schema's id and then fields of a fixed
-size. If the form has runs or pickled parts, these follow as the record's *tail*, and the first
-field is the number of bytes after that field.
+A schema generates the source of its functions. Straight code is several times faster than walking
+the form, and faster than pickle on numpy's types.
+
+A record is the schema's id, followed by fields of a fixed size. If the form has runs or pickled
+parts, they come after the fields as the record's *tail*. The first field is then the number of
+bytes that follow that field.
 """
 
 from __future__ import annotations
@@ -41,45 +43,53 @@ SIZED_HEADER = struct.Struct("=qq")  # The id, and the number of bytes after thi
 Packer = Callable[[Any, int], bool]
 """`pack(value, k)` stores record `k`, or returns False if the value has another form."""
 Unpacker = Callable[[Any, int], Any]
-"""`unpack(memory, offset)` gives a new value."""
+"""`unpack(memory, offset)` returns a new copy of the value that is stored there."""
 
 _BUILT_IN = frozenset([bool, int, float])
 _FRACTIONS = (float, np.float16, np.float32, np.float64)
 _NUMBERS = (*_FRACTIONS, *(kind for kind in SCALARS if kind not in _FRACTIONS))
+# The globals of the generated functions.
 _NAMES = {
     "np": np,
     "Unfit": (struct.error, UnicodeError),
     "pack_any": struct.pack,
     "is_object": is_object,
     "load": Serializer.load,
-    # A NUMBER is stored as a float, and a tag that says which type makes it again.
+    # A NUMBER is stored as a float, with a tag that says which type to convert it back to.
     "tags": {kind: tag for tag, kind in enumerate((*_NUMBERS, type(None)))},
     "makers": (*_NUMBERS, lambda _: None),
 }
 
 
 def _variable(path: Path) -> str:
+    """Return the name that the generated code gives to the part at this path."""
     return "_".join(["v", *map(str, path)])
 
 
 class Schema:
+    """Walks a form once, and collects the source from which its functions are compiled."""
+
     def __init__(self, form: Form) -> None:
         self.form = form
-        self.id = code_of(repr(form).encode())  # So all workers agree on it without talking.
+        # The id is a hash of the form, so all workers agree on it without communicating.
+        self.id = code_of(repr(form).encode())
         self._names: dict[str, Any] = dict(_NAMES)
         self._checks: list[str] = []  # Statements that take the value apart.
         self._codes: list[str] = []  # The struct code of each field.
         self._fields: list[str] = []  # The expression that is packed into each field.
-        self._to_numpy: dict[int, tuple[Any, str]] = {}  # By field: a dtype, and what makes one.
-        self._tail: list[tuple[str, str]] = []  # For each piece: its variable and its size field.
+        # For each field of a numpy type: its dtype, and the expression that converts the field.
+        self._to_numpy: dict[int, tuple[Any, str]] = {}
+        # The variable and the size field of each piece of the tail.
+        self._tail: list[tuple[str, str]] = []
         self._mutables: list[str] = []  # The variables of packed dicts, lists and arrays.
         self._pickled: list[str] = []  # The variables of the parts that are pickled.
-        self._display = self._walk(form, ())  # An expression that puts the value together again.
+        # This expression puts the value together again from its fields.
+        self._expression = self._walk(form, ())
         self._keep_identities()
         self.has_tail = bool(self._tail)
         self._struct = struct.Struct(("=qq" if self.has_tail else "=q") + "".join(self._codes))
         self.size = self._struct.size
-        """Without the tail."""
+        """The size of a record in bytes, not counting its tail."""
 
     def packer(
         self,
@@ -90,8 +100,10 @@ class Schema:
         dump: Callable[[Any, tuple[int, ...]], bytes | None],
         store: Callable[[int, bytes], None],
     ) -> Packer:
-        """`dump` pickles parts unless they hold an object with one of the given ids. `store` takes
-        a record that has a tail.
+        """Compile the function that writes record `k` at `start + k * stride` in `memory`.
+
+        `dump` pickles parts, or returns None if they hold an object with one of the given ids.
+        `store` writes a record that has a tail, since such a record may not fit its place.
         """
         fields = "".join(f"{field}, " for field in self._fields)
         if self.has_tail:
@@ -116,22 +128,24 @@ class Schema:
         )
 
     def unpacker(self, constants: Constants) -> Unpacker:
+        """Compile the function that reads one record."""
         header = "_, _, " if self.has_tail else "_, "
         lines = [f"{header}{self._parameters} = unpack_from(memory, offset)"]
-        lines += [f"f{i} = {making}" for i, (_, making) in self._to_numpy.items()]
+        lines += [f"f{i} = {conversion}" for i, (_, conversion) in self._to_numpy.items()]
         if self.has_tail:
             lines.append(f"end = offset + {self.size}")
             lines += [f"{piece} = memory[end : (end := end + {n})]" for piece, n in self._tail]
         if self._pickled:
             lines.append("objects = load(pickled, 'a result')")
-        lines.append(f"return {self._display}")
+        lines.append(f"return {self._expression}")
         unpack_from = self._struct.unpack_from
         return self._compile("memory, offset", lines, unpack_from=unpack_from, constants=constants)
 
     def column_reader(self, records: Any, constants: Constants) -> Callable[[], list[Any]] | None:
-        """A function that reads all of `records`, an array with a row for each, if that pays.
+        """Return a function that reads all of `records` at once, or None if that gains nothing.
 
-        An array yields numpy's scalars and small arrays far faster than their types make them.
+        `records` is an array with one record in each row. Iterating over one of its columns yields
+        numpy's scalars and small arrays far faster than calling their types does.
         """
         if self.has_tail or not self._to_numpy:
             return None
@@ -150,7 +164,7 @@ class Schema:
                 getters.append(functools.partial(map, np.ndarray.copy, column))
             else:
                 getters.append(column.__iter__ if i in self._to_numpy else column.tolist)
-        build = self._compile(self._parameters, [f"return {self._display}"], constants=constants)
+        build = self._compile(self._parameters, [f"return {self._expression}"], constants=constants)
         return lambda: list(map(build, *[get() for get in getters]))
 
     @property
@@ -164,7 +178,7 @@ class Schema:
         return function
 
     def _walk(self, form: Form, path: Path) -> str:
-        """Add the checks and fields of one part, and return the expression that makes it again."""
+        """Add the checks and fields of one part, and return the expression that rebuilds it."""
         value = _variable(path)
         if type(form) is not tuple:
             return self._walk_leaf(form, path)
@@ -180,17 +194,17 @@ class Schema:
         if kind in TEXTS:
             return self._walk_text(kind, form[1], value)
         if form[0] == RUN:
-            display = self._walk_run(kind, form[2], value)
+            expression = self._walk_run(kind, form[2], value)
         elif kind is np.ndarray:
-            display = self._walk_array(form[1], form[2], value)
+            expression = self._walk_array(form[1], form[2], value)
         elif kind in DICTS:
-            display = self._walk_dict(kind, form, path)
+            expression = self._walk_dict(kind, form, path)
         else:
-            display = self._walk_sequence(kind, form[2], path)
+            expression = self._walk_sequence(kind, form[2], path)
         if kind in (tuple, NAMEDTUPLE):
-            return display
+            return expression
         self._mutables.append(value)
-        return f"({value} := {display})"
+        return f"({value} := {expression})"
 
     def _walk_leaf(self, form: Form, path: Path) -> str:
         value = _variable(path)
@@ -198,7 +212,8 @@ class Schema:
             self._require(f"{value} is None")
             return "None"
         if form in (OBJECT, ANYTHING):
-            if form == OBJECT:  # Or a value that was odd once would be pickled for ever.
+            if form == OBJECT:
+                # Without this check, a part that had no form once would be pickled for ever.
                 self._require(f"is_object({value}, {path}, constants)")
             self._pickled.append(value)
             return f"objects[{len(self._pickled) - 1}]"
@@ -214,10 +229,10 @@ class Schema:
         if form in _BUILT_IN:
             return self._field(SCALARS[form], value)
         if form is np.bool_:
-            making = f"{self._name((np.False_, np.True_))}[{{}}]"
+            conversion = f"{self._name((np.False_, np.True_))}[{{}}]"
         else:
-            making = f"{self._name(form)}({{}})"
-        return self._numpy_field(SCALARS[form], value, form, making)
+            conversion = f"{self._name(form)}({{}})"
+        return self._numpy_field(SCALARS[form], value, form, conversion)
 
     def _walk_text(self, kind: type, room: int, value: str) -> str:
         encoded = value if kind is bytes else f"{value}.encode()"
@@ -231,8 +246,8 @@ class Schema:
         name = self._name(dtype)
         self._require(f"{value}.dtype == {name} and {value}.shape == {shape}")
         code = f"{math.prod(shape) * dtype.itemsize}s"
-        making = f"np.ndarray({shape}, {name}, {{}}).copy()"
-        return self._numpy_field(code, f"{value}.tobytes()", (dtype, shape), making)
+        conversion = f"np.ndarray({shape}, {name}, {{}}).copy()"
+        return self._numpy_field(code, f"{value}.tobytes()", (dtype, shape), conversion)
 
     def _walk_run(self, kind: type, item: type, value: str) -> str:
         dtype = self._name(np.dtype(SCALARS[item] if item in _BUILT_IN else item))
@@ -270,8 +285,8 @@ class Schema:
                 self._require(f"{part}_key is {key} or {is_equal}")
             self._checks.append(f"[{', '.join(parts)}] = {value}.values()")
             pairs = zip(map(repr, form[1]), self._walk_parts(forms, path), strict=True)
-        display = "{" + ", ".join(f"{key}: {item}" for key, item in pairs) + "}"
-        return display if kind is dict else f"{self._name(kind)}({display})"
+        expression = "{" + ", ".join(f"{key}: {item}" for key, item in pairs) + "}"
+        return expression if kind is dict else f"{self._name(kind)}({expression})"
 
     def _walk_sequence(self, kind: Any, forms: tuple[Form, ...], path: Path) -> str:
         value = _variable(path)
@@ -289,7 +304,7 @@ class Schema:
         return [self._walk(form, (*path, i)) for i, form in enumerate(forms)]
 
     def _keep_identities(self) -> None:
-        """Refuse a value in which two parts are one object, as they would arrive as two.
+        """Make the packer refuse a value that holds one object twice, as two copies would arrive.
 
         For the same reason all pickled parts share one pickle, which must hold no packed part.
         """
@@ -303,22 +318,25 @@ class Schema:
             self._add_to_tail("pickled")
 
     def _require(self, condition: str) -> None:
+        """Make the packer return False unless this condition holds."""
         self._checks.append(f"if not ({condition}): return False")
 
     def _field(self, code: str, expression: str) -> str:
+        """Add a field with this struct code, and return its variable in the unpacker."""
         self._codes.append(code)
         self._fields.append(expression)
         return f"f{len(self._codes) - 1}"
 
-    def _numpy_field(self, code: str, expression: str, dtype: Any, making: str) -> str:
+    def _numpy_field(self, code: str, expression: str, dtype: Any, conversion: str) -> str:
         field = self._field(code, expression)
-        self._to_numpy[len(self._codes) - 1] = dtype, making.format(field)
+        self._to_numpy[len(self._codes) - 1] = dtype, conversion.format(field)
         return field
 
     def _add_to_tail(self, piece: str) -> None:
         self._tail.append((piece, self._field("q", f"len({piece})")))
 
     def _name(self, constant: Any) -> str:
+        """Add a constant to the globals of the generated code, and return its name there."""
         name = f"c{len(self._names)}"
         self._names[name] = constant
         return name

@@ -33,17 +33,21 @@ FORK_HINT = (
 
 
 COPIED_MODULES: set[str] = set()
-"""In a worker: the modules of which each env has its own copy."""
+"""The modules of which each env of this worker has its own copy. It is empty in the trainer."""
 _policy_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def comes_with_policies(kind: type) -> bool:
-    """Whether unpickling a policy sets this class's attributes, as no env had it first."""
+    """Whether this class first arrived with a policy, so that each later policy updates it."""
     return kind in _policy_classes
 
 
 def _main_class(name: str, sent_as: str | None = None) -> Any:
-    """`sent_as` is cloudpickle's id, for a class such as a namedtuple that a function has made."""
+    """Return the class of the trainer's script that a worker has referred to by name.
+
+    A class that a function has made, such as a namedtuple, may have no name in the script. It is
+    then found by `sent_as`, the id that cloudpickle gave it on its way to the worker.
+    """
     try:
         return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
     except AttributeError:
@@ -54,7 +58,7 @@ def _main_class(name: str, sent_as: str | None = None) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Leaves a class that is here already as it is.
+    """An unpickler that doesn't overwrite the attributes of a class that this process has.
 
     cloudpickle sends a script's class by value, and would set all its attributes again whenever
     it arrives. A call that merely names the class would then undo what the env has kept there.
@@ -82,7 +86,7 @@ def _fill_class(fill: Any, unchanged: set[type], is_policy: bool, kind: type, st
 
 
 def is_handle(value: Any) -> bool:
-    """Whether it stands for something of the system's, which a plain pickle would cut it from."""
+    """Whether this is a pipe, socket or shared tensor, which a plain pickle would disconnect."""
     if isinstance(value, (*Connection.__bases__, socket.socket)):
         return True
     torch = sys.modules.get("torch")
@@ -90,7 +94,7 @@ def is_handle(value: Any) -> bool:
 
 
 class _Handles:
-    """Sends handles as multiprocessing does. Such a pickle can be loaded only once."""
+    """A mixin that pickles handles as multiprocessing does. The pickle can be loaded only once."""
 
     met_handle = False
 
@@ -100,6 +104,8 @@ class _Handles:
 
 
 class _Plain(_Handles, pickle.Pickler):
+    """The standard pickler, which is the fastest, with support for handles."""
+
     def reducer_override(self, value: Any) -> Any:
         return self.reduce_handle(value) if is_handle(value) else NotImplemented
 
@@ -112,7 +118,7 @@ def _is_importable(function: Any) -> bool:
 
 
 def _cache_anew(function: Any, parameters: dict[str, Any]) -> Any:
-    """A function of the script with `lru_cache` arrives with an empty cache, as after an import."""
+    """Wrap a function of the script in `lru_cache` again. Its cache is empty, as after import."""
     return functools.lru_cache(**parameters)(function)
 
 
@@ -140,12 +146,15 @@ def keep_qualified_name(value: Any, reduced: Any) -> Any:
 
 def _dill_pickler() -> Any:
     class Dill(_Handles, importlib.import_module("dill").Pickler):  # type: ignore[misc]
-        """dill, but for classes and modules: it gives a script's subclass of `gymnasium.Env` the
-        wrong bases, and overwrites a worker's modules with the trainer's.
+        """dill's pickler, except that it doesn't pickle classes and modules itself.
+
+        dill gives a script's subclass of `gymnasium.Env` the wrong bases, and it overwrites a
+        worker's modules with the trainer's.
         """
 
         def __init__(self, file: io.BytesIO, protocol: int, **more: Any) -> None:
-            super().__init__(file, protocol, recurse=True, **more)  # With functions' globals.
+            # With `recurse`, a function takes along the globals that it uses.
+            super().__init__(file, protocol, recurse=True, **more)
 
         def reducer_override(self, value: Any) -> Any:
             if is_handle(value):
@@ -160,17 +169,21 @@ def _dill_pickler() -> Any:
 
 
 def _is_named_in_module(kind: type) -> bool:
-    """A local class that has come by value has lost the "<locals>" in its name."""
+    """Whether the class can be found by its name in its module.
+
+    The name alone doesn't tell, as a local class that has come by value has lost its "<locals>".
+    """
     module, outermost = sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0]
     return "<" not in kind.__qualname__ and (module is None or hasattr(module, outermost))
 
 
 @functools.cache
 def _picklers(name: str) -> tuple[Any, Any]:
+    """Return this serializer's pickler classes: one for the trainer, and one for results."""
     base: Any = _dill_pickler() if name == "dill" else _Cloudpickler
 
     class ForResults(base):  # type: ignore[misc]
-        """Sends the user's classes home by name, so that the trainer gets its own."""
+        """Pickles the user's classes by name, so that the trainer finds its own copies."""
 
         def reducer_override(self, value: Any) -> Any:
             in_script = isinstance(value, type) and value.__module__ == "__main__"
@@ -195,7 +208,11 @@ def _dumps(pickler: Any, value: Any, apart: Any = None, met: Any = None) -> byte
 
 
 class Parcel:
-    """An object of the user's on its way to an env. It is opened where the env can be named."""
+    """Wraps an object of the user's on its way to an env.
+
+    A parcel is opened only when it reaches its env, so that an error can name that env. This base
+    class holds the object itself.
+    """
 
     def __init__(self, content: Any) -> None:
         self._content = content
@@ -207,11 +224,11 @@ class Parcel:
         return serializer.dump(self._content, "an object")
 
     def discard(self) -> None:
-        """Called in a worker that turns out not to need this parcel."""
+        """Release what the parcel holds, in a worker that turns out not to need it."""
 
 
 class Sealed(Parcel):
-    """One that was pickled, so that each env gets a copy of it as it was then."""
+    """A parcel that holds a pickle, so each env gets a copy of the object as it was when sealed."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content
@@ -224,7 +241,7 @@ class Sealed(Parcel):
 
 
 class Inherited(Parcel):
-    """A factory that a fork of the trainer has already. It arrives as None."""
+    """A parcel for a factory that a fork of the trainer has already. It is unpickled as None."""
 
     def __init__(self, content: Any) -> None:
         super().__init__(content)
@@ -243,7 +260,7 @@ def _nothing() -> None:
 
 
 class _SealedAnew(Parcel):
-    """One with a handle inside, which is pickled again for each journey."""
+    """A parcel whose object holds a handle, so it is pickled again each time that it is sent."""
 
     def __init__(self, content: Any, seal: Callable[[Any], bytes]) -> None:
         super().__init__(content)
@@ -252,18 +269,22 @@ class _SealedAnew(Parcel):
     def __reduce__(self) -> tuple[Any, ...]:
         try:
             return _SealedHandles, (self._seal(self._content),)
-        except SerializationError as error:  # The trainer has closed its end since.
+        except SerializationError as error:  # The trainer has closed the handle meanwhile.
             return _Spoilt, (str(error),)
 
 
 class _SealedHandles(Sealed):
+    """What a `_SealedAnew` becomes in the worker."""
+
     def discard(self) -> None:
-        """The trainer keeps a copy of each descriptor open until it has been fetched."""
+        """Fetch the handles and drop them. Until then, the trainer keeps a copy of each open."""
         with contextlib.suppress(SerializationError):
             self.open("a parcel")
 
 
 class _Spoilt(Parcel):
+    """Takes the place of a parcel that could not be pickled again, and raises when it is used."""
+
     def open(self, what: str) -> Any:
         raise SerializationError(self._content, hint=_HINT)
 
@@ -272,11 +293,13 @@ class _Spoilt(Parcel):
 
 
 class Serializer:
+    """Pickles with cloudpickle or dill, and turns a failure into a `SerializationError`."""
+
     def __init__(self, name: str) -> None:
         self._pickler, self._result_pickler = _picklers(name)
 
     def seal(self, value: Any, what: str, env: int | None = None, phase: str = "call") -> Parcel:
-        """In the trainer, for a worker."""
+        """Wrap a value in a parcel, to be sent from the trainer to a worker."""
         file = io.BytesIO()
         pickler = self._pickler(file, pickle.HIGHEST_PROTOCOL)
         pickler.reduce_handle = functools.partial(_skip_handle, pickler)
@@ -300,8 +323,10 @@ class Serializer:
         apart: Any = None,
         met: Any = None,
     ) -> bytes:
-        """`apart` takes the memory of numpy's arrays, which is then left out. The dict `met` is
-        given the objects in the pickle, as the pickler's memo has them.
+        """Pickle a value for an env. `what`, `env` and `phase` describe it in an error.
+
+        If `apart` is given, it is called with the buffer of each numpy array, which the pickle then
+        leaves out. If the dict `met` is given, it receives the pickler's memo of objects.
         """
         try:
             return _dumps(self._pickler, value, apart, met)
@@ -320,7 +345,7 @@ class Serializer:
         return failure
 
     def dump_result(self, value: Any, what: str, met: set[int] | None = None) -> bytes:
-        """In a worker, for the trainer. `met` is given the ids of the objects in the pickle."""
+        """Pickle a worker's result for the trainer. `met` receives the pickled objects' ids."""
         try:
             return _dumps(_Plain, value, met=met)
         except Exception:
@@ -348,12 +373,13 @@ class Serializer:
 
 
 def _skip_handle(pickler: _Handles, _value: Any) -> Any:
-    """Pickling a handle keeps a descriptor for its receiver, so a trial run leaves them out."""
+    """Leave a handle out of a trial pickle. Pickling it would keep a descriptor open in vain."""
     pickler.met_handle = True
     return object, ()
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _contents(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what a value holds, each item with the text that names it in an error."""
     if isinstance(value, dict):
         yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple):
@@ -379,7 +405,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 def blame(
     dumps: Callable[[Any], Any], value: Any, what: str, error: Exception
 ) -> SerializationError:
-    """Follow the failing part down for as long as one part fails alone."""
+    """Return an error that names the innermost part of `value` that can't be pickled."""
 
     def fails(part: Any) -> bool:
         try:
@@ -391,11 +417,12 @@ def blame(
     too_deep = isinstance(error, RecursionError) or "recursion" in str(error)
     key, seen = "", {id(value)}
     for _ in range(12):
-        found = next(((n, x) for n, x in _parts(value) if id(x) not in seen and fails(x)), None)
+        found = next(((n, x) for n, x in _contents(value) if id(x) not in seen and fails(x)), None)
         if found is None:
             break
-        key, value = key + found[0], found[1]
-        if too_deep and "variable" in found[0] and not callable(value):
+        name, value = found
+        key += name
+        if too_deep and "variable" in name and not callable(value):
             break
         seen.add(id(value))
     cause = "it nests too deep" if too_deep else f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""What is the same on every system."""
+"""The helpers and types that are the same on every operating system."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from multiprocessing import util
 import psutil
 
 STATUS_BYTES = 128
-"""At the start of a worker's first file, for the system's own use."""
+"""This many bytes at the start of a worker's first file are reserved for its process status."""
 
 Main = Callable[..., None]
-"""Takes the worker's semaphores, its files, and what a fork of the trainer inherits."""
+"""A worker's main function. It takes the semaphores, the files, and what a fork has inherited."""
 
 
 def poll(condition: Callable[[], object], timeout: float) -> bool:
@@ -33,14 +33,17 @@ def poll(condition: Callable[[], object], timeout: float) -> bool:
 
 
 def plug_standard_descriptors() -> None:
-    """Give the null device the numbers of those that are closed."""
+    """Open the null device as stdin, stdout or stderr where those are closed.
+
+    Otherwise a shared file could get one of their numbers, and a `print` would write into it.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
 
 
 def memory_of(pid: int) -> int:
-    """Resident bytes, or 0 if the process is gone."""
+    """Return the process's resident bytes, or 0 if the process is gone."""
     try:
         return int(psutil.Process(pid).memory_info().rss)
     except (psutil.Error, OSError):
@@ -48,12 +51,12 @@ def memory_of(pid: int) -> int:
 
 
 def own_memory_of(pid: int) -> int:
-    """The bytes that the process shares with no other, which is what one more like it costs."""
+    """Return the bytes that a process shares with no other, which is what one more would cost."""
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
     except psutil.AccessDenied:
-        # macOS tells only root. Resident memory includes shared libraries, and too high a guess
-        # would refuse workers that fit.
+        # On macOS only root may ask. Half of the resident memory is a guess: all of it includes
+        # shared libraries, and too high a guess would refuse workers that fit.
         return memory_of(pid) // 2
     except (psutil.Error, OSError):
         return 0
@@ -65,13 +68,16 @@ def memory_at(address: int, size: int) -> memoryview:
 
 
 def flush_each_line() -> None:
-    """A crash must not lose envs' output."""
+    """Make stdout line-buffered, so that a crash doesn't lose what the envs have printed."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
 
 
 def finish_threads_and_finalizers() -> None:
-    """Python would do both later, but by then the envs' children would be gone."""
+    """Join the envs' threads and run multiprocessing's finalizers, as Python does at exit.
+
+    A worker does this early, because both may need the child processes that it is about to kill.
+    """
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread():
             for stop in threading._threading_atexits:  # type: ignore[attr-defined]

@@ -13,8 +13,11 @@ _BOOT = f"sys.path[:] = json.loads(sys.argv.pop(1)); import {__name__}; {__name_
 
 
 def command(entry: str, arguments: list[str], path: list[str], first: str = "pass") -> list[str]:
-    """`entry` is "module:function". `first` is a statement that can't wait for the imports."""
-    if IS_FROZEN:  # The app is the only interpreter there is. Its runtime hook calls `enter`.
+    """Return the command line that runs `entry`, given as "module:function", with `arguments`.
+
+    `path` becomes `sys.path`. `first` is a statement to run before shmvec's slow imports.
+    """
+    if IS_FROZEN:  # A frozen app has no interpreter but itself. Its runtime hook calls `enter`.
         return [sys.executable, _MARKER, entry, *arguments]
     flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     code = f"import json, os, sys; {first}; {_BOOT}"
@@ -22,6 +25,6 @@ def command(entry: str, arguments: list[str], path: list[str], first: str = "pas
 
 
 def enter() -> None:
-    """The function never returns."""
+    """Call the function that the command line names. That function never returns."""
     _, _, entry, *arguments = sys.argv
     pkgutil.resolve_name(entry)(*arguments)

@@ -28,8 +28,10 @@ def ordered(words: memoryview) -> memoryview:
 
 
 def _barrier() -> None:
-    """Python has no fence. But earlier accesses can't pass the release of a lock, later ones can't
-    pass its next acquisition, and those two stay in order.
+    """Act as a memory barrier, for which Python has no call.
+
+    Earlier accesses can't move past the release of a lock, and later ones can't move ahead of its
+    next acquisition. The release and the acquisition themselves stay in order.
     """
     lock = _thread.allocate_lock()
     lock.acquire()

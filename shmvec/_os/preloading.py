@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Library(NamedTuple):
+    """A library that a template may import once for all its workers."""
+
     name: str
     modules: tuple[str, ...]
     reads: tuple[str, ...]
@@ -13,6 +15,8 @@ class Library(NamedTuple):
 
 
 class Preload(NamedTuple):
+    """The libraries that a launcher is asked to import ahead, on systems where it can."""
+
     group: str = ""
     """Vector envs of one group share a template."""
     libraries: tuple[Library, ...] = ()

@@ -1,11 +1,12 @@
 """Building several envs in one process, so that each behaves as it would in a process of its own.
 
-Each env gets a scope with a private copy of its own code (scopes.py). What can't be copied is a
-reason for the env to stay apart. Such reasons come from the names in its code (reach.py), from what
-its factory does to the process (changes.py), and from importing its modules again (trial.py).
+Each env gets a scope with a private copy of its own code (scopes.py). If the env uses something
+that can't be copied, it *stays apart*: it gets a process to itself. Three checks find such reasons.
+They look at the names in the env's code (reach.py), at what its factory does to the process
+(changes.py), and at what happens when its modules are imported again (trial.py).
 
-Two kinds of env need no copy. Those that are declared packable (layers.py) all stay in the first
-scope. Those of a trusted package get scopes, but with the same modules in each (trusted.py).
+Two kinds of env need no copy. Envs that are declared packable (layers.py) all stay in the first
+scope. Envs of a trusted package get scopes, but with the same modules in each (trusted.py).
 """
 
 from __future__ import annotations
@@ -32,16 +33,17 @@ LOG = logging.getLogger("shmvec")
 
 @dataclasses.dataclass
 class Placed:
-    """An env that has been built."""
+    """An env that has been built, and the verdict on whether it may share this process."""
 
     env: Any
     scope: Scope
     reason: str | None = None
-    """Why it can't share a process: "" if it says so itself."""
+    """Why the env can't share a process, or None if it can. It is "" if its metadata says so."""
     is_spoiled: bool = False
-    """With a reason: this process is no longer like a new one, so the env needs another."""
+    """Whether this process is no longer like a new one, so that an env that stays apart must move.
+    """
     may_draw: bool = False
-    """Its code names a global generator."""
+    """Whether the env's code names a global random generator."""
 
 
 class Packer:
@@ -54,35 +56,39 @@ class Packer:
         self._count = 0
         self._tried: set[str] = set()  # The modules that have been imported twice.
         self._from_script: list[str] = []  # The modules that every scope imports at once.
-        self._script_classes: set[type] | None = None  # In a fork: those that are copied.
+        # In a fork of the trainer, these are the script's classes that each env gets a copy of.
+        self._script_classes: set[type] | None = None
         self._trusted = trusted.TrustedCopy()
         self._is_declared = False  # All envs so far are declared packable.
-        self._state: dict[str, Any] = {}  # Of the process, after the latest env was built.
-        self._settings: dict[str, Any] = {}  # Likewise.
+        # The state of the process, and the libraries' settings, after the latest env was built.
+        self._state: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {}
         scopes.watch_imports()
         self.needs_switching = False
-        """Whether an env's steps depend on its scope. Those of a trusted package don't."""
+        """Whether an env's scope must be entered before each step. Trusted envs don't need that."""
         self.drawing: set[int] = set()
         """The envs whose code names a global generator."""
         self.starts_nothing = True
-        """No env starts a thread or a process, which a declaration doesn't promise."""
+        """Whether it is known that no env starts a thread or process. A declared env may do so."""
 
     def open(self, index: int) -> Any:
+        """Return the factory of this env, unpickled in the current scope."""
         factory = self._factories[index]
         return factory.open("the factory") if isinstance(factory, Parcel) else factory
 
     @functools.cached_property
     def policy_scope(self) -> Scope:
         """The scope for a rollout's policy. Envs that are declared packable all share it."""
-        home = self._scopes.current
-        scope = home if self._is_declared else self._enter_new_scope()
-        home.enter()
+        previous = self._scopes.current
+        scope = previous if self._is_declared else self._enter_new_scope()
+        previous.enter()
         return scope
 
     def build(self, index: int, make: Callable[[Any], Any], *, may_refuse: bool) -> Placed:
-        """`make` turns a factory into an env. The env's scope is current afterwards.
+        """Build an env, decide whether it may stay here, and leave its scope as the current one.
 
-        After a restart the envs have their places, so a reason to stay apart can only be logged.
+        `make` turns a factory into an env. `may_refuse` is False after a restart, when the envs can
+        no longer be moved to other processes, so a reason to stay apart is only logged.
         """
         is_first = not self._count
         try:
@@ -99,11 +105,12 @@ class Packer:
             self.drawing.add(index)
         placed.is_spoiled |= not is_first
         self._count += 1
-        self._state, self._settings = _whole_state(), shared_settings()
+        self._state = _whole_state()
+        self._settings = shared_settings()
         return placed
 
     def _build_first(self, index: int, make: Callable[[Any], Any]) -> Placed:
-        """It is built as in a process of its own, so it can stay here if it has to stay apart."""
+        """Build the first env as in a process of its own, so that it can always stay here."""
         obstacle: str | None = None
         if self._scopes.generator_memory is None:
             obstacle = "shmvec can't switch the state of these global generators"
@@ -120,9 +127,10 @@ class Packer:
         return placed
 
     def _build_next(self, index: int, make: Callable[[Any], Any]) -> Placed:
-        """It is built on the guess that it is of the same kind as the env before it."""
+        """Build a later env, on the guess that it is declared or trusted if the last one was."""
         path = set(sys.path)
-        guessed_declared, guessed_trusted = self._is_declared, bool(self._trusted.modules)
+        guessed_declared = self._is_declared
+        guessed_trusted = bool(self._trusted.modules)
         try:
             if not guessed_declared:
                 self._enter_new_scope(self._trusted.modules)
@@ -141,7 +149,9 @@ class Packer:
         if guessed_declared:
             return dataclasses.replace(placed, reason="unlike others, it has no declaration")
         if guessed_trusted:
-            env.close()  # It has code of its own, which might change the modules that it shares.
+            # The guess was wrong: the env has code of its own, which might change the modules that
+            # it shares. So it is built again, with its own copies.
+            env.close()
             return self._build_next(index, make)
         return placed
 
@@ -152,8 +162,9 @@ class Packer:
         return scope
 
     def _prepare_copies(self, first: int) -> str | None:
-        """Under a named start method, the worker has the script's modules as the script left them.
+        """Prepare to copy what the script has loaded. Return the reason if that can't be done.
 
+        Under a named start method, the worker has the script's modules as the script left them.
         Later envs import them anew, which is exact only if the script has changed nothing in them.
         """
         inherited = {k: x for k, x in self._factories.items() if not isinstance(x, Parcel)}
@@ -183,9 +194,9 @@ class Packer:
         """Decide whether an env may stay. If so, its modules become private to its scope."""
         scopes = self._scopes
         every_layer = layers.layers_of(env)
-        unvouched = layers.undeclared(every_layer)
-        vouched = every_layer[len(unvouched) :]
-        self.starts_nothing &= not vouched and not any(map(layers.may_render, every_layer))
+        undeclared = layers.undeclared(every_layer)
+        declared = every_layer[len(undeclared) :]
+        self.starts_nothing &= not declared and not any(map(layers.may_render, every_layer))
         if not env.metadata.get(DECLARATION, True):
             return Placed(env, scopes.current, "")
         self._is_declared = scopes.current is scopes.first and layers.is_declared(env)
@@ -193,12 +204,13 @@ class Packer:
             return Placed(env, scopes.current)
 
         # First come the reasons that show without touching the process.
-        reach = Reach(renders=env.render_mode is not None).follow(unvouched, stop_at=vouched)
-        of_factory = Reach(is_factory=True).follow([] if vouched else [factory])
+        reach = Reach(renders=env.render_mode is not None).follow(undeclared, stop_at=declared)
+        of_factory = Reach(is_factory=True).follow([] if declared else [factory])
         reasons = [*reach.reasons, *of_factory.reasons]
         if not env.metadata.get(DECLARATION):
             reasons += [f"its factory {change}" for change in changes]
-            reasons += ["it has a window"] * (env.render_mode == "human")
+            if env.render_mode == "human":
+                reasons.append("it has a window")
         packages = reach.packages | of_factory.packages | scopes.seeding_packages
         if reason := next(iter(reasons), None) or self._uncopyable(packages, reach):
             return Placed(env, scopes.current, reason)
@@ -215,6 +227,7 @@ class Packer:
         return Placed(env, scopes.current, may_draw=reach.draws_globally)
 
     def _uncopyable(self, packages: set[str], reach: Reach) -> str | None:
+        """Return the reason why these packages or the script's classes can't be copied, or None."""
         if unchecked := (packages & self._scopes.inherited) - self._tried:
             return f"it uses {min(unchecked)}, which was loaded before the env was built"
         if self._script_classes is not None and not self._count:
@@ -243,7 +256,10 @@ class Packer:
             self._trusted.compare(modules, of_new_import)
 
     def _examine_late_imports(self, reach: Reach) -> None:
-        """This runs in a trial's scope, so that the env still imports them at its own time."""
+        """Check the modules that the env's functions import only when they run.
+
+        This runs in a trial's scope, so the env itself still imports them at the usual moment.
+        """
         scopes = self._scopes
         late = Reach(renders=reach.renders, after=reach)
         trial.follow_late_imports(late)
@@ -269,6 +285,7 @@ class Packer:
 
 
 def apart_notice(env: int, reason: str) -> str:
+    """Return the message that tells the user why an env has a process to itself."""
     return (
         f"env {env} has a process to itself, because {reason}. With more processes than cores, "
         'stepping is slower. If these envs can\'t affect each other, pass workers="cores", or '
@@ -278,6 +295,7 @@ def apart_notice(env: int, reason: str) -> str:
 
 
 def _native_code(packages: set[str]) -> str | None:
+    """Return a reason to stay apart if one of these packages has loaded native code."""
     name = libraries.native_module_in(packages)
     return name and f"it uses {name}, whose native code may keep state"
 
@@ -287,7 +305,7 @@ def _whole_state() -> dict[str, Any]:
 
 
 def _is_importable(name: str, module: Any) -> bool:
-    """An env may also load a module from a path, or make one."""
+    """Whether `import` finds this module. An env may have made it, or loaded it from a path."""
     spec = getattr(module, "__spec__", None)
     if spec is None or spec.name != name:
         return False

@@ -26,7 +26,10 @@ _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 def process_state() -> dict[str, Any]:
-    """Return what a process has only one of, by the words for it. An idle state has no entry."""
+    """Return the state that a process has only once, keyed by the words for it in messages.
+
+    Empty values are left out, so that merely importing pygame or pyplot counts as no change.
+    """
     pygame, pyplot, mujoco = map(sys.modules.get, ("pygame.display", "matplotlib.pyplot", "mujoco"))
     state = {
         "the working folder": os.stat(".")[1:3],
@@ -49,6 +52,7 @@ def shared_settings() -> dict[str, Any]:
 
 
 def first_difference(before: dict[str, Any], after: dict[str, Any]) -> str | None:
+    """Return the first key whose value differs between the two dicts, or None."""
     return next((name for name in {**before, **after} if before.get(name) != after.get(name)), None)
 
 
@@ -86,6 +90,7 @@ def _namespaces(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _variables(modules: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
+    """Yield the label, namespace and name of each variable of these modules and their classes."""
     for owner, namespace in _namespaces(modules):
         for name, value in list(namespace.items()):
             is_bookkeeping = name.startswith("__") and not isinstance(value, types.FunctionType)
@@ -94,29 +99,31 @@ def _variables(modules: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
 
 
 class Fingerprint:
-    """A checksum of each variable of some modules. Two copies that hold the same have the same."""
+    """A checksum of each variable of some modules. Copies with equal contents have equal sums."""
 
     def __init__(self, modules: dict[str, Any]) -> None:
         self.checksums: dict[str, Any] = {}
         self.size = 0
-        """The bytes that the variables hold."""
+        """How many bytes the variables hold."""
         self.objects: dict[int, Any] = {}
-        """By id, everything that they hold."""
+        """The objects that the variables hold, keyed by id."""
         for label, namespace, name in _variables(modules):
             self._crc = 0
             try:
-                _Describer(self).dump(namespace[name])
+                _FingerprintPickler(self).dump(namespace[name])
                 self.checksums[label] = self._crc
             except Exception:
-                self.checksums[label] = object()  # What can't be compared equals nothing.
+                # A variable that can't be pickled counts as different from every other.
+                self.checksums[label] = object()
 
     def write(self, data: Any) -> None:
+        """Add to the current checksum. The pickler calls this, as it takes `self` for a file."""
         self.size += memoryview(data).nbytes
         self._crc = zlib.crc32(pickle.PickleBuffer(data).raw(), self._crc)
 
 
-class _Describer(pickle.Pickler):
-    """Pickles code as where it was written, which is the same for every copy of a module."""
+class _FingerprintPickler(pickle.Pickler):
+    """Pickles a function as its file and line, which are the same in every copy of a module."""
 
     def __init__(self, fingerprint: Fingerprint) -> None:
         super().__init__(fingerprint, 5)
@@ -162,6 +169,7 @@ class Snapshot:
         self._outline = self._take_outline()
 
     def _take_outline(self) -> Any:
+        """Return the ids of all variables, and a pickle of those that are containers."""
         ids = [tuple(map(id, namespace.values())) for namespace in self._namespaces]
         return ids, _pickled(self._containers)
 
@@ -169,7 +177,8 @@ class Snapshot:
         """Return the name of a variable that has changed, if there is one."""
         if (outline := self._take_outline()) == self._outline:
             return None
-        self._outline = outline  # Python also keeps notes of its own in modules and classes.
+        # Python itself also writes to modules and classes, so only a fingerprint can confirm it.
+        self._outline = outline
         return first_difference(self._fingerprint, Fingerprint(self._modules).checksums)
 
 

@@ -26,7 +26,10 @@ NUMPY: Any = np.random.mtrand._rand  # type: ignore[attr-defined,unused-ignore]
 PYTHON: Any = random.random.__self__  # type: ignore[attr-defined,unused-ignore]
 GLOBAL_GENERATORS = (NUMPY, PYTHON)
 
-_STREAM = 0x5EED  # So that they don't repeat the `np_random` that Gymnasium makes of the same seed.
+# This is mixed into each seed, so that the global generators don't repeat the numbers of the
+# `np_random` that Gymnasium makes from the same seed.
+_STREAM = 0x5EED
+# The functions that seed each generator. "own" means Python's, and is stored in checkpoints.
 _SETTERS = {
     "numpy": (np.random, ("seed", "set_state", "set_bit_generator")),
     "own": (random, ("seed", "setstate")),
@@ -42,30 +45,33 @@ class _Torch:
 
     def __init__(self) -> None:
         self.due: Any = None
-        """A seed, or a saved state."""
+        """The seed or saved state that is waiting for torch to be imported, or None."""
         self._our_seed: int | None = None
 
     def start(self) -> None:
-        """Without this, a fork would repeat its siblings' stream."""
+        """Seed torch at random. Otherwise all forks of one process would draw the same numbers."""
         if torch := sys.modules.get("torch"):
             self._our_seed = torch.default_generator.seed()
 
     def is_ours(self, torch: Any) -> bool:
-        """Whether no code of the user's has seeded it."""
+        """Whether shmvec may seed the generator, as it may until the user's code has seeded it."""
         if self._our_seed is None:  # torch starts from a random seed, far longer than a user's.
             return bool(torch.initial_seed() >> 32)
         return bool(torch.initial_seed() == self._our_seed)
 
     def catch_up(self) -> None:
+        """Apply the waiting seed or state, if torch has been imported by now."""
         if self.due is None or not (torch := sys.modules.get("torch")):
             return
-        due, self.due = self.due, None
+        due = self.due
+        self.due = None
         if not isinstance(due, int):
             state, is_ours = due
             torch.set_rng_state(torch.tensor(state))
             self._our_seed = torch.initial_seed() if is_ours else -1
         elif self.is_ours(torch):
-            (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(due)
+            target = torch if torch.cuda.is_initialized() else torch.default_generator
+            target.manual_seed(due)
             self._our_seed = due
 
     def has_drawn_early(self) -> bool:
@@ -86,7 +92,7 @@ class Seeding:
     """
 
     def __init__(self) -> None:
-        # Without this, a fork would repeat its siblings' streams.
+        # Seed at random, or all forks of one process would draw the same numbers.
         NUMPY.seed(np.frombuffer(os.urandom(16), np.uint32))
         PYTHON.seed(int.from_bytes(os.urandom(16), "little"))
         self.ours = set(_SETTERS)
@@ -128,6 +134,7 @@ class Seeding:
 
 
 def _position() -> bytes:
+    """Return the state of both generators as bytes, to tell later whether they have been used."""
     return pickle.dumps((NUMPY.get_state(legacy=False), PYTHON.getstate()))
 
 
@@ -153,6 +160,8 @@ def watch_seeding(on_seed: Callable[[str], None], *, ran_script: bool) -> None:
 
 
 def _watcher(setter: Any, module: Any, tell: Callable[[], None]) -> Any:
+    """Return a stand-in for `setter` that calls `tell` first, and is pickled by the same name."""
+
     @functools.wraps(setter)
     def watcher(*arguments: Any, **keywords: Any) -> Any:
         tell()
@@ -164,7 +173,7 @@ def _watcher(setter: Any, module: Any, tell: Callable[[], None]) -> Any:
 
 
 def state_memory() -> tuple[memoryview, memoryview, memoryview] | None:
-    """Return the memory of numpy's key, of its cached normal, and of `random`'s key.
+    """Return views of the generators' state: numpy's key, its cached normal, and `random`'s key.
 
     Copying that memory is a hundred times as fast as `get_state` and `set_state`. Its layout is not
     public, so it is compared with what those report. If they disagree, the result is None.
@@ -182,7 +191,7 @@ def state_memory() -> tuple[memoryview, memoryview, memoryview] | None:
     python_memory = _os.memory_at(id(PYTHON) + object.__basicsize__, len(python_state))
     if numpy_memory != numpy_state or python_memory != python_state:
         return None
-    _kept_alive.append(bits)  # An env might replace it.
+    _kept_alive.append(bits)  # The view must stay valid even if an env replaces the bit generator.
     return numpy_memory, _os.memory_at(id(NUMPY) + offset, struct.calcsize("id")), python_memory
 
 
@@ -190,6 +199,7 @@ _kept_alive: list[Any] = []
 
 
 def _offset_of_cached_normal() -> int | None:
+    """Find where a RandomState keeps its spare normal variate, by searching for a known value."""
     probe: Any = np.random.RandomState(0)
     normal = 0.123456789
     probe.set_state((*probe.get_state()[:3], 1, normal))

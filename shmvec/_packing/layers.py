@@ -21,7 +21,7 @@ def layers_of(env: Any) -> list[Any]:
 
 
 def undeclared(layers: list[Any]) -> list[Any]:
-    """A declaration covers its own layer and those under it."""
+    """Return the outer layers that no declaration covers. One covers its layer and those inside."""
     for position, layer in enumerate(layers):
         metadata = getattr(layer, "metadata", {})
         is_passed_on = metadata is getattr(getattr(layer, "env", None), "metadata", None)
@@ -31,7 +31,7 @@ def undeclared(layers: list[Any]) -> list[Any]:
 
 
 def is_declared(env: Any) -> bool:
-    """Whether a declaration covers all of the env that isn't trusted anyway."""
+    """Whether the env is declared packable, with only trusted wrappers around the declaration."""
     layers = layers_of(env)
     above = undeclared(layers)
     if len(above) == len(layers) or not are_trusted(above):
@@ -44,6 +44,6 @@ def are_trusted(layers: list[Any]) -> bool:
 
 
 def may_render(layer: Any) -> bool:
-    """Renderers start threads, and video encoders are processes."""
+    """Whether a layer's class suggests that it renders, which may start threads or an encoder."""
     bases = (base.__module__ + base.__name__ for base in type(layer).__mro__)
     return any("render" in name.lower() for name in bases)

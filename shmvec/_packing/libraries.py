@@ -23,7 +23,7 @@ _LIBRARIES = """
     sklearn stable_baselines3 sympy tqdm tree typing_extensions yaml
 """
 LIBRARIES = frozenset([*sys.stdlib_module_names, *_LIBRARIES.split()])
-"""One copy of each serves all the envs of a process."""
+"""The allowlist of libraries. All envs of a process share one copy of each."""
 
 TRUSTED = frozenset(
     [f"gymnasium.envs.{name}" for name in ("box2d", "classic_control", "mujoco", "toy_text")]
@@ -75,19 +75,15 @@ UNSHAREABLE_NAMES = [
     ("time", "sleep", _WAITS),
     ("yaml", "add_constructor add_multi_constructor add_representer", _PROCESS_WIDE),
 ]
-"""Likewise for single names: (module, its names, why)."""
+"""Single names that keep an env apart in the same way, as (module, its names, why)."""
 
 _ENV_FOLDERS = {
     "gymnasium.envs": ("box2d", "classic_control", "mujoco", "phys2d", "tabular", "toy_text"),
     "pettingzoo": ("atari", "butterfly", "classic", "mpe", "sisl"),
 }
 ENV_PACKAGES = [f"{parent}.{name}" for parent, names in _ENV_FOLDERS.items() for name in names]
-_BINDINGS = (
-    "_cython_",
-    "nanobind",
-    "pybind11_",
-    "swig_runtime",
-)  # Shared by native modules.
+# Binding generators create modules with these prefixes, which all their native modules share.
+_BINDINGS = ("_cython_", "nanobind", "pybind11_", "swig_runtime")
 _SCRIPT = ("__main__", "__mp_main__")
 _INSTALLED = tuple(
     os.path.join(folder, "")
@@ -101,7 +97,10 @@ _INSTALLED = tuple(
 
 @functools.cache
 def package_of(module: str) -> str:
-    """Return the unit that is copied whole. The envs inside a library are units of their own."""
+    """Return the package that is copied together with this module.
+
+    That is the top-level package, except that each of `ENV_PACKAGES` is copied without its library.
+    """
     inner = (x for x in ENV_PACKAGES if f"{module}.".startswith(f"{x}."))
     return next(inner, module.partition(".")[0])
 
@@ -129,7 +128,8 @@ def _is_namesake(package: str, file: str) -> bool:
     if file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
         return False
     folder = os.path.dirname(file.removesuffix(f"{os.sep}__init__.py"))
-    if glob.glob("*.dist-info", root_dir=folder):  # As `pip install --target` leaves it.
+    if glob.glob("*.dist-info", root_dir=folder):
+        # `pip install --target` has installed the real library in this folder.
         return False
     try:  # The library itself may have been installed from a checkout.
         importlib.metadata.distribution(package)

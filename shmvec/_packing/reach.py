@@ -34,7 +34,7 @@ _DEAD_ENDS = (logging.Logger, logging.Handler, types.FrameType, types.CodeType, 
 _HANDLES = (threading.Thread, socket.socket, subprocess.Popen, *Connection.__bases__)
 _RENDERING = re.compile("render|display|viewer|plot|screen|video|pygame|^plt$", re.I)
 _DRAWING = re.compile(f"{_RENDERING.pattern}|draw|view|show|window", re.I)
-"""The further words may also mean something else, as in `draw_card`."""
+"""Adds words that may have nothing to do with rendering, as in `draw_card`."""
 _HUMAN_ONLY = ("close", "play", "teleop")
 _WINDOW_IS_OPTIONAL = {"headless", "human", "offscreen"}
 _INTEGER_CODES = tuple("bBhHiIlLqQ")
@@ -56,61 +56,64 @@ class Code:
     stores: tuple[tuple[str, ...], ...]
     """The attributes that it assigns to, as paths such as ("sys", "counter")."""
     may_set_variables: bool
-    """It does more with `os.environ` than look a variable up."""
+    """Whether it does more with `os.environ` than look a variable up."""
 
 
 @functools.cache
 def read_code(code: types.CodeType, *, nested: bool = True) -> Code:
+    """Read a function's bytecode, and with `nested` that of the functions inside it too."""
     imports, from_imports, stores = [], [], []
     path: list[str] = []
     constants: list[Any] = [0, 0]
-    steps = list(dis.get_instructions(code))
-    for step in steps:
-        if step.opname == "IMPORT_NAME":
-            imports.append((step.argval, constants[-2]))
-        elif step.opname == "IMPORT_FROM":
-            from_imports.append(step.argval)
-        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            constants.append(step.argval)
-        elif step.opname in ("COPY", "DUP_TOP") and path:  # As in `sys.counter += 1`.
+    instructions = list(dis.get_instructions(code))
+    for op in instructions:
+        if op.opname == "IMPORT_NAME":
+            imports.append((op.argval, constants[-2]))
+        elif op.opname == "IMPORT_FROM":
+            from_imports.append(op.argval)
+        elif op.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(op.argval)
+        elif op.opname in ("COPY", "DUP_TOP") and path:  # As in `sys.counter += 1`.
             path.append("")
             continue
-        if step.opname == "STORE_ATTR" or (step.opname == "LOAD_ATTR" and path[-1:] == [""]):
+        if op.opname == "STORE_ATTR" or (op.opname == "LOAD_ATTR" and path[-1:] == [""]):
             if path and path[0] != "self":
-                stores.append((*filter(None, path), step.argval))
+                stores.append((*filter(None, path), op.argval))
             path = []
-        elif step.opname == "LOAD_ATTR" and path:
-            path.append(step.argval)
-        elif step.opname != "EXTENDED_ARG":
-            path = [step.argval] if step.opname in _LOADS else []
+        elif op.opname == "LOAD_ATTR" and path:
+            path.append(op.argval)
+        elif op.opname != "EXTENDED_ARG":
+            path = [op.argval] if op.opname in _LOADS else []
     inner = [read_code(x) for x in code.co_consts if nested and isinstance(x, types.CodeType)]
     return Code(
         frozenset(code.co_names).union(*(x.names for x in inner)),
-        frozenset(_unguarded_names(steps)).union(*(x.unguarded for x in inner)),
+        frozenset(_unguarded_names(instructions)).union(*(x.unguarded for x in inner)),
         frozenset(x for x in constants if type(x) is str).union(*(x.strings for x in inner)),
         tuple(imports) + sum((x.imports for x in inner), ()),
         frozenset(from_imports).union(*(x.from_imports for x in inner)),
         tuple(stores) + sum((x.stores for x in inner), ()),
-        _may_set_variables(steps) or any(x.may_set_variables for x in inner),
+        _may_set_variables(instructions) or any(x.may_set_variables for x in inner),
     )
 
 
-def _unguarded_names(steps: list[dis.Instruction]) -> Iterator[str]:
-    guarded_until, is_testing = -1, False
-    for step in steps:
-        if step.opname.startswith("POP_JUMP") and is_testing:
-            guarded_until = max(guarded_until, step.argval)
-        if step.opname.startswith(("POP_", "STORE_")):
+def _unguarded_names(instructions: list[dis.Instruction]) -> Iterator[str]:
+    """Yield the names that are used outside the body of an `if` that tests `render_mode`."""
+    guarded_until = -1
+    is_testing = False
+    for op in instructions:
+        if op.opname.startswith("POP_JUMP") and is_testing:
+            guarded_until = max(guarded_until, op.argval)
+        if op.opname.startswith(("POP_", "STORE_")):
             is_testing = False
-        elif step.argval == "render_mode":
+        elif op.argval == "render_mode":
             is_testing = True
-        if step.opcode in dis.hasname and step.offset >= guarded_until:
-            yield step.argval
+        if op.opcode in dis.hasname and op.offset >= guarded_until:
+            yield op.argval
 
 
-def _may_set_variables(steps: list[dis.Instruction]) -> bool:
-    for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.argval == "environ" and step.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
+def _may_set_variables(instructions: list[dis.Instruction]) -> bool:
+    for op, second, third in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if op.argval == "environ" and op.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
             is_lookup = second.opname == "CONTAINS_OP" or third.opname.startswith("BINARY_")
             if not (is_lookup or second.argval in ("get", "copy")):
                 return True
@@ -146,6 +149,10 @@ def library_attribute(path: tuple[str, ...], variables: dict[str, Any]) -> tuple
 
 @functools.lru_cache(maxsize=1)
 def _unshareable_objects(_loaded_libraries: tuple[bool, ...]) -> dict[int, tuple[str, str]]:
+    """Return the full name and the reason for each object in `UNSHAREABLE_NAMES`, keyed by id.
+
+    The argument is only the cache's key, so that the table is rebuilt when a library is imported.
+    """
     found = {}
     for module, names, why in libraries.UNSHAREABLE_NAMES:
         attributes = vars(sys.modules[module]) if module in sys.modules else {}
@@ -155,28 +162,30 @@ def _unshareable_objects(_loaded_libraries: tuple[bool, ...]) -> dict[int, tuple
 
 
 class Reach:
-    """The result of a search. `follow` extends it."""
+    """What a search has found so far among the code and objects that an env can reach."""
 
     def __init__(
         self, *, renders: bool = False, is_factory: bool = False, after: Reach | None = None
     ) -> None:
-        """Code that only draws is left out, unless the env `renders`. A search that comes `after`
-        another one goes on with the modules which that one found unloaded.
+        """Start a search. It skips code that only draws pictures, unless the env `renders`.
+
+        If `after` is an earlier search, this one continues with the modules that were not loaded
+        then.
         """
         self.renders = renders
         self._is_factory = is_factory
         self.packages: set[str] = set()
-        """Those that are no library."""
+        """The packages that were reached, other than libraries."""
         self.has_own_code = False
         self.reasons: list[str] = []
         """Why the env can't share a process."""
         self.unloaded: set[str] = set(after.unloaded if after else ())
-        """The modules that its functions will import when they run."""
+        """The modules that aren't loaded yet, but that the env's functions import when they run."""
         self.mentioned: set[str] = set(after.mentioned if after else ("step", "reset"))
         self.strings: set[str] = set()
         self.script_classes: set[type] = set()
         self.draws_globally = False
-        """It names `np.random` or `random`."""
+        """Whether the code names `np.random` or `random`."""
         self._uses_numba = False
         self._chosen_by_mode: set[str] = set()  # What `render` may call, depending on its mode.
         self._seen: dict[int, Any] = {}
@@ -187,6 +196,7 @@ class Reach:
         self._unshareable = _unshareable_objects(loaded)
 
     def follow(self, roots: Iterable[Any], *, stop_at: Iterable[Any] = ()) -> Reach:
+        """Search from these objects, without entering those in `stop_at`. Return `self`."""
         self._seen.update({id(x): x for x in stop_at})
         todo, seen = self._todo, self._seen
         todo += roots
@@ -215,7 +225,7 @@ class Reach:
     def _visit(self, value: Any) -> None:
         kind = type(value)
         if kind is dict:
-            if "__builtins__" not in value:  # Which would be the globals of a module.
+            if "__builtins__" not in value:  # A dict with that key is the globals of a module.
                 self._todo += gc.get_referents(value)
         elif kind in (list, tuple):
             self._todo += value
@@ -227,17 +237,18 @@ class Reach:
             self._module(value)
         elif kind is np.ndarray:
             self._todo += value.ravel().tolist() if value.dtype.hasobject else ()
-        elif module_of(kind).startswith("numba."):  # It holds the whole compiler.
+        elif module_of(kind).startswith("numba."):
+            # A numba function refers to the whole compiler, so only its Python source is followed.
             self._todo += [kind, getattr(value, "py_func", None)]
         elif issubclass(kind, _HANDLES):
             self.reasons.append(f"it holds a {kind.__name__}")
         elif not issubclass(kind, _DEAD_ENDS):
             self.draws_globally |= any(value is generator for generator in GLOBAL_GENERATORS)
-            # Unlike `vars`, this doesn't make Python take a slower way to the object's attributes.
+            # `vars` would create the object's `__dict__`, which makes its attributes slower.
             self._todo += [kind, *gc.get_referents(value)]
 
-    def _note_package(self, module: str) -> bool:
-        """Return whether the code of this module is the env's own."""
+    def _add_package(self, module: str) -> bool:
+        """Record the module's package, and return whether its code is the env's own."""
         if libraries.is_library(module):
             self._uses_numba |= module.startswith("numba")
             return False
@@ -247,7 +258,7 @@ class Reach:
         return package not in libraries.TRUSTED
 
     def _module(self, module: types.ModuleType) -> None:
-        if self._note_package(module.__name__):
+        if self._add_package(module.__name__):
             self.has_own_code = True
             self._members(vars(module), ())
         elif why := libraries.why_unshareable(module.__name__):
@@ -255,7 +266,7 @@ class Reach:
 
     def _class(self, kind: type) -> None:
         module = module_of(kind)
-        if not self._note_package(module):
+        if not self._add_package(module):
             if libraries.package_of(module) in ("torch", "jax", "jaxlib", "tensorflow"):
                 self.reasons.append(f"it holds an object of {module}, which keeps native state")
             elif module.startswith("multiprocessing"):
@@ -279,9 +290,11 @@ class Reach:
         self._members(members, [x for x in always if not self._only_draws(x)])
 
     def _only_draws(self, name: str) -> bool:
+        """Whether a member's name says that steps don't use it, as with `play` or `draw_board`."""
         return name.startswith(_HUMAN_ONLY) or (not self.renders and bool(_DRAWING.search(name)))
 
     def _members(self, members: Any, always: Iterable[str]) -> None:
+        """Follow the members that are in `always` or have been mentioned. The others wait."""
         wanted = self.mentioned.union(always) if always else self.mentioned
         for name, member in list(members.items()):
             if name in wanted:
@@ -290,6 +303,7 @@ class Reach:
                 self._waiting.setdefault(name, []).append(member)
 
     def _mention(self, names: Iterable[str]) -> None:
+        """Record that some code uses these names, and follow the members that waited for them."""
         for name in names:
             self._todo += self._waiting.pop(name, ())
         self.mentioned.update(names)
@@ -297,13 +311,13 @@ class Reach:
     def _function(self, function: types.FunctionType) -> None:
         cells = dict(_cells(function))
         self._todo += [function.__defaults__, function.__kwdefaults__, function.__dict__]
-        if not self._note_package(module_of(function)):
+        if not self._add_package(module_of(function)):
             self._todo += cells.values()
             return
         self.has_own_code = True
         code = read_code(function.__code__)
         names = code.names
-        if "render_mode" in names:  # What it draws depends on that mode.
+        if "render_mode" in names:  # What the function draws depends on the render mode.
             is_renderer = _RENDERING.search(function.__name__)
             if is_renderer and not self.renders:
                 return
@@ -331,6 +345,7 @@ class Reach:
             self._mention([name for name in self._waiting if name.startswith(prefixes)])
 
     def _imported(self, function: Any, code: Code, names: frozenset[str]) -> Iterator[Any]:
+        """Yield the loaded modules that a function imports, and add the others to `unloaded`."""
         for name, level in code.imports:
             if name and name not in names:
                 continue
@@ -352,14 +367,15 @@ class Reach:
                     self.unloaded.update(f"{name}.{x}" for x in absent if x in code.from_imports)
 
     def _named(self, value: Any, use: _Use, visited: set[int]) -> None:
-        """Take in a value that a function of the env's own refers to by name."""
+        """Check and follow a value that a function of the env's own refers to by name."""
         is_module = issubclass(type(value), types.ModuleType)
         is_code = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
-        module = (
-            vars(value).get("__name__", "") if is_module else module_of(value) if is_code else ""
-        )
+        if is_module:
+            module = vars(value).get("__name__", "")
+        else:
+            module = module_of(value) if is_code else ""
         if module == "ctypes" and getattr(value, "_type_", None) in _INTEGER_CODES:
-            return  # A type such as `c_int64` only makes integers overflow.
+            return  # Envs use types such as `c_int64` only to make integers wrap around.
         if found := self._unshareable.get(id(value)):
             self._refuse(use, *found)
         elif why := module and libraries.why_unshareable(module):
@@ -379,12 +395,14 @@ class Reach:
                     self._named(attribute, use, visited)
 
     def _refuse(self, use: _Use, name: str, why: str) -> None:
+        """Add a reason to stay apart, unless a check at run time covers this use of `name`."""
         function = use.function
         words = use.code.names | use.code.strings
         is_optional = words & _WINDOW_IS_OPTIONAL or function.__name__ in self._chosen_by_mode
         if why == libraries.DISPLAY and "pyplot" not in name and is_optional:
             return  # If the env does open a window, that is seen when it happens.
-        is_watched = self._is_factory or function.__name__ == "__init__"  # By `watch_process`.
+        # `watch_process` sees what a factory or a constructor does to the variables.
+        is_watched = self._is_factory or function.__name__ == "__init__"
         if name == "os.environ" and (is_watched or not use.code.may_set_variables):
             return
         self.reasons.append(f"{use.where} uses {name}, which {why}")
@@ -395,6 +413,8 @@ _HEAP_TYPE = 1 << 9  # A class that was made at run time, rather than written in
 
 @dataclasses.dataclass
 class _Use:
+    """The function in which a name was found, with its code and the names that are followed."""
+
     function: types.FunctionType
     code: Code
     names: frozenset[str]
@@ -409,6 +429,7 @@ def _is_for_drawing(name: str, code: Code) -> bool:
 
 
 def _cells(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield the name and value of each variable in a function's closure."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         for content in gc.get_referents(cell):  # A cell may be empty.
             yield name, content

@@ -34,8 +34,8 @@ def adopt_registry(
     """
     if is_fork and own_specs is not None:
         own_specs().update(gymnasium.registry)
-    only: dict[str, Any] = {}
-    registry: Any = _Registry(pickled, own_specs or (lambda: only), load)
+    default_specs: dict[str, Any] = {}
+    registry: Any = _Registry(pickled, own_specs or (lambda: default_specs), load)
     gymnasium.registry = gymnasium.envs.registry = registration.registry = registry  # type: ignore[attr-defined,unused-ignore]
 
 
@@ -51,7 +51,7 @@ def importing_module() -> str | None:
 
 
 class _Registry(ChainMap[str, Any]):
-    """The running env's own specs, in front of those that all envs of the process see."""
+    """A registry that looks in the running env's own specs first, and then in the common ones."""
 
     def __init__(
         self,
@@ -69,15 +69,16 @@ class _Registry(ChainMap[str, Any]):
         return [self._own_specs(), self._common]
 
     def __contains__(self, name: object) -> bool:
-        # `register` asks only so as to warn of a duplicate. Every copy of a package registers its
-        # ids again, and some packages turn warnings into errors.
+        # `gymnasium.register` looks for an id only to warn of a duplicate, so it is told that there
+        # is none. Every copy of a package registers its ids again, and some packages turn warnings
+        # into errors.
         is_registering = sys._getframe(1).f_code is _REGISTER
         return not is_registering and (name in self._common or name in self._own_specs())
 
     def __getitem__(self, name: str) -> Any:
         own = self._own_specs()
         if name not in own and type(self._common[name]) is _Unopened:
-            # Unpickling it only now spares the worker the modules of all other envs.
+            # A spec is unpickled on first use, so the worker doesn't import other envs' modules.
             if isinstance(pickled := self._pickled[name], str):
                 raise SerializationError(pickled)
             what = f"the registered spec of {name}"
@@ -118,7 +119,7 @@ class _Registry(ChainMap[str, Any]):
 
 
 class _Unopened:
-    """Stands for a spec in a search of the whole registry, which needs only the parts of its id."""
+    """Stands in for a spec that is still pickled. A search of the registry needs only its id."""
 
     def __init__(self, id: str, registry: _Registry) -> None:
         self.id = id
@@ -135,4 +136,4 @@ class _Unopened:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return EnvSpec  # So that `gymnasium.make` takes it for one.
+        return EnvSpec  # `gymnasium.make` checks that it has been given an EnvSpec.

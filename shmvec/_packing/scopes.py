@@ -33,7 +33,7 @@ _CLASS_TABLE = "_DYNAMIC_CLASS_TRACKER_BY_ID"  # Where cloudpickle finds a class
 
 @contextlib.contextmanager
 def new_classes() -> Iterator[None]:
-    """What is unpickled meanwhile gets its own copy of the script's classes and their globals."""
+    """Give whatever is unpickled in this block its own copy of the script's classes and globals."""
     known = _CLOUDPICKLE[_CLASS_TABLE]
     _CLOUDPICKLE[_CLASS_TABLE] = weakref.WeakValueDictionary()
     try:
@@ -43,25 +43,28 @@ def new_classes() -> Iterator[None]:
 
 
 class Scope:
+    """One env's private modules, classes, specs and generator states."""
+
     def __init__(self, scopes: Scopes, classes: Any) -> None:
         self._scopes = scopes
         self._classes = classes
         self.modules: dict[str, Any] = {}
         self.names: frozenset[str] = scopes.intern(())
-        """Of the modules. Scopes with equal names have the same object here."""
+        """The names of `modules`. Equal sets are one object, so `enter` compares them quickly."""
         self.specs: dict[str, Any] = {}
         self.seeding: Seeding
         self._generators = [memoryview(bytearray(x)) for x in scopes.generator_memory or ()]
         self._cached_normal: float | None = None
 
     def enter(self) -> None:
+        """Save the current scope's generator states, and put this scope's state in place."""
         # This runs before every step of an env, so it makes no call that it can avoid.
         scopes = self._scopes
         before = scopes.current
         if before is self:
             return
         if len(_MODULES) != scopes.module_count:
-            scopes.note_imports()
+            scopes.claim_imports()
         numpy_key, numpy_normal, python_key = scopes.generator_memory  # type: ignore[misc]
         saved = before._generators
         saved[0][:] = numpy_key
@@ -82,7 +85,7 @@ class Scope:
 class Scopes:
     """The scopes of one worker, and which of its modules are private to them.
 
-    Private are all the user's own files, and the packages that an env's code reaches or asks for
+    The user's own files are private, and so are the packages that an env's code reaches or imports
     by name. Any other module stays in `sys.modules` for all scopes.
     """
 
@@ -90,7 +93,7 @@ class Scopes:
         """`ran_script` says that the user's script has run in this process or its parent."""
         self.ran_script = ran_script
         self.generator_memory = generators.state_memory()
-        """None if the generators can't be switched. Only `first` can then be used."""
+        """The global generators' memory. If it is None, only the scope `first` can be used."""
         self._names: dict[frozenset[str], frozenset[str]] = {}
         self.inherited = frozenset(_MODULES)
         """The modules that were loaded before any env."""
@@ -99,17 +102,18 @@ class Scopes:
         self.module_count = len(_MODULES)
         self.loader = _CachingFinder()
         self.seeding_packages: set[str] = set()
-        """Those that seed a global generator as they are imported, which each env must see."""
+        """The packages that seed a global generator on import. Each env must import them anew."""
         self.first = self.current = Scope(self, _CLOUDPICKLE[_CLASS_TABLE])
         self.first.seeding = Seeding()
-        generators.watch_seeding(self._note_seeding, ran_script=ran_script)
+        generators.watch_seeding(self._on_seeding, ran_script=ran_script)
 
-    def _note_seeding(self, generator: str) -> None:
+    def _on_seeding(self, generator: str) -> None:
         self.current.seeding.ours.discard(generator)
         if (module := importing_module()) and not libraries.is_library(module):
             self.seeding_packages.add(libraries.package_of(module))
 
     def intern(self, names: Iterable[str]) -> frozenset[str]:
+        """Return these names as a set, which is the same object for equal names."""
         frozen = frozenset(names)
         return self._names.setdefault(frozen, frozen)
 
@@ -128,13 +132,13 @@ class Scopes:
         return scope
 
     def make_private(self, packages: set[str]) -> None:
-        """The current scope keeps the loaded copy of these. Others will import their own."""
+        """Give the loaded copy of these packages to the current scope. Others import their own."""
         if new := packages - self._private_packages:
             self._private_packages |= new
             self._shared -= {name for name in self._shared if libraries.package_of(name) in new}
-        self.note_imports()
+        self.claim_imports()
 
-    def note_imports(self) -> None:
+    def claim_imports(self) -> None:
         """Give the private modules that have been imported lately to the current scope."""
         scope = self.current
         scope.modules = {}
@@ -166,9 +170,10 @@ class Scopes:
 
 
 def _unbind_from_shared_parent(name: str, shared: set[str]) -> None:
-    """`gymnasium.envs.mujoco` is private, but is an attribute of `gymnasium.envs`, which isn't.
+    """Make a shared package return the current scope's copy of its private subpackage.
 
-    So the parent loses that attribute, and looks it up in `sys.modules` when it is asked for it.
+    For example, `gymnasium.envs.mujoco` is private, but is an attribute of the shared
+    `gymnasium.envs`. The parent loses that attribute, and looks it up in `sys.modules` instead.
     """
     parent, _, child = name.rpartition(".")
     if parent in shared and libraries.package_of(name) == name:
@@ -187,13 +192,14 @@ def _current_child(parent: str, otherwise: Any, child: str) -> Any:
 
 
 class _CachingFinder:
-    """Has the source of a private module found and compiled once, however many copies are made."""
+    """An import hook that finds and compiles a private module once, however often it is copied."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()
         """The modules that are private in any scope."""
         self.asked_for: set[str] = set()
-        """New packages that an env's code has imported by a name, which no search can foresee."""
+        """New packages that an env has loaded with `import_module`, which reach.py can't foresee.
+        """
         self._specs: dict[tuple[str, ...], Any] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""Finding out by trying whether an env's code can be copied."""
+"""Trial imports and trial pickles, which show whether an env's code can be copied."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ from shmvec._packing.reach import Reach, is_own, library_attribute, read_code
 from shmvec._packing.scopes import Scopes
 
 LARGEST_COPY = 8 << 20
-"""In bytes. Forks share the trainer's memory, so copies of larger data would be a loss."""
+"""The most bytes that are copied for an env. Forks share larger data at no cost in memory."""
 _PICKLING = frozenset(map(id, (pickle.dump, pickle.dumps, pickle.load, pickle.loads)))
 
 
 class CopyError(Exception):
-    """The text says why the env can't be given a copy."""
+    """An env can't be given its own copy of its code. The message says why."""
 
 
 def import_again(scopes: Scopes, names: Iterable[str], examine: Callable[[Any], Any]) -> Any:
@@ -40,7 +40,8 @@ def import_again(scopes: Scopes, names: Iterable[str], examine: Callable[[Any], 
 
     If a library still refers to that copy afterwards, it would mix up the copies of different envs.
     """
-    home, handlers = scopes.current, _count_log_handlers()
+    previous = scopes.current
+    handlers = _count_log_handlers()
     trial = scopes.enter_new()
     try:
         for name in names:
@@ -48,12 +49,12 @@ def import_again(scopes: Scopes, names: Iterable[str], examine: Callable[[Any], 
                 importlib.import_module(name)
             except BaseException as error:
                 raise CopyError(f"{name} can't be imported twice ({error!r:.200})") from None
-        scopes.note_imports()
+        scopes.claim_imports()
         result = examine(trial.modules)
-        scopes.note_imports()
+        scopes.claim_imports()
         remains = _weak_references(trial.modules)
     finally:
-        home.enter()
+        previous.enter()
     del trial
     if _count_log_handlers() > handlers:
         raise CopyError("each import of its modules adds a log handler")
@@ -72,10 +73,11 @@ def _count_log_handlers() -> int:
 
 
 class _Marker:
-    """It lives for as long as the globals of a module do, and so for as long as any function."""
+    """An object to put in a module's globals. It lives as long as any function of that module."""
 
 
 def _weak_references(modules: dict[str, Any]) -> list[tuple[str, weakref.ref[Any]]]:
+    """Return weak references that stay alive while any class or function of these modules does."""
     references = []
     for name, module in modules.items():
         if isinstance(module, types.ModuleType) and module.__name__ == name:
@@ -90,7 +92,7 @@ def _defines(module: str, value: Any) -> bool:
 
 
 def _clear_caches_of_typing() -> None:
-    """They keep the classes in annotations alive, and do no harm."""
+    """Clear typing's caches. They are harmless, but keep the classes in annotations alive."""
     for clear in getattr(typing, "_cleanups", ()):
         clear()
     for module in (typing, sys.modules.get("typing_extensions")):
@@ -98,7 +100,10 @@ def _clear_caches_of_typing() -> None:
 
 
 def check_patches(modules: dict[str, Any]) -> None:
-    """A module that patches a library only if that isn't done yet would pass `import_again`."""
+    """Raise `CopyError` if the code of one of these modules patches a library on import.
+
+    `import_again` would miss a module that applies its patch only if no earlier import has done so.
+    """
     for name, module in modules.items():
         get_code = getattr(getattr(module, "__loader__", None), "get_code", None)
         if libraries.package_of(name) in libraries.TRUSTED or not get_code or not module.__spec__:
@@ -116,7 +121,7 @@ def check_patches(modules: dict[str, Any]) -> None:
 
 
 def follow_late_imports(reach: Reach) -> None:
-    """In a trial's scope: import what the env's functions would import, and search that too."""
+    """Import what the env's functions would import, and search that too. Call it in a trial."""
     tried: set[str] = set()
     while names := sorted(reach.unloaded - tried):
         tried.update(names)
@@ -126,7 +131,10 @@ def follow_late_imports(reach: Reach) -> None:
 
 
 def check_like_a_new_import(scopes: Scopes, names: list[str]) -> Fingerprint:
-    """For modules that the script has imported, and may have configured since."""
+    """Raise `CopyError` unless these modules equal a new import, and return their fingerprint.
+
+    The script has imported them, and may have configured them since.
+    """
     own = Fingerprint({name: sys.modules[name] for name in names})
     if own.size > LARGEST_COPY:
         raise CopyError(f"{names[0]} holds much data, which separate processes can share")
@@ -154,6 +162,8 @@ class _LimitedFile(io.BytesIO):
 
 
 class _ExactPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that refuses anything whose copy would behave differently from the original."""
+
     def __init__(self, file: io.BytesIO, in_modules: dict[int, Any]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._in_modules = in_modules

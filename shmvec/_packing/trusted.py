@@ -1,4 +1,4 @@
-"""Envs of a trusted package with no other code around them can all use one copy of that package."""
+"""Lets envs of a trusted package share one copy of it, if no code of the user's wraps them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from shmvec._packing.trial import CopyError
 
 
 def trusted_of(modules: dict[str, Any]) -> dict[str, Any]:
+    """Return those of these modules that belong to a trusted package."""
     return {k: x for k, x in modules.items() if libraries.package_of(k) in libraries.TRUSTED}
 
 
@@ -19,7 +20,7 @@ def checksums(modules: dict[str, Any]) -> dict[str, Any]:
 
 
 class TrustedCopy:
-    """The modules that the next env's scope starts with, in the hope that it is trusted too."""
+    """The trusted modules that the next env's scope starts with, in case it is trusted too."""
 
     def __init__(self) -> None:
         self.modules: dict[str, Any] = {}
@@ -31,9 +32,12 @@ class TrustedCopy:
         return self._is_pristine and trusted_of(modules).keys() != self.modules.keys()
 
     def compare(self, modules: dict[str, Any], of_new_import: dict[str, Any]) -> None:
-        """If the factory has changed a trusted package, every later env gets its own copy."""
+        """Compare the modules with the checksums of a new import.
+
+        If the factory has changed a trusted package, every later env gets its own copy.
+        """
         if name := first_difference(checksums(modules), of_new_import):
-            if self.modules:  # It is too late for that, as an earlier env has the same copy.
+            if self.modules:  # An earlier env already shares the copy that has been changed.
                 raise CopyError(f"its factory changed {name}")
             self._is_pristine = False
 

@@ -27,22 +27,26 @@ _OBJECTS = ("factory", "kept_calls", "registry", "hook")
 
 @dataclasses.dataclass
 class Replay:
+    """The contents of a replay file: how to build an env, and the episode in which it failed."""
+
     failure: str
     env_index: int
     phase: str
     complete: bool
     """False if the episode was longer than the tape."""
     path: list[str]
+    """The folders to import the env's modules from."""
     python: str
-    """Its major and minor version. Pickled functions run on no other."""
+    """The major and minor version of Python. Pickled functions run on no other version."""
     memo: Any
+    """What the hook has remembered about the env. SB3's remembers the Monitor's files."""
     batched: bool
     factory: bytes
     kept_calls: list[bytes]
-    """To be made before the tape is played."""
+    """The pickled calls to make on the env before the tape is played."""
     registry: dict[str, bytes | str]
     hook: bytes | None
-    """None in version 1, which always had SB3's."""
+    """The pickled hook of the face. It is None in version 1, which always used SB3's hook."""
     tape: bytes
 
     def save(self, path: str) -> None:
@@ -68,7 +72,7 @@ class Replay:
                     return cls._read(file, path)
                 except ShmVecError:
                     raise
-                except Exception:  # Each kind of damage meets another exception in zipfile.
+                except Exception:  # zipfile raises a different exception for each kind of damage.
                     message = f"{path} is cut off or damaged, or is not a shmvec replay file"
                     raise ShmVecError(message) from None
         except OSError as error:

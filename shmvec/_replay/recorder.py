@@ -1,4 +1,4 @@
-"""Writing an env's episode to its tape. It stands between block and env only with `failure_dir`."""
+"""Writes an env's current episode to its tape."""
 
 from __future__ import annotations
 
@@ -15,23 +15,26 @@ from shmvec.errors import SerializationError
 
 
 class Recorder:
+    """Wraps an env's `reset` and `step` to record them. It is used only with `failure_dir`."""
+
     def __init__(
-        self, env: Any, track: tape.Tape, serializer: Serializer, kept: Iterable[Call]
+        self, env: Any, env_tape: tape.Tape, serializer: Serializer, kept: Iterable[Call]
     ) -> None:
         self._env = env
-        self._tape = track
+        self._tape = env_tape
         self._serializer = serializer
-        self._kept: dict[str, bytes] = {}  # An episode's tape begins with these, as they are then.
+        # The latest kept call under each name. Every episode's tape begins with these calls.
+        self._kept: dict[str, bytes] = {}
         for call in kept:
             self.note_call(call)
 
     def reset(self, **arguments: Any) -> Any:
         generator = getattr(getattr(self._env, "unwrapped", None), "np_random", None)
-        own = getattr(generator, "bit_generator", None)
+        bits = getattr(generator, "bit_generator", None)
         name, key, *rest = np.random.get_state()
-        shared = (name, np.asarray(key).tobytes(), *rest)
+        numpy_state = (name, np.asarray(key).tobytes(), *rest)
         self._rewind()
-        self._append(tape.RESET, arguments, own and own.state, shared, random.getstate())
+        self._append(tape.RESET, arguments, bits and bits.state, numpy_state, random.getstate())
         result = self._env.reset(**arguments)
         self._tape.append((tape.OUTCOME, tape.fingerprint(result[0])))
         return result
@@ -42,14 +45,14 @@ class Recorder:
             self._tape.append((tape.CALL, call))
 
     def begin_with(self, kept: Iterable[Call], loading: Call) -> None:
-        """For an episode that goes on from a checkpoint."""
+        """Start the tape of an episode that continues from a checkpoint, which `loading` loads."""
         self._kept.clear()
         self._tape.rewind()
         for call in (*kept, loading):
             self.note_call(call)
 
     def step(self, action: Any) -> Any:
-        # Each entry goes down before its call, which may be the one that crashes.
+        # Each entry is written before its call is made, because that call may crash.
         if isinstance(action, np.ndarray | np.number) and action.dtype.kind in "biuf":
             shape = action.shape if isinstance(action, np.ndarray) else None
             self._tape.append((tape.ARRAY_STEP, action.dtype.str, shape, action.tobytes()))
@@ -60,6 +63,7 @@ class Recorder:
         return result
 
     def note_call(self, call: Call) -> None:
+        """Record a call that the trainer makes on the env, such as `set_attr`."""
         try:
             pickled = call.call.pickled(self._serializer)
         except SerializationError:
@@ -71,6 +75,7 @@ class Recorder:
             self._kept[call.keep_as] = pickled
 
     def _append(self, kind: int, value: Any, *plain: Any) -> None:
+        """Add an entry of a user's `value`, which may not be picklable, and of `plain` data."""
         try:
             pickled = self._serializer.dump(value, "the tape")
         except SerializationError:

@@ -12,15 +12,17 @@ import numpy as np
 
 from shmvec._os import SharedFile
 
-TAPE_BYTES = 16 << 20  # For each env. Only the pages in use take memory.
-_HEADER = 16  # Two words: the bytes in use, and whether entries were dropped.
+TAPE_BYTES = 16 << 20  # This is the size of one env's tape. Only the pages in use take memory.
+_HEADER = 16
+_USED, _INCOMPLETE = range(2)  # The header's words: bytes in use, and whether entries were dropped.
 
-# Entries are pickled tuples that begin with one of these. Replay files fix their values.
+# An entry is a pickled tuple that begins with one of these. Stored replay files hold the numbers,
+# so they must not change.
 RESET, STEP, ARRAY_STEP, CALL, OUTCOME = range(5)
 
 
 class Tape:
-    """The worker's side."""
+    """The tape of a worker's env `k`, to which the worker appends entries."""
 
     def __init__(self, file: SharedFile, k: int) -> None:
         self._memory = file.map(TAPE_BYTES, k * TAPE_BYTES).data
@@ -28,7 +30,7 @@ class Tape:
         self.rewind()
 
     def rewind(self) -> None:
-        self._header[0] = self._header[1] = 0
+        self._header[_USED] = self._header[_INCOMPLETE] = 0
         self._end = _HEADER
 
     def append(self, entry: tuple[Any, ...]) -> None:
@@ -39,10 +41,12 @@ class Tape:
             return
         self._memory[self._end : end] = data
         self._end = end
-        self._header[0] = end - _HEADER
+        self._header[_USED] = end - _HEADER
 
     def drop_the_rest(self) -> None:
-        self._header[1], self._end = 1, TAPE_BYTES
+        """Mark the tape as incomplete, and ignore all entries until it is rewound."""
+        self._header[_INCOMPLETE] = 1
+        self._end = TAPE_BYTES
 
 
 def make_tapes(count: int) -> SharedFile:
@@ -52,7 +56,7 @@ def make_tapes(count: int) -> SharedFile:
 
 
 def read_tape(file: SharedFile | None, k: int) -> tuple[bytes, bool] | None:
-    """An env's entries, and whether they are complete."""
+    """Return the entries of env `k` and whether they are complete, or None if there is no tape."""
     if file is None:
         return None
     used, dropped = np.frombuffer(file.read(_HEADER, k * TAPE_BYTES), np.int64).tolist()
@@ -66,7 +70,7 @@ def entries(tape: bytes) -> Iterator[tuple[Any, ...]]:
 
 
 def fingerprint(value: Any, crc: int = 0) -> int:
-    """A checksum of the numbers and text in a result. Other objects don't count."""
+    """Return a checksum of the numbers and text in a result. Other objects are ignored."""
     if isinstance(value, np.ndarray):
         return crc if value.dtype.hasobject else zlib.crc32(value.tobytes(), crc)
     if isinstance(value, float):

@@ -20,9 +20,11 @@ from shmvec._os.posix.status import DISOWNED, PID, status_words
 
 
 def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -> None:
-    """The target of a `multiprocessing.Process`."""
-    gc.freeze()  # What a fork has inherited is the trainer's to finalize.
-    os.setpgid(0, 0)  # Out of reach of Ctrl-C, and one handle on all that the envs start.
+    """Set up a worker process, run `main`, and clean up. It is a `multiprocessing` target."""
+    gc.freeze()  # A fork must not finalize the objects that it has inherited from the trainer.
+    # In its own process group the worker gets no Ctrl-C, and one signal can kill all that its envs
+    # start.
+    os.setpgid(0, 0)
     offspring.mark(token)
     signal.set_wakeup_fd(-1)
     multiprocessing.current_process().daemon = False  # Envs may start children.
@@ -47,7 +49,7 @@ class Descriptor:
     """A descriptor among a multiprocessing child's arguments. `detach()` gives the child's copy."""
 
     def __init__(self, fd: int, *, borrowed: bool) -> None:
-        """It is `borrowed` if an object that a fork inherits would close it."""
+        """`borrowed` means that another object will close `fd`, so a fork must duplicate it."""
         self._fd = fd
         self._borrowed = borrowed
 
@@ -63,11 +65,14 @@ def _same(value: Any) -> Any:
 
 
 def tracker_descriptors() -> list[int]:
-    """Of the process that removes shared memory which a program leaves. Children share one. A
-    frozen app has none, as starting it would run the app again.
+    """Return the descriptor of multiprocessing's resource tracker, in a list that may be empty.
+
+    The tracker removes shared memory that a program leaves behind, and workers share the trainer's.
+    A frozen app has none, as starting it would run the app again.
     """
     return [] if IS_FROZEN else list(filter(None, [resource_tracker.getfd()]))
 
 
 def use_tracker(fd: int) -> None:
+    """Make this worker use the trainer's resource tracker instead of starting its own."""
     resource_tracker._resource_tracker._fd = move_high(fd)  # type: ignore[attr-defined]

@@ -1,8 +1,9 @@
 """Files without a name, for processes to share.
 
-shmvec's descriptors are its own. In the trainer none is 0, 1 or 2, since those are plugged before
-any is made. In a worker they are moved far above the numbers that the trainer's files have, so a
-number that came along in a factory names nothing. Mappings hold no descriptor at all.
+An env must never write to one of these files by accident. In the trainer none has descriptor 0, 1
+or 2, since those are opened first. In a worker the descriptors are moved far above the numbers of
+the trainer's files, so a number that came along in a factory refers to none of them. Mappings hold
+no descriptor at all.
 """
 
 from __future__ import annotations
@@ -32,10 +33,11 @@ libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def move_high(fd: int) -> int:
+    """Move a descriptor to a high number, and return that number."""
     ceiling = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 4096)
     try:
         high: int = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(ceiling - 16, 3))
-    except OSError:  # A fork of a trainer that uses those numbers too.
+    except OSError:  # This is a fork of a trainer that has used up the high numbers.
         high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
     os.close(fd)
     return high
@@ -61,7 +63,10 @@ def make_room_for_descriptors() -> None:
 
 
 class SharedFile:
-    """It goes when the last descriptor and mapping of it do. Dropping it closes it."""
+    """An anonymous file, which exists until its last descriptor and mapping are gone.
+
+    Dropping this object closes its descriptor.
+    """
 
     def __init__(self, fd: int | None = None) -> None:
         self._descriptor = _anonymous_file() if fd is None else Owned(libc.close, int, fd)
@@ -74,14 +79,14 @@ class SharedFile:
         os.ftruncate(self.fd, size)
 
     shrink = resize
-    """To give memory back, where the system can."""
+    """Gives memory back. It has its own name because Windows can't always shrink a file."""
 
     @property
     def size(self) -> int:
         return os.fstat(self.fd).st_size
 
     def reserve(self, size: int) -> None:
-        """Size it for mapping. A full disk must show now, not later as SIGBUS."""
+        """Resize the file and allocate its space, so a full disk raises now, not SIGBUS later."""
         self.resize(size)
         if not (os.fstatvfs(self.fd).f_blocks and hasattr(os, "posix_fallocate")):
             return
@@ -95,7 +100,7 @@ class SharedFile:
                 ) from None
 
     def map(self, size: int, offset: int = 0) -> NDArray[np.uint8]:
-        """Never unmapped by hand: the mapping goes with its last view, which the user may hold."""
+        """Map the file. The mapping lasts as long as any view of it, which the user may hold."""
         arguments = None, size, _READ_WRITE, mmap.MAP_SHARED, self.fd, offset
         mapping = Owned(libc.munmap, libc.mmap, *arguments, more=[size])
         if mapping.value == _FAILED:
@@ -111,7 +116,7 @@ class SharedFile:
             rest = rest[written:]
 
     def read(self, size: int, offset: int) -> bytes:
-        """Fewer bytes only where the file ends."""
+        """Return `size` bytes from `offset` on, or fewer if the file ends before that."""
         data = os.pread(self.fd, size, offset)
         while len(data) < size and (
             more := os.pread(self.fd, size - len(data), offset + len(data))
@@ -120,7 +125,7 @@ class SharedFile:
         return data
 
     def empty(self) -> None:
-        """For a file that is written as a stream, whose position the processes share."""
+        """Truncate a file that is written as a stream, and rewind its shared position."""
         self.resize(0)
         os.lseek(self.fd, 0, os.SEEK_SET)
 
@@ -129,7 +134,7 @@ class SharedFile:
 
 
 def make_private(mapping: NDArray[np.uint8]) -> None:
-    """Put zeros of this process's own in the place of a whole mapping."""
+    """Replace a whole shared mapping with zeroed memory that only this process sees."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
     if libc.mmap(mapping.ctypes.data, mapping.nbytes, _READ_WRITE, flags, -1, 0) == _FAILED:
         raise last_error()

@@ -1,4 +1,4 @@
-"""What a child of the trainer would inherit from the system, and a child of the template won't."""
+"""The settings that a child of the trainer would inherit, and that a template's fork lacks."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith(
 
 @dataclasses.dataclass
 class Inheritance:
+    """The trainer captures these settings, and each worker adopts them."""
+
     cores: list[int]
     limits: dict[int, tuple[int, int]]
     umask: int
     priority: int
     handled: list[int]
-    """A scheduler's warnings that the trainer survives. Its workers must too, for it to save."""
+    """The warning signals that the trainer survives. Workers must too, so that it can still save.
+    """
 
     @classmethod
     def capture(cls) -> Inheritance:
@@ -47,7 +50,7 @@ class Inheritance:
 
 
 def _umask() -> int:
-    """Setting it to learn it, the only portable way, affects other threads for a moment."""
+    """Return the umask. /proc is tried first, as the portable way changes it for a moment."""
     if text := kernel_file("/proc/self/status").partition("\nUmask:")[2]:
         return int(text.split()[0], 8)
     mask = os.umask(0o077)

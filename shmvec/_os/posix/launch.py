@@ -30,7 +30,7 @@ from shmvec._os.posix.status import (
     PID,
     status_words,
 )
-from shmvec._os.posix.template import FRESH_WORKERS, LOADED, ORDER_BYTES, Order
+from shmvec._os.posix.template import FRESH_WORKERS, LOADED, REQUEST_BYTES, WorkerRequest
 from shmvec._os.preloading import Library, Preload
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
 
@@ -49,16 +49,20 @@ _READ_AT_LOAD = (
 _IDENTITY = ("_name", "_identity", "_parent_pid", "_parent_name")
 
 
-class _Template:
-    """The trainer's handle on one. It retires when the last worker and launcher of it are gone."""
+class _TemplateHandle:
+    """Starts a template process, and talks to it from the trainer.
+
+    The process is told to end when this handle is dropped, which each of its workers prevents.
+    """
 
     def __init__(self, modules: str, environ: dict[str, str], path: list[str]) -> None:
-        self._prefixes: tuple[str, ...] = ()  # Of the variables that its libraries have read.
+        # The prefixes of the environment variables that the template's libraries have read.
+        self._prefixes: tuple[str, ...] = ()
         self._variables = _read_at_load(environ, ())
         self._loaded: set[str] = set()
         self._can_fork = True
-        self._line, theirs = socket.socketpair()
-        self._line.settimeout(None)
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(None)
         self._ready = False
         arguments = [str(theirs.fileno()), str(os.getpid()), modules]
         with theirs:
@@ -71,13 +75,14 @@ class _Template:
                 pass_fds=[theirs.fileno()],
                 env=environ,
             )
-        self.retire = weakref.finalize(self, _retire, self._line, self.process, os.getpid())
+        self.retire = weakref.finalize(self, _retire, self._socket, self.process, os.getpid())
         self.retire.atexit = False  # type: ignore[misc,unused-ignore]
         _living.add(self)
 
     @property
     def has_ended(self) -> bool:
-        return signals.has_ended(self.process.pid)  # An interrupt could leave Popen's lock taken.
+        # `Popen.poll` is avoided, because an interrupt could leave its lock taken.
+        return signals.has_ended(self.process.pid)
 
     @property
     def is_running(self) -> bool:
@@ -87,12 +92,12 @@ class _Template:
         if self._ready:
             return
         poller = select.poll()
-        poller.register(self._line, select.POLLIN)
+        poller.register(self._socket, select.POLLIN)
         limit = _time_to_load(timeout)
         if not poller.poll(limit * 1000):
             message = f"the template process did not start within {limit:g} s"
             raise EnvTimeoutError(message, phase="start")
-        if not self._line.recv(1, socket.MSG_PEEK):
+        if not self._socket.recv(1, socket.MSG_PEEK):
             raise WorkerDiedError(
                 f"the template process ended with code {self.process.wait()} as it started; see "
                 'its output above. start_method="spawn" starts workers in another way.',
@@ -101,7 +106,7 @@ class _Template:
         self._ready = True
 
     def suits(self, environ: dict[str, str], unsettled: frozenset[str]) -> bool:
-        """Whether its libraries are as they would be if a worker imported them for itself."""
+        """Whether the template's libraries are as a worker's own import would leave them."""
         return (
             self._can_fork
             and unsettled.isdisjoint(self._prefixes)
@@ -112,10 +117,10 @@ class _Template:
     def load(
         self, library: Library, environ: dict[str, str], path: list[str], timeout: float | None
     ) -> bool:
-        """Have it import a library. If that fails, this template must fork no more workers."""
+        """Have the template import a library. If that fails, it must fork no more workers."""
         if self._loaded.issuperset(library.modules):
             return True
-        self._can_fork = False  # It stays so if this is interrupted.
+        self._can_fork = False  # If this call is interrupted, the template stays unusable.
         answer = b""
         ours, theirs = socket.socketpair()
         with ours, theirs, contextlib.suppress(OSError):
@@ -133,12 +138,13 @@ class _Template:
         self._can_fork = True
         return True
 
-    def send(self, order: Order | None, fds: list[int]) -> None:
-        """None announces a load, which comes through the one descriptor."""
-        socket.send_fds(self._line, [pickle.dumps(order).ljust(ORDER_BYTES)], fds)
+    def send(self, request: WorkerRequest | None, fds: list[int]) -> None:
+        """Send a request with descriptors. None means that a `Load` comes through the only one."""
+        socket.send_fds(self._socket, [pickle.dumps(request).ljust(REQUEST_BYTES)], fds)
 
 
 def _read_at_load(environ: dict[str, str], more: tuple[str, ...]) -> dict[str, str]:
+    """Return the variables that libraries read on import, and those with prefixes in `more`."""
     prefixes = (*_READ_AT_LOAD, "SHMVEC_", *more)
     return {name: value for name, value in environ.items() if name.startswith(prefixes)}
 
@@ -151,18 +157,22 @@ def _absolute(path: list[str]) -> list[str]:
 
 
 def _time_to_load(timeout: float | None) -> float:
-    """Loading torch is no env's fault, so a short start_timeout doesn't apply to it."""
+    """Return the seconds that a template may take to load.
+
+    A slow import of torch is no env's fault, so a short `start_timeout` doesn't apply to it.
+    """
     return min(max(timeout or 600, 120), 86_400)
 
 
-def _retire(line: socket.socket, process: subprocess.Popen[bytes], owner: int) -> None:
+def _retire(connection: socket.socket, process: subprocess.Popen[bytes], owner: int) -> None:
+    """Tell a template to end, by closing its socket, and wait briefly until it has ended."""
     if owner != os.getpid():
-        process.returncode = 0  # Not this fork's child to wait for.
+        process.returncode = 0  # This is a fork of the trainer, which can't wait for the template.
     else:
         with contextlib.suppress(OSError):
-            line.shutdown(socket.SHUT_WR)  # Forks of this process hold the line too.
+            connection.shutdown(socket.SHUT_WR)  # Forks of this process hold the connection too.
         signals.send_signal(process.pid, signal.SIGCONT)
-    line.close()
+    connection.close()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(3)
 
@@ -172,11 +182,12 @@ def _retire_all() -> None:
         template.retire()
 
 
-_living: weakref.WeakSet[_Template] = weakref.WeakSet()
+_living: weakref.WeakSet[_TemplateHandle] = weakref.WeakSet()
 # At exit the oldest finalizer runs last, so envs that are still open get closed before this.
-weakref.finalize(_Template, _retire_all)
-_templates: dict[str, _Template] = {}  # The latest for each group.
-_refused: set[str] = set()  # Libraries that spoilt a template. Workers import these themselves.
+weakref.finalize(_TemplateHandle, _retire_all)
+_templates: dict[str, _TemplateHandle] = {}  # The latest template of each group.
+# The libraries that a template failed to load safely. Workers import these themselves.
+_refused: set[str] = set()
 _lock = threading.RLock()
 
 
@@ -190,6 +201,8 @@ os.register_at_fork(after_in_child=_forget_templates)
 
 
 class Launcher:
+    """Holds what is needed to start the workers of one vector env, and finds them a template."""
+
     def __init__(
         self,
         main: Main,
@@ -209,8 +222,11 @@ class Launcher:
         self._environ = environ
         self._path = path
 
-    def prepare(self, timeout: float | None) -> _Template:
-        """One that is ready. Without it nothing could clean up after a killed trainer."""
+    def prepare(self, timeout: float | None) -> _TemplateHandle:
+        """Return a template that is ready, after starting one if necessary.
+
+        Every start method needs a template, since only it can clean up after a trainer is killed.
+        """
         with _lock:
             template = self._suitable_template(timeout)
             for library in self._preload.libraries:
@@ -221,12 +237,12 @@ class Launcher:
                     return self.prepare(timeout)
             return template
 
-    def _suitable_template(self, timeout: float | None) -> _Template:
+    def _suitable_template(self, timeout: float | None) -> _TemplateHandle:
         group = self._preload.group
         template = _templates.get(group)
         if template is None or not template.suits(self._environ, self._preload.unsettled):
-            template = _templates[group] = _Template(self._modules, self._environ, self._path)
-        child.tracker_descriptors()  # It starts meanwhile.
+            template = _templates[group] = _TemplateHandle(self._modules, self._environ, self._path)
+        child.tracker_descriptors()  # This starts the resource tracker while the template loads.
         template.wait_until_ready(timeout)
         return template
 
@@ -234,19 +250,19 @@ class Launcher:
 class Process:
     """A worker process, with the part of `multiprocessing.Process` that outsiders use.
 
-    It exists before the process does, so that a start which is interrupted can be undone.
+    This object exists before the process does, so that an interrupted start can be undone.
     """
 
     def __init__(self, first_file: SharedFile) -> None:
         self._status = status_words(first_file)
-        self._template: _Template | None = None
+        self._template: _TemplateHandle | None = None
         self._child: Any = None
         self._token = ""
         self._exitcode: int | None = None
         self._lock = threading.RLock()  # Another thread may ask too, as `stats()` does.
         self._owner = os.getpid()
         self.orphaned = False
-        """It ended because its template did."""
+        """Whether the worker ended because its template did."""
 
     def start(
         self, launcher: Launcher, token: str, files: list[SharedFile], timeout: float | None
@@ -255,13 +271,14 @@ class Process:
         self._token = token
         fds = [file.fd for file in files]
         if launcher.context:
-            template.send(Order(token), fds[:1])
+            template.send(WorkerRequest(token), fds[:1])
             self._start_by_multiprocessing(launcher, token, fds)
             return
-        stand_in = multiprocessing.Process()  # It takes the next name and number.
+        # This reserves multiprocessing's next name and number for the worker.
+        stand_in = multiprocessing.Process()
         identity = {name: getattr(stand_in, name) for name in _IDENTITY}
-        order = Order(token, launcher.main, identity, bytes(stand_in.authkey), len(fds))
-        template.send(order, [*fds, 1, 2, *child.tracker_descriptors()])
+        request = WorkerRequest(token, launcher.main, identity, bytes(stand_in.authkey), len(fds))
+        template.send(request, [*fds, 1, 2, *child.tracker_descriptors()])
         if not poll(lambda: self.pid, 0.05):
             poll(lambda: self.pid or template.has_ended, min(timeout or 60, 60))
         if self.pid <= 0:
@@ -297,6 +314,7 @@ class Process:
             return self._exitcode
 
     def _collect(self) -> int | None:
+        """Return the exit code if the worker has ended, after killing what it has left running."""
         status, template = self._status, self._template
         if status[EXITED]:
             return status[EXIT_CODE]
@@ -320,7 +338,8 @@ class Process:
             offspring.end(self._token)
             self.orphaned = True
             return -signal.SIGKILL
-        return -signal.SIGKILL if signals.has_ended(self.pid) else None  # Nobody can say how.
+        # The template is stopped, so it can't tell how the worker ended.
+        return -signal.SIGKILL if signals.has_ended(self.pid) else None
 
     def is_alive(self) -> bool:
         return self.exitcode is None
@@ -343,7 +362,10 @@ class Process:
                     signals.kill_tree(self.pid)
 
     def nudge(self) -> None:
-        """Have it write its stack, and leave its call if it is closing. Native waits may fail."""
+        """Signal the worker to write its stack, and to abandon its call if it is being closed.
+
+        The signal may make a blocking call in an env's native code fail.
+        """
         self.signal(signals.NUDGE)
 
     ask_for_stack = nudge
@@ -357,10 +379,10 @@ class Process:
 
     @property
     def peak_memory(self) -> int:
-        """Known once it has ended, if a template started it."""
+        """The most bytes that the worker held. It is 0 until a worker of a template has ended."""
         return self._status[PEAK_MEMORY]
 
     @property
     def last_pause(self) -> tuple[float, float]:
-        """When its template was last suspended, as it is with the whole job."""
+        """When the template's last suspension began and ended. It is suspended with the job."""
         return self._status[PAUSE_START_NS] / 1e9, self._status[PAUSE_END_NS] / 1e9

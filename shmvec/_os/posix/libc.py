@@ -18,19 +18,21 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Owned:
-    """What a C function has made, until it is released or dropped.
+    """Owns a resource that a C function has made, and releases it on request or when dropped.
 
-    No Python code runs between the making and the storing, nor in the release. A signal handler
-    that raised there would leak the thing, or have its exception swallowed.
+    A signal handler can raise in any Python code. Between making the resource and storing it, that
+    would leak the resource; in `__del__`, the exception would be swallowed. So both steps are
+    composed of built-in functions, and run no Python code.
     """
 
-    release: Callable[[], Any] = int  # Does nothing, if construction was cut short.
+    # This default does nothing. It is used if construction was interrupted.
+    release: Callable[[], Any] = int
     __del__ = property(operator.attrgetter("release"))
 
     def __init__(
         self, release: Callable[..., Any], make: Callable[..., Any], *given: Any, more: Any = ()
     ) -> None:
-        """`release` gets what was made, and the items of `more`."""
+        """Call `make(*given)` now, and arrange for `release(result, *more)` to be called once."""
         self._held: list[Any] = []
         once = map(list.pop, filter(None, [self._held]))
         self.release = functools.partial(next, map(release, once, *([x] for x in more)), None)
@@ -38,7 +40,7 @@ class Owned:
 
     @property
     def value(self) -> Any:
-        """-1 once it is released, as for a call that failed."""
+        """The resource, or -1 after its release, which is also what a failed C call returns."""
         return self._held[0] if self._held else -1
 
 
@@ -48,7 +50,7 @@ def last_error() -> OSError:
 
 
 def kernel_file(path: str | Path) -> str:
-    """Empty where there is no such file."""
+    """Return the text of a file in /proc or /sys, or "" if there is no such file."""
     try:
         return "" if PORTABLE else Path(path).read_text()
     except OSError:
@@ -56,7 +58,7 @@ def kernel_file(path: str | Path) -> str:
 
 
 def cgroups(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, in either cgroup version."""
+    """Yield the folders of this process's control group and those above it, in version 1 or 2."""
     for line in kernel_file("/proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -21,7 +21,7 @@ class Load:
     path: list[str]
 
     def run(self) -> bool:
-        """Return whether the import left no new thread running."""
+        """Import the modules, and return whether that has left no new thread running."""
         before = _threads()
         os.environ.clear()
         os.environ.update(self.environ)
@@ -31,7 +31,7 @@ class Load:
         os.chdir("/")  # matplotlib would read its settings from an earlier env's folder.
         importlib.invalidate_caches()
         for module in self.modules:
-            # A name may be a function's and no module's. A worker will report any real error.
+            # A name may turn out not to be a module. A worker will report any real error.
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
         gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
@@ -48,7 +48,7 @@ def _threads() -> int:
 
 
 def _stop_thread_pools() -> None:
-    """Fork once. A pool that is made for forks, as OpenBLAS's is, then stops until it is used."""
+    """Fork once, which makes a fork-aware pool such as OpenBLAS's stop until its next use."""
     with warnings.catch_warnings(), contextlib.suppress(OSError):
         warnings.simplefilter("ignore")  # Python warns of a fork beside threads.
         if not (pid := os.fork()):

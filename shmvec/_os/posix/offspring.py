@@ -1,8 +1,9 @@
-"""Finding and ending all that a dead worker had started, so that its ports and devices are free.
+"""Finds and kills every process that a dead worker had started, to free its ports and devices.
 
 A simulator may leave the worker's process group and session, get another parent, and have a clean
 environment. But it keeps its resource limits, and Linux lets other processes read those. So each
-worker puts a number of its own into the limit on file locks, which Linux has ignored since 2.4.25.
+worker marks itself with a unique number in the limit on file locks, which Linux has ignored since
+2.4.25.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ _SECONDS_TO_END = 5  # A process that is stuck in a driver may never end.
 
 
 def mark(token: str) -> None:
-    """Mark this process, and so all that it will start."""
+    """Mark this process. Every process that it starts inherits the mark."""
     if not PORTABLE:
         with contextlib.suppress(OSError, ValueError):  # A hard limit may forbid it.
             _, hard = resource.getrlimit(_RLIMIT_LOCKS)
@@ -35,7 +36,8 @@ def end(token: str) -> None:
 
     def none_is_left() -> bool:
         pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-        left = [pid for pid in pids if _mark_of(pid) == number and not _has_let_go(pid)]
+        marked = (pid for pid in pids if _mark_of(pid) == number)
+        left = [pid for pid in marked if not _has_closed_its_files(pid)]
         for pid in left:
             signals.kill_tree(pid)
         return not left
@@ -51,13 +53,13 @@ def _number(token: str) -> int:
 
 def _mark_of(pid: int) -> int | None:
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # It has ended, or is another user's.
+        with contextlib.suppress(OSError):  # The process has ended, or belongs to another user.
             return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
     return None
 
 
-def _has_let_go(pid: int) -> bool:
-    """A process shows as ended once its first thread has, but the others still hold its files."""
+def _has_closed_its_files(pid: int) -> bool:
+    """Whether all threads have ended. A process counts as a zombie once its first thread has."""
     try:
         return signals.has_ended(pid) and len(os.listdir(f"/proc/{pid}/task")) <= 1
     except OSError:

@@ -30,18 +30,23 @@ _FEW_SPINS = 300  # Enough for the threads to meet at the end of the empty regio
 _FORKED_WITHOUT_EXEC = 0x40  # A flag in /proc/self/stat.
 _SOFT_PAUSE = 1
 _WINDOW = 0.02  # Seconds between two looks at whether the threads are in use.
-_LEAST_SPINNING = 30e-6  # For each thread and step. Waking one for nothing takes it less than this.
+# Threads count as spinning if each uses this many seconds of CPU in a step. Waking a thread for an
+# empty region costs less than that.
+_LEAST_SPINNING = 30e-6
+# A harmless C function, which is the body of the empty region.
 _NOTHING = ctypes.cast(libc.getpid, ctypes.c_void_p)
 
 
 class _Runtime(NamedTuple):
+    """GNU's OpenMP library, as torch has loaded it."""
+
     library: Any
     spins: Any
-    """A view of the one word that holds the count."""
+    """A view of the word that says how often an idle thread spins before it sleeps."""
 
 
 class IdleThreads:
-    """Parks the OpenMP threads of the calling thread, for as long as they are seen to spin."""
+    """Parks (puts to sleep) the calling thread's OpenMP threads, while they are seen to spin."""
 
     def __init__(self) -> None:
         self._runtime: _Runtime | None = None  # None while there is nothing to park.
@@ -50,11 +55,15 @@ class IdleThreads:
         self._pause = _WINDOW
         self._calls = 0
         self.cores_are_free = False
-        """No other thread of this process is seen to spin, or those that do are being parked."""
+        """Whether this process's other threads leave the cores free, being idle or parked."""
         self._others_time = _time_of_other_threads()
 
     def park(self, now: float, then: Callable[..., None], *arguments: Any) -> None:
-        """`then` wakes the workers, which gives the threads time to read the low count."""
+        """Park the threads if they need it, and call `then(*arguments)` in any case.
+
+        `then` wakes the workers. The spin count stays low meanwhile, so the threads have time to
+        read it.
+        """
         self._calls += 1
         if now > self._look_due:
             self._look(now)
@@ -70,10 +79,14 @@ class IdleThreads:
             spins[0] = _USUAL_SPINS
 
     def _look(self, now: float) -> None:
+        """Decide whether to park from now on, by the CPU time that other threads have used."""
         was_parking = self._runtime is not None and self._thread == threading.get_ident()
-        before, self._others_time = self._others_time, _time_of_other_threads()
+        before = self._others_time
+        self._others_time = _time_of_other_threads()
         spinning = (self._others_time - before) / self._calls
-        self._runtime, self._calls, self._look_due = None, 0, now + _WINDOW
+        self._runtime = None
+        self._calls = 0
+        self._look_due = now + _WINDOW
         self.cores_are_free = spinning < _LEAST_SPINNING
         if self.cores_are_free or "torch._C" not in sys.modules:
             return
@@ -96,8 +109,10 @@ def _time_of_other_threads() -> float:
 
 
 def _has_threads(library: Any) -> bool:
-    """Whether a region finds its threads there. If it has to start them, they are ended again, as
-    they would make torch hang in a later fork of the trainer.
+    """Whether the calling thread already has OpenMP threads, which an empty region shows.
+
+    If the region has to start them, they are ended again, as they would make torch hang in a later
+    fork of the trainer.
     """
     before = set(os.listdir("/proc/self/task"))
     try:
@@ -110,7 +125,10 @@ def _has_threads(library: Any) -> bool:
 
 @functools.cache
 def _find_runtime(_pid: int) -> _Runtime | None:
-    """Return torch's runtime, if it is GNU's and the user has not set how long it spins."""
+    """Return torch's runtime, if it is GNU's and the user has not set how long it spins.
+
+    The pid is only the cache's key, so that a fork doesn't use its parent's result.
+    """
     status = kernel_file("/proc/self/stat").rpartition(")")[2].split()
     if not status or int(status[6]) & _FORKED_WITHOUT_EXEC:
         return None  # A region in a fork would wait for its parent's threads for ever.

@@ -25,7 +25,7 @@ libc.sem_close.argtypes = [ctypes.c_void_p]
 
 
 def _timed_wait(semaphore: ctypes.c_void_p, timeout: float) -> bool:
-    # Through libc, because posix_ipc's wait discards what a signal handler raises.
+    # This calls libc directly, because posix_ipc's wait discards what a signal handler raises.
     now = time.monotonic_ns() if _HAS_CLOCKWAIT else time.time_ns()
     deadline = _Timespec(*divmod(now + int(timeout * 1e9), 1_000_000_000))
     if _HAS_CLOCKWAIT:
@@ -34,7 +34,7 @@ def _timed_wait(semaphore: ctypes.c_void_p, timeout: float) -> bool:
 
 
 class Semaphore:
-    """It is closed when dropped, so never under a thread that waits on it."""
+    """A named semaphore. It is closed only when dropped, so never while a thread waits on it."""
 
     _handle: ctypes.c_void_p | None = None
 
@@ -51,14 +51,16 @@ class Semaphore:
             ) from None
         self.post: Callable[[], None] = self._named.value.release
         self.acquire: Callable[..., None] = self._named.value.acquire
-        """With 0 it raises `Busy` instead of waiting. Without, it waits for ever or raises
-        `Interrupted`: that is for workers, whom the template ends if no post can come.
+        """`acquire(0)` raises `Busy` instead of waiting. `acquire()` waits without a limit, or
+        raises `Interrupted`. Only workers wait like that, as the template kills them if the trainer
+        is gone.
         """
         if create and not PORTABLE:
             self._in_libc = Owned(libc.sem_close, libc.sem_open, name.encode(), 0)
             self._handle = self._in_libc.value and ctypes.c_void_p(self._in_libc.value)
 
     def take(self) -> bool:
+        """Take the semaphore without waiting, and return whether that succeeded."""
         try:
             self.acquire(0)
         except Busy:
@@ -66,14 +68,14 @@ class Semaphore:
         return True
 
     def wait(self, timeout: float) -> bool:
-        """Take it if it comes in time. A signal may end the wait early."""
+        """Return whether the semaphore was taken in time. A signal may end the wait early."""
         if self._handle is None:
             return poll(self.take, timeout)
         return _timed_wait(self._handle, timeout)
 
 
 class Semaphores:
-    """The three of one worker, which takes their names away as it starts."""
+    """The three semaphores of one worker, which unlinks their names once it has opened them."""
 
     def __init__(self, token: str | None = None) -> None:
         self.token = token or secrets.token_hex(5)
@@ -91,9 +93,9 @@ class Semaphores:
 
 
 class Bell:
-    """Wakes a trainer that waits for any worker. It is a hint, and publishes nothing.
+    """Wakes a trainer that waits for any worker. The trainer must still check who has replied.
 
-    It lies in shared memory and has no name, so a restarted worker can ring it too.
+    The bell lies in shared memory and has no name, so a restarted worker can ring it too.
     """
 
     SIZE = 128

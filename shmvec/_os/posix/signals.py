@@ -1,4 +1,4 @@
-"""Signals: the ones that a worker hears, and the ones that end processes."""
+"""A worker's signal handlers, and the functions that inspect, signal and kill processes."""
 
 from __future__ import annotations
 
@@ -20,32 +20,37 @@ from shmvec._os.posix.libc import PORTABLE, kernel_file
 if sys.platform != "darwin":
     import setproctitle
 
-NUDGE = signal.SIGURG  # Ignored by default, and left alone by Julia, which takes SIGUSR1 and 2.
+# The signal that asks a worker for its stack. SIGURG is ignored by default, and Julia leaves it
+# alone, whereas it takes SIGUSR1 and SIGUSR2.
+NUDGE = signal.SIGURG
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-"""What job schedulers send to every process of a job, some time before they end it."""
+"""The signals that job schedulers send to every process of a job, some time before they end it."""
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
 def ignore(*_: object) -> None:
-    """A handler. Unlike SIG_IGN, programs that this one starts don't inherit it."""
+    """A handler that does nothing. Unlike SIG_IGN, it isn't inherited by other programs."""
 
 
 def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> int:
-    """Return the descriptor for writing stacks."""
+    """Install a worker's signal handlers, and return the descriptor that stacks are written to."""
     if sys.platform != "darwin":
-        setproctitle.getproctitle()  # It finds its way by the environment, which will change.
+        # setproctitle locates the command line through the environment, so its first call must come
+        # before the worker changes the environment.
+        setproctitle.getproctitle()
     signal.signal(signal.SIGINT, ignore)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.signal(NUDGE, on_nudge)
-    # Both write from C, so they work while an env holds the GIL. They must come before any env
-    # does: changing them once Julia has started crashes it.
+    # Both handlers write from C, so they work while an env holds the GIL. They must be installed
+    # before any env is built, because changing them once Julia has started crashes it.
     faulthandler.enable(stacks.fd)
     faulthandler.register(NUDGE, stacks.fd, all_threads=False, chain=True)
     return stacks.fd
 
 
 def killer_of(exit_code: int) -> str | None:
+    """Return the name of the signal that ended a process, or None if the process exited."""
     if exit_code >= 0:
         return None
     try:
@@ -55,14 +60,14 @@ def killer_of(exit_code: int) -> str | None:
 
 
 def start_deaf_thread(function: Callable[[], None]) -> None:
-    """A thread that `threading` doesn't list, and that takes no signal away from the others."""
+    """Start a thread that `threading` doesn't list, and that never receives a signal."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     _thread.start_new_thread(function, ())
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def set_title(envs: range) -> None:
-    """What `ps` shows."""
+    """Set the title that `ps` shows for this worker."""
     if sys.platform != "darwin":
         held = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]}-{envs[-1]}"
         setproctitle.setproctitle(f"shmvec {held}")
@@ -72,7 +77,7 @@ around_forks = os.register_at_fork
 
 
 def times_slept() -> int:
-    """How often this process has given up its core to wait for something."""
+    """Return how often this process has given up its core to wait for something."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
@@ -128,8 +133,10 @@ def end_children() -> None:
 
 
 def remove_openmp_file(pid: int) -> None:
-    """LLVM's and Intel's OpenMP, which conda's torch uses, keep a file for each process and each
-    fork of one. They remove it in an exit handler, which a worker never runs.
+    """Remove the file in /dev/shm that OpenMP may have made for a process that has ended.
+
+    LLVM's and Intel's OpenMP, which conda's torch uses, keep a file for each process and each fork.
+    They remove it in an exit handler, which a worker never runs.
     """
     with contextlib.suppress(OSError):
         os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")

@@ -1,4 +1,4 @@
-"""What the trainer and the template tell each other of a worker, at the start of its first file."""
+"""A worker's status: words at the start of its first file, for the trainer and the template."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from shmvec._os.posix.files import SharedFile
 
 PID, EXIT_CODE, PEAK_MEMORY, EXITED, PAUSE_START_NS, PAUSE_END_NS = range(6)
 DISOWNED = 6
-"""The trainer wants the worker dead, and may not know its pid yet."""
+"""The trainer sets this word to have the worker killed, as it may not know the pid yet."""
 
 
 def status_words(file: SharedFile) -> memoryview:

@@ -1,8 +1,8 @@
-"""The template process. It forks workers, reports how they ended, and outlives the trainer just
-long enough to kill them.
+"""The template process, which forks workers and reports how they ended.
 
-It never runs a user's code and has one thread, so it is safe to fork and can't get stuck. Its
-watch also covers workers that multiprocessing started.
+The template outlives the trainer just long enough to kill the workers, including those that
+multiprocessing started. It never runs a user's code and has one thread, so it is safe to fork and
+can't get stuck.
 """
 
 from __future__ import annotations
@@ -42,8 +42,9 @@ from shmvec._os.posix.status import (
 )
 
 FRESH_WORKERS = sys.platform == "darwin" or os.environ.get("SHMVEC_FRESH_WORKERS") == "1"
-"""Each fork becomes a fresh interpreter. On macOS, a fork that uses Objective-C may abort."""
-ORDER_BYTES = 1024
+"""Whether each fork executes a new interpreter. On macOS, a fork that uses Objective-C may abort.
+"""
+REQUEST_BYTES = 1024
 LOADED, HAS_THREADS = b"+", b"-"
 _ABANDONED = (OSError, EOFError, pickle.UnpicklingError)
 _TICK_MS = 250
@@ -53,64 +54,71 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 @dataclasses.dataclass
-class Order:
-    """Descriptors come with it: the worker's files, stdout, stderr and the resource tracker."""
+class WorkerRequest:
+    """Asks the template to fork a worker, or to watch one.
+
+    Descriptors come with the request: the worker's files, stdout, stderr and the resource tracker.
+    """
 
     token: str
     main: Main | None = None
-    """None if multiprocessing starts the worker, and it is only to be watched."""
+    """The worker's main function, or None if multiprocessing starts the worker."""
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The attributes that it would have as a `multiprocessing.Process` of the trainer."""
+    """The attributes that the worker would have as a `multiprocessing.Process` of the trainer."""
     authkey: bytes = b""
     files: int = 0
-    """How many of the descriptors are those."""
+    """How many of the descriptors are the worker's files."""
 
 
 class _Template:
-    def __init__(self, line: socket.socket, trainer: int) -> None:
-        self._line = line
+    def __init__(self, connection: socket.socket, trainer: int) -> None:
+        self._socket = connection
         self._trainer = trainer
-        self._watched: dict[str, memoryview] = {}  # Status words, by token.
-        self._forked: dict[int, memoryview] = {}  # By pid.
+        self._watched: dict[str, memoryview] = {}  # Each worker's status words, by token.
+        # The status words of the workers that this process has forked, by pid.
+        self._forked: dict[int, memoryview] = {}
         self._woken, self._waker = socket.socketpair()
-        self._sentinel, self._life = os.pipe()  # It ends with this process, as a parent's would.
+        # This pipe closes when the template ends. Workers use it as their parent's sentinel.
+        self._sentinel, self._life = os.pipe()
 
     def serve(self) -> None:
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, signals.ignore)
-        poller = select.poll()  # The line's descriptor may be too high for select().
-        for end in (self._line, self._woken):
+        poller = select.poll()  # The connection's descriptor may be too high for select().
+        for end in (self._socket, self._woken):
             poller.register(end, select.POLLIN)
-        self._line.send(b"!")
-        # A fork of the trainer may hold the line open, so its closing isn't the only sign.
+        self._socket.send(b"!")
+        # A fork of the trainer may keep the socket open after the trainer has ended, so the
+        # parent's pid is checked too.
         while os.getppid() == self._trainer:
             before = time.monotonic_ns()
             readable = dict(poller.poll(_TICK_MS))
             if (now := time.monotonic_ns()) - before > _PAUSE_NS:
-                self._note_pause(before, now)
+                self._record_pause(before, now)
             if self._woken.fileno() in readable:
                 self._woken.recv(4096)
             self._reap()
-            if self._line.fileno() in readable and not self._take_order():
+            if self._socket.fileno() in readable and not self._take_request():
                 return
 
-    def _note_pause(self, start: int, end: int) -> None:
+    def _record_pause(self, start: int, end: int) -> None:
         for status in self._watched.values():
             status[PAUSE_START_NS] = start
             status[PAUSE_END_NS] = end
 
-    def _take_order(self) -> bool:
-        data, fds, _, _ = socket.recv_fds(self._line, ORDER_BYTES, 16, socket.MSG_WAITALL)
+    def _take_request(self) -> bool:
+        """Carry out one request. Return False if the trainer has closed the socket."""
+        data, fds, _, _ = socket.recv_fds(self._socket, REQUEST_BYTES, 16, socket.MSG_WAITALL)
         if not data:
             return False
-        order: Order | None = pickle.loads(data)
-        if order is None:
+        request: WorkerRequest | None = pickle.loads(data)
+        if request is None:
             self._load(*fds)
             return True
         files = [SharedFile(fd) for fd in fds]
-        status = self._watched[order.token] = status_words(files[0])
-        if order.main is not None:
+        status = self._watched[request.token] = status_words(files[0])
+        if request.main is not None:
             try:
                 pid = os.fork()
             except OSError as error:
@@ -118,41 +126,46 @@ class _Template:
                 status[EXITED] = 1
                 return True
             if not pid:
-                self._become_worker(order, fds)
+                self._become_worker(request, fds)
             self._forked[pid] = status
             status[PID] = pid
         return True
 
     def _load(self, fd: int) -> None:
-        """Each load has a socket of its own, so the answer to an abandoned one misleads nobody."""
-        with socket.socket(fileno=fd) as line, contextlib.suppress(*_ABANDONED):
-            line.settimeout(10)
-            with line.makefile("rb") as file:
-                load: Load = pickle.loads(file.read())
-            line.send(LOADED if load.run() else HAS_THREADS)
+        """Import the modules that the trainer names through this socket, and answer there.
 
-    def _become_worker(self, order: Order, fds: list[int]) -> NoReturn:
+        Each load has its own socket, so the answer to an abandoned load can't be taken for
+        another's.
+        """
+        with socket.socket(fileno=fd) as connection, contextlib.suppress(*_ABANDONED):
+            connection.settimeout(10)
+            with connection.makefile("rb") as file:
+                load: Load = pickle.loads(file.read())
+            connection.send(LOADED if load.run() else HAS_THREADS)
+
+    def _become_worker(self, request: WorkerRequest, fds: list[int]) -> NoReturn:
         try:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for end in (self._line, self._woken, self._waker):
+            for end in (self._socket, self._woken, self._waker):
                 end.close()
             os.close(self._life)
             self._watched.clear()
             self._forked.clear()
             for standard in (1, 2):
-                os.dup2(fd := fds.pop(order.files), standard)
+                os.dup2(fd := fds.pop(request.files), standard)
                 os.close(fd)
             if FRESH_WORKERS:
-                _execute(order, [*fds, self._sentinel])
-            _work(order, [*fds, self._sentinel])
+                _execute(request, [*fds, self._sentinel])
+            _work(request, [*fds, self._sentinel])
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
 
     def _reap(self) -> None:
+        """Publish how workers have ended, kill disowned ones, and forget those that are gone."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, code, usage = ended
@@ -174,9 +187,10 @@ class _Template:
                 Semaphores(token).unlink()
 
     def _end_offspring(self, status: memoryview) -> None:
-        """This comes before the trainer hears of a worker's end, and so before a successor starts.
+        """Kill the processes that a dead worker has left, before the trainer can start a new one.
 
-        This process has adopted whatever the worker left, but also the daemons of living workers.
+        The template has adopted those processes, but also the daemons of living workers, so it
+        kills only the ones that have the dead worker's mark.
         """
         if set(signals.children_of(os.getpid())) - self._forked.keys():
             for token, watched in self._watched.items():
@@ -184,6 +198,7 @@ class _Template:
                     offspring.end(token)
 
     def clean_up(self) -> None:
+        """Kill all workers and their children, and remove the names of their semaphores."""
         for token, status in self._watched.items():
             if status[PID] and not status[EXITED]:
                 signals.kill_tree(status[PID])
@@ -199,10 +214,12 @@ class _Template:
         return not self._forked and not signals.children_of(os.getpid())
 
 
-def _execute(order: Order, fds: list[int]) -> NoReturn:
+def _execute(request: WorkerRequest, fds: list[int]) -> NoReturn:
+    """Replace this fork with a new interpreter, which continues in `after_execution`."""
     os.setpgid(0, 0)
-    reader, writer = os.pipe()  # An order has a secret, and arguments are public.
-    os.write(writer, pickle.dumps((order, fds)))
+    # The request goes through a pipe, as it holds the authkey and a command line is public.
+    reader, writer = os.pipe()
+    os.write(writer, pickle.dumps((request, fds)))
     for fd in (reader, *fds):
         os.set_inheritable(fd, True)
     os.execv(sys.executable, fresh.command(f"{__name__}:after_execution", [str(reader)], sys.path))
@@ -210,21 +227,22 @@ def _execute(order: Order, fds: list[int]) -> NoReturn:
 
 def after_execution(reader: str) -> NoReturn:
     with open(int(reader), "rb") as file:
-        order, fds = pickle.load(file)
-    _work(order, fds)
+        request, fds = pickle.load(file)
+    _work(request, fds)
 
 
-def _work(order: Order, fds: list[int]) -> NoReturn:
-    files, (*trackers, sentinel) = fds[: order.files], fds[order.files :]
+def _work(request: WorkerRequest, fds: list[int]) -> NoReturn:
+    """Run the worker as a `multiprocessing.Process`, so that envs see what they would in one."""
+    files, (*trackers, sentinel) = fds[: request.files], fds[request.files :]
     flush_each_line()
     for tracker in trackers:
         child.use_tracker(tracker)
     descriptors = [child.Descriptor(fd, borrowed=False) for fd in files]
     process: Any = multiprocessing.Process(
-        target=child.run, args=(order.main, order.token, descriptors)
+        target=child.run, args=(request.main, request.token, descriptors)
     )
-    vars(process).update(order.identity)
-    process.authkey = order.authkey
+    vars(process).update(request.identity)
+    process.authkey = request.authkey
     os._exit(process._bootstrap(move_high(sentinel)))
 
 
@@ -233,16 +251,17 @@ def _prctl(option: int, value: int) -> None:
         libc.prctl(option, ctypes.c_ulong(value))
 
 
-def main(line: str, trainer: str, modules: str) -> NoReturn:
+def main(connection: str, trainer: str, modules: str) -> NoReturn:
     os.setpgid(0, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    for number in (signal.SIGINT, *signals.WARNINGS):  # It ends when the trainer does.
+    for number in (signal.SIGINT, *signals.WARNINGS):
+        # The template ignores these signals, and ends only when the trainer does.
         signal.signal(number, signals.ignore)
     for module in modules.split():
         with contextlib.suppress(Exception):  # A worker that needs it will report why.
             importlib.import_module(module)
     gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
-    template = _Template(socket.socket(fileno=int(line)), int(trainer))
+    template = _Template(socket.socket(fileno=int(connection)), int(trainer))
     try:
         with contextlib.suppress(ConnectionError):
             template.serve()

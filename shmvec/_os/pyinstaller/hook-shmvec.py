@@ -1,3 +1,3 @@
-"""Modules that shmvec's processes import by name."""
+"""Tells PyInstaller about the modules that shmvec's processes import by name."""
 
 hiddenimports = ["shmvec._os.fresh", "shmvec._sb3_hook", "numpy.random"]

@@ -33,7 +33,7 @@ _EXCEPTIONS = {
 
 @dataclasses.dataclass
 class Inheritance:
-    """A child inherits all that there is to inherit."""
+    """Does nothing, since a worker is the trainer's own child here and inherits its settings."""
 
     cores: list[int]
 
@@ -46,7 +46,7 @@ class Inheritance:
 
 
 class IdleThreads:
-    """torch uses Intel's OpenMP here, whose threads are left alone."""
+    """Parks nothing, since torch uses Intel's OpenMP here, whose threads are left alone."""
 
     cores_are_free = False
 
@@ -55,7 +55,8 @@ class IdleThreads:
 
 
 def killer_of(exit_code: int) -> str | None:
-    if not 0x80000000 <= exit_code < 0xFFFF0000:  # Above lie exit(-1) and its like.
+    """Return the name of the exception that ended a process, or None if the process exited."""
+    if not 0x80000000 <= exit_code < 0xFFFF0000:  # Higher codes come from calls like exit(-1).
         return None
     name = f" ({_EXCEPTIONS[exit_code]})" if exit_code in _EXCEPTIONS else ""
     return f"exception 0x{exit_code:08X}{name}"
@@ -66,7 +67,9 @@ def available_memory() -> int:
 
 
 def usable_cores() -> int:
-    """An affinity mask covers one group of at most 64 CPUs, and is empty for a process that spans
+    """Return how many cores this process can use.
+
+    An affinity mask covers one group of at most 64 CPUs, and is empty for a process that spans
     several. So only a mask that leaves out a part of its group is taken for a limit.
     """
     allowed = len(psutil.Process().cpu_affinity())
@@ -90,10 +93,10 @@ def current_core() -> int:
     return 0
 
 
-def _not_here(*_: Any, **__: Any) -> None:
+def _do_nothing(*_: Any, **__: Any) -> None:
     pass
 
 
-around_forks = make_private = out_of_memory_kills = set_title = _not_here
-make_room_for_descriptors = _not_here
-set_affinity: Callable[[Collection[int]], None] = _not_here
+around_forks = make_private = out_of_memory_kills = set_title = _do_nothing
+make_room_for_descriptors = _do_nothing
+set_affinity: Callable[[Collection[int]], None] = _do_nothing

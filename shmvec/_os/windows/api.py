@@ -49,7 +49,7 @@ set_error_mode = _function("SetErrorMode", UINT, UINT, checked=False)
 
 
 class Handle:
-    """It is closed when dropped."""
+    """A Windows handle, which is closed when this object is dropped."""
 
     def __init__(self, value: int) -> None:
         self._as_parameter_ = HANDLE(value)
@@ -59,7 +59,7 @@ class Handle:
 
 
 class JobLimits(ctypes.Structure):
-    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION"""
+    """The structure that Windows calls JOBOBJECT_EXTENDED_LIMIT_INFORMATION."""
 
     KIND, KILL_ON_CLOSE = 9, 0x2000
     _fields_ = (

@@ -29,7 +29,7 @@ def job_name(token: str) -> str:
 
 
 def signals(token: str) -> tuple[Semaphore, Semaphore]:
-    """What stands in for them: a nudge, and a request for last words."""
+    """Return two semaphores that stand in for signals: one nudges, and one asks for the stacks."""
     return Semaphore(f"{token}n"), Semaphore(f"{token}l")
 
 
@@ -57,32 +57,39 @@ def run(token: str, order_path: str) -> NoReturn:
     os._exit(0)
 
 
-def _listen(nudges: Semaphore, last_words: Semaphore) -> None:
-    """For last words, one of the system's threads raises SIGABRT, on which faulthandler writes
-    every stack. No Python runs for that, so it works while an env holds the GIL.
+def _listen(nudges: Semaphore, abort_requests: Semaphore) -> None:
+    """Turn a post of `nudges` into SIGINT, and a post of `abort_requests` into SIGABRT.
+
+    One of the system's own threads raises SIGABRT, on which faulthandler writes every stack. No
+    Python code runs for that, so it works while an env holds the GIL.
     """
 
-    def relay() -> None:
+    def forward_nudges() -> None:
         while True:
             nudges.acquire()
             signal.raise_signal(signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)
-    _thread.start_new_thread(relay, ())
+    _thread.start_new_thread(forward_nudges, ())
     registration = ctypes.byref(ctypes.c_void_p())
     raise_signal = ctypes.CDLL("ucrtbase")["raise"]
     api.register_wait(
-        registration, last_words.handle, raise_signal, int(signal.SIGABRT), api.INFINITE, _ONLY_ONCE
+        registration,
+        abort_requests.handle,
+        raise_signal,
+        int(signal.SIGABRT),
+        api.INFINITE,
+        _ONLY_ONCE,
     )
-    _kept.append(last_words)
+    _kept.append(abort_requests)
 
 
 _kept: list[Semaphore] = []
 
 
 def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> int:
-    """Return the descriptor for writing stacks."""
+    """Install a worker's signal handlers, and return the descriptor that stacks are written to."""
     signal.signal(signal.SIGINT, on_nudge)
     faulthandler.enable(fd := open_shared(stacks.path, os.O_APPEND))
     return fd

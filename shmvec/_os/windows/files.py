@@ -1,4 +1,4 @@
-"""Temporary files for processes to share. Unlike the paging file's sections, they can grow."""
+"""Temporary files for processes to share. Unlike sections of the paging file, they can grow."""
 
 from __future__ import annotations
 
@@ -21,12 +21,17 @@ from shmvec._os.windows import api
 _NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED
 _SHARE_ALL = 7
 _DISK_FULL = 112
-# Far above the trainer's descriptors, so that a number that came along in a factory names nothing.
+# A worker's descriptors lie far above the trainer's, so that a number that came along in a factory
+# refers to none of shmvec's files.
 _high_numbers = itertools.count(4096)
 
 
 def open_shared(path: str, flags: int = 0) -> int:
-    """In a worker. Not as temporary: closing that would keep the next worker from opening it."""
+    """Open one of the trainer's files in a worker, and return the descriptor.
+
+    The file isn't opened as temporary, since closing it would then keep the next worker from
+    opening it.
+    """
     access = _winapi.GENERIC_READ | _winapi.GENERIC_WRITE
     # In older Pythons `_winapi.CreateFile` can't find a path with letters outside ASCII.
     handle = api.create_file(path, access, _SHARE_ALL, None, _winapi.OPEN_EXISTING, 0, None)
@@ -51,7 +56,7 @@ class SharedFile:
         return os.fstat(self.fd).st_size
 
     def resize(self, size: int) -> None:
-        """It only grows, as a mapping makes it."""
+        """Grow the file by mapping it at that size. This never makes the file smaller."""
         try:
             mmap.mmap(self.fd, size).close()
         except OSError as error:
@@ -65,7 +70,7 @@ class SharedFile:
     reserve = resize
 
     def shrink(self, size: int) -> None:
-        with contextlib.suppress(OSError):  # Which it can't while it is mapped.
+        with contextlib.suppress(OSError):  # Windows can't shrink a file while it is mapped.
             os.ftruncate(self.fd, size)
 
     def map(self, size: int, offset: int = 0) -> NDArray[np.uint8]:

@@ -27,7 +27,7 @@ _KILLED = 1
 
 @dataclasses.dataclass
 class Launcher:
-    """Every start method is this one, and there is nothing to preload for."""
+    """Holds what is needed to start workers. Windows ignores `start_method` and `preload`."""
 
     main: Main
     start_method: str | None
@@ -56,7 +56,7 @@ class Process:
     def start(
         self, launcher: Launcher, token: str, files: list[SharedFile], timeout: float | None
     ) -> None:
-        self._nudges, self._last_words = child.signals(token)
+        self._nudges, self._abort_requests = child.signals(token)
         self._job = api.Handle(api.create_job(None, child.job_name(token)))
         limits = api.JobLimits(flags=api.JobLimits.KILL_ON_CLOSE)
         api.set_job(self._job, limits.KIND, ctypes.byref(limits), ctypes.sizeof(limits))
@@ -87,7 +87,7 @@ class Process:
         if self._child is None:
             return _KILLED if self._is_disowned else None
         if (code := self._child.poll()) is not None:
-            self._job = None  # With it go the envs' children.
+            self._job = None  # Closing the job ends the envs' child processes.
             self._order.close()
         return code
 
@@ -103,19 +103,19 @@ class Process:
         if job is not None:
             api.end_job(job, _KILLED)
         if self._child is not None:
-            # Popen.kill would take one that is still ending for one that has ended.
+            # `Popen.kill` would mistake a process that is still ending for one that has ended.
             with contextlib.suppress(OSError):
                 _winapi.TerminateProcess(self._child._handle, _KILLED)  # type: ignore[attr-defined]
 
     terminate = kill
 
     def nudge(self) -> None:
-        """Have it leave its call, if it is closing."""
+        """Make the worker abandon its call, if it is being closed."""
         self._nudges.post()
 
     def ask_for_stack(self) -> None:
-        """It doesn't survive this."""
-        self._last_words.post()
+        """Make the worker write its stacks. The worker aborts as it does so."""
+        self._abort_requests.post()
 
     def resume(self) -> None:
         pass

@@ -1,4 +1,7 @@
-"""Waking another process, and waiting to be woken. A wait is for one handle, never for 64."""
+"""Waking another process, and waiting to be woken.
+
+Every wait is for one handle, so Windows' limit of 64 handles doesn't limit the number of workers.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ class Busy(Exception):
 
 
 class Semaphore:
-    """The first process to name it makes it."""
+    """A named semaphore. The first process that opens the name creates it."""
 
     def __init__(self, name: str, most: int = 2**31 - 1) -> None:
         self.handle = api.Handle(api.create_semaphore(None, 0, most, f"Local\\shmvec-{name}"))
@@ -36,7 +39,7 @@ class Semaphore:
 
 
 class Semaphores:
-    """Those of one worker."""
+    """The three semaphores of one worker."""
 
     def __init__(self, token: str | None = None) -> None:
         self.token = token or secrets.token_hex(16)
