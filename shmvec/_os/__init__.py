@@ -4,6 +4,8 @@ import sys
 
 from shmvec._os.common import (
     STATUS_BYTES,
+    Library,
+    Preload,
     memory_at,
     memory_of,
     own_memory_of,
@@ -11,8 +13,6 @@ from shmvec._os.common import (
     poll,
 )
 from shmvec._os.ordering import ordered as ordered
-from shmvec._os.preloading import Library as Library
-from shmvec._os.preloading import Preload as Preload
 
 if sys.platform == "win32":
     from shmvec._os import windows as _system
@@ -47,6 +47,8 @@ yield_core = _system.yield_core
 
 __all__ = [
     "STATUS_BYTES",
+    "Library",
+    "Preload",
     "memory_at",
     "memory_of",
     "own_memory_of",

@@ -4,13 +4,20 @@ Linux has timed semaphore waits, anonymous memory files, affinity and prctl. The
 none of them: it polls, and uses unlinked temporary files. SHMVEC_PORTABLE=1 forces it.
 """
 
-from shmvec._os.posix.cores import affinity, current_core, set_affinity, usable_cores, yield_core
 from shmvec._os.posix.files import SharedFile, make_private, make_room_for_descriptors
 from shmvec._os.posix.inheritance import Inheritance
 from shmvec._os.posix.launch import Launcher, Process
 from shmvec._os.posix.libc import PORTABLE
-from shmvec._os.posix.memory import available_memory, out_of_memory_kills
 from shmvec._os.posix.openmp import IdleThreads
+from shmvec._os.posix.resources import (
+    affinity,
+    available_memory,
+    current_core,
+    out_of_memory_kills,
+    set_affinity,
+    usable_cores,
+    yield_core,
+)
 from shmvec._os.posix.semaphores import Bell, Busy, Interrupted, Semaphores
 from shmvec._os.posix.signals import (
     around_forks,

@@ -1,4 +1,4 @@
-"""The first and last things that a worker process does, however it was started."""
+"""A worker process's status, and the first and last things that it does in any start method."""
 
 from __future__ import annotations
 
@@ -10,13 +10,22 @@ import signal
 from multiprocessing import resource_tracker
 from typing import Any
 
-from shmvec._os.common import Main, finish_threads_and_finalizers
+from shmvec._os.common import STATUS_BYTES, Main, finish_threads_and_finalizers
 from shmvec._os.fresh import IS_FROZEN
 from shmvec._os.posix import offspring
 from shmvec._os.posix.files import SharedFile, move_high
 from shmvec._os.posix.semaphores import Semaphores
 from shmvec._os.posix.signals import end_children
-from shmvec._os.posix.status import DISOWNED, PID, status_words
+
+# A worker's status is a few words at the start of its first file. The worker, the template and the
+# trainer all map them. These are their indices.
+PID, EXIT_CODE, PEAK_MEMORY, EXITED, PAUSE_START_NS, PAUSE_END_NS = range(6)
+DISOWNED = 6
+"""The trainer sets this word to have the worker killed, as it may not know the pid yet."""
+
+
+def status_words(file: SharedFile) -> memoryview:
+    return file.map(STATUS_BYTES).data.cast("q")
 
 
 def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -> None:

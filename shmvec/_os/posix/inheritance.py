@@ -8,8 +8,8 @@ import os
 import resource
 import signal
 
-from shmvec._os.posix.cores import affinity, set_affinity
 from shmvec._os.posix.libc import kernel_file
+from shmvec._os.posix.resources import affinity, set_affinity
 from shmvec._os.posix.signals import WARNINGS, ignore
 
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]

@@ -16,11 +16,9 @@ import weakref
 from typing import Any
 
 from shmvec._os import fresh
-from shmvec._os.common import Main, poll
+from shmvec._os.common import Library, Main, Preload, poll
 from shmvec._os.posix import child, offspring, signals
-from shmvec._os.posix.files import SharedFile
-from shmvec._os.posix.loading import Load
-from shmvec._os.posix.status import (
+from shmvec._os.posix.child import (
     DISOWNED,
     EXIT_CODE,
     EXITED,
@@ -30,8 +28,8 @@ from shmvec._os.posix.status import (
     PID,
     status_words,
 )
-from shmvec._os.posix.template import FRESH_WORKERS, LOADED, REQUEST_BYTES, WorkerRequest
-from shmvec._os.preloading import Library, Preload
+from shmvec._os.posix.files import SharedFile
+from shmvec._os.posix.template import FRESH_WORKERS, LOADED, REQUEST_BYTES, Load, WorkerRequest
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
 
 # Read when Python, numpy or torch loads, so a change in one of these needs a new template.

@@ -8,7 +8,7 @@ import itertools
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +55,3 @@ def kernel_file(path: str | Path) -> str:
         return "" if PORTABLE else Path(path).read_text()
     except OSError:
         return ""
-
-
-def cgroups(controller: str) -> Iterator[Path]:
-    """Yield the folders of this process's control group and those above it, in version 1 or 2."""
-    for line in kernel_file("/proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(name.lstrip("/"))
-            yield from (Path("/sys/fs/cgroup", controllers, up) for up in (group, *group.parents))

@@ -19,18 +19,16 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
+import warnings
 from typing import Any, NoReturn
 
 from shmvec._os import fresh
 from shmvec._os.common import Main, flush_each_line, poll
 from shmvec._os.posix import child, offspring, signals
-from shmvec._os.posix.files import SharedFile, move_high
-from shmvec._os.posix.libc import PORTABLE, libc
-from shmvec._os.posix.loading import Load
-from shmvec._os.posix.semaphores import Semaphores
-from shmvec._os.posix.status import (
+from shmvec._os.posix.child import (
     DISOWNED,
     EXIT_CODE,
     EXITED,
@@ -40,6 +38,9 @@ from shmvec._os.posix.status import (
     PID,
     status_words,
 )
+from shmvec._os.posix.files import SharedFile, move_high
+from shmvec._os.posix.libc import PORTABLE, libc
+from shmvec._os.posix.semaphores import Semaphores
 
 FRESH_WORKERS = sys.platform == "darwin" or os.environ.get("SHMVEC_FRESH_WORKERS") == "1"
 """Whether each fork executes a new interpreter. On macOS, a fork that uses Objective-C may abort.
@@ -68,6 +69,50 @@ class WorkerRequest:
     authkey: bytes = b""
     files: int = 0
     """How many of the descriptors are the worker's files."""
+
+
+@dataclasses.dataclass
+class Load:
+    """Asks the template to import modules, with the variables and the path of a worker."""
+
+    modules: tuple[str, ...]
+    environ: dict[str, str]
+    path: list[str]
+
+    def run(self) -> bool:
+        """Import the modules, and return whether that has left no new thread running."""
+        before = _threads()
+        os.environ.clear()
+        os.environ.update(self.environ)
+        # pandas imports pyarrow if it can, whose allocator would start a thread.
+        os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
+        sys.path[:] = self.path
+        os.chdir("/")  # matplotlib would read its settings from an earlier env's folder.
+        importlib.invalidate_caches()
+        for module in self.modules:
+            # A name may turn out not to be a module. A worker will report any real error.
+            with contextlib.suppress(Exception):
+                importlib.import_module(module)
+        gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
+        if _threads() > before:
+            _stop_thread_pools()
+        return _threads() <= before
+
+
+def _threads() -> int:
+    try:
+        return len(os.listdir("/proc/self/task"))
+    except OSError:
+        return threading.active_count()
+
+
+def _stop_thread_pools() -> None:
+    """Fork once, which makes a fork-aware pool such as OpenBLAS's stop until its next use."""
+    with warnings.catch_warnings(), contextlib.suppress(OSError):
+        warnings.simplefilter("ignore")  # Python warns of a fork beside threads.
+        if not (pid := os.fork()):
+            os._exit(0)
+        os.waitpid(pid, 0)
 
 
 class _Template:

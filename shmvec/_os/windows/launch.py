@@ -17,8 +17,7 @@ import sys
 from typing import Any
 
 from shmvec._os import fresh
-from shmvec._os.common import Main, poll
-from shmvec._os.preloading import Preload
+from shmvec._os.common import Main, Preload, poll
 from shmvec._os.windows import api, child
 from shmvec._os.windows.files import SharedFile
 
