@@ -20,6 +20,7 @@ import numpy as np
 from shmvec._blocks.building import make_env
 from shmvec._blocks.finite import FiniteCheck
 from shmvec._memory.moved import unpickle
+from shmvec._memory.serial import unpickle_each
 from shmvec._packing.registry import adopt_registry
 from shmvec._replay import tape
 from shmvec._replay.file import Replay
@@ -55,7 +56,7 @@ class _Replayer:
             self._checked_env = FiniteCheck(self._env, space, batched=replay.batched)
         for call in replay.kept_calls:
             self._prepare(tape.CALL, [call])()
-        entries = list(tape.entries(replay.tape))
+        entries = list(unpickle_each(replay.tape))
         result = None
         for position, (kind, *fields) in enumerate(entries, 1):
             if kind == tape.OUTCOME:
@@ -89,15 +90,15 @@ class _Replayer:
             action = array[0] if shape is None else array.reshape(shape).copy()
         return lambda: self._checked_env.step(action)[:2]
 
-    def _restore_generators(self, own: Any, shared: Any, python: Any) -> None:
+    def _restore_generators(self, env_state: Any, numpy_state: Any, python_state: Any) -> None:
         """Restore the env's `np_random`, and the global generators of numpy and Python."""
-        if own is not None:
-            bits = getattr(np.random, own["bit_generator"])()
-            bits.state = own
+        if env_state is not None:
+            bits = getattr(np.random, env_state["bit_generator"])()
+            bits.state = env_state
             self._env.unwrapped.np_random = np.random.Generator(bits)
-        state: Any = shared[0], np.frombuffer(shared[1], np.uint32), *shared[2:]
+        state: Any = numpy_state[0], np.frombuffer(numpy_state[1], np.uint32), *numpy_state[2:]
         np.random.set_state(state)
-        random.setstate(python)
+        random.setstate(python_state)
 
     def _compare(self, result: Any, recorded: int) -> None:
         if self.diverged_at is None and tape.fingerprint(result) != recorded:

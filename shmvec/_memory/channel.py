@@ -22,7 +22,7 @@ from shmvec._os import STATUS_BYTES, SharedFile, ordered
 # These are indices of 8-byte words. The two sides write to different cache lines.
 # The trainer writes the first seven.
 REQUEST, REQUEST_BYTES, CHOSEN_COUNT, CLOSING, CAPACITY, CORE = range(6)
-CANCELLED = 6  # The trainer writes here the number of a job whose result it no longer wants.
+CANCELLED = 6  # This holds the number of a job whose result it no longer wants.
 REPLY, REPLY_BYTES = range(16, 18)  # The worker writes these.
 _WORDS = 32
 

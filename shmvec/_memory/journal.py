@@ -6,11 +6,11 @@ trainer advances the count of bytes read. So the two sides need no lock.
 
 from __future__ import annotations
 
-import io
 import pickle
 from typing import Any
 
 from shmvec._memory.layout import Array
+from shmvec._memory.serial import unpickle_each
 from shmvec._os import ordered
 
 JOURNAL_BYTES = 4 << 20  # Only the pages in use take memory.
@@ -48,9 +48,6 @@ class Journal:
         start = read % len(self._buffer)
         data = self._buffer[start : start + written - read].tobytes()
         data += self._buffer[: written - read - len(data)]
-        file = io.BytesIO(data)
-        entries = []
-        while file.tell() < len(data):
-            entries.append(pickle.load(file))
+        entries = list(unpickle_each(data))
         self._counts[_READ] = written
         return entries

@@ -90,7 +90,8 @@ class RecordWriter:
                 return
         # Working out a form is slow. So it is seldom done for a row whose values keep fitting no
         # schema, and such a row costs little more than its pickle.
-        misses = self._misses[k] = self._misses[k] + 1
+        misses = self._misses[k] + 1
+        self._misses[k] = misses
         if misses <= _SIGHTINGS or misses % _RETRY_EVERY == 0:
             pack = self._packer_for(value)
             if pack(value, k):
@@ -109,7 +110,8 @@ class RecordWriter:
         SIZED_HEADER.pack_into(self._memory, self._start + k * self._stride, EMPTY, 0)
 
     def _store(self, k: int, record: bytes) -> None:
-        offset, size = self._start + k * self._stride, len(record)
+        offset = self._start + k * self._stride
+        size = len(record)
         if size <= self._stride:
             self._memory[offset : offset + size] = record
             self.longest = max(self.longest, size)
@@ -175,8 +177,8 @@ class RecordReader:
     """Reads records in the trainer. A record is valid until its env's next step or reset."""
 
     def __init__(self, ring: Ring) -> None:
-        self._memory = memory = ring.records.reshape(-1).data
-        self._words = memory.cast("q")
+        self._memory = ring.records.reshape(-1).data
+        self._words = self._memory.cast("q")  # `_words[offset >> 3]` is the id of a record.
         spec = ring.spec
         self._stride = spec.record_bytes
         self.ids = ring.records[:, :, :8].view("q")[:, :, 0]
@@ -218,23 +220,21 @@ class RecordReader:
     def read_all(self, kind: int) -> list[Any]:
         """Return the value of every row. Rows that all have one schema are read by columns."""
         try:
-            return self._read_all(kind)
+            if self._column_readers:
+                ids = self.ids[kind].tolist()
+                if (kind, ids[0]) in self._column_readers and ids.count(ids[0]) == len(ids):
+                    return self._column_readers[kind, ids[0]]()
+            # This repeats `read` without its call, as it runs for every env in every step.
+            unpackers, words, memory = self._unpackers, self._words, self._memory
+            return [unpackers[words[offset >> 3]](memory, offset) for offset in self._offsets[kind]]
         except SerializationError:  # Reading row by row raises it again, with the env's number.
             return [self.read(kind, row) for row in range(len(self._infos))]
 
-    def _read_all(self, kind: int) -> list[Any]:
-        if self._column_readers:
-            ids = self.ids[kind].tolist()
-            if (kind, ids[0]) in self._column_readers and ids.count(ids[0]) == len(ids):
-                return self._column_readers[kind, ids[0]]()
-        unpackers, words, memory = self._unpackers, self._words, self._memory
-        return [unpackers[words[offset >> 3]](memory, offset) for offset in self._offsets[kind]]
-
     def is_self_contained(self, kind: int, row: int) -> bool:
         """Whether this record can be read although its worker died before it replied."""
-        found = self.ids[kind, row]
-        if found not in self.schemas:
-            return bool(found == PICKLED)
+        record_id = self.ids[kind, row]
+        if record_id not in self.schemas:
+            return bool(record_id == PICKLED)
         try:
             self.read(kind, row)
         except (UnannouncedError, SerializationError):
@@ -246,9 +246,9 @@ class RecordReader:
         records = {}
         for kind, k in zip(*self.ids[:, rows].nonzero(), strict=True):
             offset = self._offsets[kind][rows[k]]
-            found, length = SIZED_HEADER.unpack_from(self._memory, offset)
-            schema = self.schemas.get(found)
-            if found == PICKLED or (schema and schema.has_tail):
+            record_id, length = SIZED_HEADER.unpack_from(self._memory, offset)
+            schema = self.schemas.get(record_id)
+            if record_id == PICKLED or (schema and schema.has_tail):
                 size = SIZED_HEADER.size + length
             else:
                 size = schema.size if schema else SIZED_HEADER.size
@@ -270,11 +270,11 @@ def _decode(unpackers: dict[int, Unpacker], data: bytes, count: int, spills: Any
     values: list[Any] = []
     header = SIZED_HEADER.unpack_from
     for offset in range(0, len(data), len(data) // count):
-        found = header(data, offset)[0]
-        if found == SPILLED:
+        record_id = header(data, offset)[0]
+        if record_id == SPILLED:
             values.append(_unpack_spill(unpackers, spills, None, len(values)))
         else:
-            values.append(unpackers[found](data, offset))
+            values.append(unpackers[record_id](data, offset))
     return values
 
 

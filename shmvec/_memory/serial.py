@@ -372,6 +372,13 @@ class Serializer:
             raise SerializationError(message, env_index=env, cause=cause, hint=hint) from error
 
 
+def unpickle_each(data: bytes) -> Iterator[Any]:
+    """Yield the entries of a log, which is a series of pickles with nothing between them."""
+    file = io.BytesIO(data)
+    while file.tell() < len(data):
+        yield pickle.load(file)
+
+
 def _skip_handle(pickler: _Handles, _value: Any) -> Any:
     """Leave a handle out of a trial pickle. Pickling it would keep a descriptor open in vain."""
     pickler.met_handle = True

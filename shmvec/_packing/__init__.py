@@ -40,8 +40,7 @@ class Placed:
     reason: str | None = None
     """Why the env can't share a process, or None if it can. It is "" if its metadata says so."""
     is_spoiled: bool = False
-    """Whether this process is no longer like a new one, so that an env that stays apart must move.
-    """
+    """Whether this process differs from a new one, so an env that stays apart needs another."""
     may_draw: bool = False
     """Whether the env's code names a global random generator."""
 

@@ -198,8 +198,7 @@ class _CachingFinder:
         self.names: set[str] = set()
         """The modules that are private in any scope."""
         self.asked_for: set[str] = set()
-        """New packages that an env has loaded with `import_module`, which reach.py can't foresee.
-        """
+        """New packages that an env has loaded with `import_module`, which no search foresees."""
         self._specs: dict[tuple[str, ...], Any] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:

@@ -18,7 +18,7 @@ import pickle
 import zipfile
 from typing import Any
 
-from shmvec._replay.tape import entries
+from shmvec._memory.serial import unpickle_each
 from shmvec.errors import ShmVecError
 
 _FORMAT, _VERSION = "shmvec-replay", 2
@@ -107,5 +107,6 @@ class Replay:
         }
         if not all(isinstance(getattr(self, name), kind) for name, kind in kinds.items()):
             raise TypeError("a field has the wrong type")
-        if not all(isinstance(entry, tuple) and len(entry) > 1 for entry in entries(self.tape)):
+        entries = unpickle_each(self.tape)
+        if not all(isinstance(entry, tuple) and len(entry) > 1 for entry in entries):
             raise TypeError("the tape holds something else")

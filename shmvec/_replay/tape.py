@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -61,12 +59,6 @@ def read_tape(file: SharedFile | None, k: int) -> tuple[bytes, bool] | None:
         return None
     used, dropped = np.frombuffer(file.read(_HEADER, k * TAPE_BYTES), np.int64).tolist()
     return file.read(used, k * TAPE_BYTES + _HEADER), not dropped
-
-
-def entries(tape: bytes) -> Iterator[tuple[Any, ...]]:
-    file = io.BytesIO(tape)
-    while file.tell() < len(tape):
-        yield pickle.load(file)
 
 
 def fingerprint(value: Any, crc: int = 0) -> int:

@@ -24,8 +24,7 @@ class Inheritance:
     umask: int
     priority: int
     handled: list[int]
-    """The warning signals that the trainer survives. Workers must too, so that it can still save.
-    """
+    """The warning signals that the trainer survives. Workers must too, for it to save."""
 
     @classmethod
     def capture(cls) -> Inheritance:

@@ -32,7 +32,8 @@ from shmvec._os.posix.files import SharedFile
 from shmvec._os.posix.template import FRESH_WORKERS, LOADED, REQUEST_BYTES, Load, WorkerRequest
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
 
-# Read when Python, numpy or torch loads, so a change in one of these needs a new template.
+# Python, numpy and torch read the variables with these prefixes as they load, so a change in one of
+# them needs a new template.
 _READ_AT_LOAD = (
     "LD_",
     "DYLD_",
@@ -63,11 +64,12 @@ class _TemplateHandle:
         self._socket.settimeout(None)
         self._ready = False
         arguments = [str(theirs.fileno()), str(os.getpid()), modules]
+        # The template leaves the trainer's process group at once, so that Ctrl-C can't reach it.
+        entry = "shmvec._os.posix.template:main"
+        command = fresh.command(entry, arguments, path, first="os.setpgid(0, 0)")
         with theirs:
             self.process = subprocess.Popen(
-                fresh.command(
-                    "shmvec._os.posix.template:main", arguments, path, "os.setpgid(0, 0)"
-                ),
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -181,7 +183,7 @@ def _retire_all() -> None:
 
 
 _living: weakref.WeakSet[_TemplateHandle] = weakref.WeakSet()
-# At exit the oldest finalizer runs last, so envs that are still open get closed before this.
+# At exit the oldest finalizer runs last, so open envs are closed before their templates end.
 weakref.finalize(_TemplateHandle, _retire_all)
 _templates: dict[str, _TemplateHandle] = {}  # The latest template of each group.
 # The libraries that a template failed to load safely. Workers import these themselves.

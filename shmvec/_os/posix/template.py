@@ -43,8 +43,7 @@ from shmvec._os.posix.libc import PORTABLE, libc
 from shmvec._os.posix.semaphores import Semaphores
 
 FRESH_WORKERS = sys.platform == "darwin" or os.environ.get("SHMVEC_FRESH_WORKERS") == "1"
-"""Whether each fork executes a new interpreter. On macOS, a fork that uses Objective-C may abort.
-"""
+"""Whether each fork runs a new interpreter. On macOS, a fork that uses Objective-C may abort."""
 REQUEST_BYTES = 1024
 LOADED, HAS_THREADS = b"+", b"-"
 _ABANDONED = (OSError, EOFError, pickle.UnpicklingError)
