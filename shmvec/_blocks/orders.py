@@ -114,7 +114,7 @@ class CallEach(Order):
     def run_in(self, block: Block, env: HostedEnv) -> None:
         call: Call = self.by_env[env.index]
         if env.recorder is not None:
-            env.recorder.note_call(call)
+            env.recorder.record_call(call)
         _copy_latest_observation(env)
         function, *arguments = call.call.open("the call's arguments")
         if call.keep_as is not None or function is calls.apply:

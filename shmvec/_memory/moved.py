@@ -21,7 +21,7 @@ MOVED = {
 }
 
 
-class Unpickler(pickle.Unpickler):
+class StoredFileUnpickler(pickle.Unpickler):
     """Loads a stored pickle, and looks for each class or function where it is now."""
 
     def __init__(self, data: bytes) -> None:
@@ -35,4 +35,4 @@ class Unpickler(pickle.Unpickler):
 
 def unpickle(data: bytes) -> Any:
     """Load an object from a stored file of any version."""
-    return Unpickler(data).load()
+    return StoredFileUnpickler(data).load()

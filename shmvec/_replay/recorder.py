@@ -26,7 +26,7 @@ class Recorder:
         # The latest kept call under each name. Every episode's tape begins with these calls.
         self._kept: dict[str, bytes] = {}
         for call in kept:
-            self.note_call(call)
+            self.record_call(call)
 
     def reset(self, **arguments: Any) -> Any:
         generator = getattr(getattr(self._env, "unwrapped", None), "np_random", None)
@@ -49,7 +49,7 @@ class Recorder:
         self._kept.clear()
         self._tape.rewind()
         for call in (*kept, loading):
-            self.note_call(call)
+            self.record_call(call)
 
     def step(self, action: Any) -> Any:
         # Each entry is written before its call is made, because that call may crash.
@@ -62,7 +62,7 @@ class Recorder:
         self._tape.append((tape.OUTCOME, tape.fingerprint(result[:2])))
         return result
 
-    def note_call(self, call: Call) -> None:
+    def record_call(self, call: Call) -> None:
         """Record a call that the trainer makes on the env, such as `set_attr`."""
         try:
             pickled = call.call.pickled(self._serializer)

@@ -147,7 +147,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, *rest
 
 
-class Unpickler(moved.Unpickler):
+class Unpickler(moved.StoredFileUnpickler):
     """Loading changes no object that exists already, so it can be tried out."""
 
     def __init__(

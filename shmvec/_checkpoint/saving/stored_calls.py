@@ -15,7 +15,7 @@ import cloudpickle.cloudpickle
 from shmvec._memory import moved
 
 
-class Unpickler(moved.Unpickler):
+class Unpickler(moved.StoredFileUnpickler):
     """It gives this program's class for a stored one, if exactly one has that name."""
 
     def __init__(self, data: bytes) -> None:
