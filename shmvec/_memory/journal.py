@@ -13,7 +13,7 @@ from shmvec._memory.layout import Array
 from shmvec._memory.serial import unpickle_each
 from shmvec._os import ordered
 
-JOURNAL_BYTES = 4 << 20  # Only the pages in use take memory.
+JOURNAL_BYTES = 4 << 20  # Only the pages that are in use take memory.
 # The indices of the two counts, which lie in different cache lines.
 _WRITTEN, _READ = 0, 16
 _HEADER = 256

@@ -24,7 +24,7 @@ import numpy as np
 from shmvec._memory.layout import Array, Layout
 from shmvec._os import Bell, SharedFile
 
-LINE = 128  # Two cache lines, since processors fetch them in pairs.
+LINE = 128  # Arrays are aligned to two cache lines, since processors fetch them in pairs.
 RECORD_BYTES = 4096 + 64  # With a power of two, all rows would compete for one cache set.
 ACTION_ITEM_BYTES = 8  # Actions keep the caller's dtype, so there is room for the widest.
 
@@ -50,7 +50,7 @@ class Record(enum.IntEnum):
     OBJECTS = 3
     """The leaves of the observation that aren't arrays."""
     EXTRA = 4
-    """What the face's hook adds to a step."""
+    """What the hook of a face, such as SB3's, adds to a step's result."""
 
 
 LOGGED_RECORDS = {

@@ -184,7 +184,8 @@ class Schema:
             return self._walk_leaf(form, path)
         if form[0] == ALIAS:
             earlier = _variable(form[1])
-            if earlier not in self._mutables:  # Widening has made that part a pickled one.
+            if earlier not in self._mutables:
+                # In this widened form, the earlier part is pickled, so no field can refer to it.
                 raise NoFormError
             self._require(f"{value} is {earlier}")
             return earlier

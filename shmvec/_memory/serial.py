@@ -191,7 +191,8 @@ def _picklers(name: str) -> tuple[Any, Any]:
                 sent_as = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(value)
                 return _main_class, (value.__qualname__, sent_as)
             is_copy = isinstance(value, type) and value.__module__ in COPIED_MODULES
-            if is_copy and _is_named_in_module(value):  # It may be another env's copy.
+            if is_copy and _is_named_in_module(value):
+                # The class may be another env's copy, which pickle would refuse to save by name.
                 return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)
             return super().reducer_override(value)
 

@@ -101,7 +101,8 @@ def finish_threads_and_finalizers() -> None:
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread():
             for stop in threading._threading_atexits:  # type: ignore[attr-defined]
-                with contextlib.suppress(Exception):  # An executor's threads wait to be told.
+                with contextlib.suppress(Exception):
+                    # An executor's threads end only when these callbacks tell them to.
                     stop()
             thread.join()
     util._run_finalizers(0)  # type: ignore[attr-defined]

@@ -158,7 +158,7 @@ class _FingerprintPickler(pickle.Pickler):
 
 
 class Snapshot:
-    """Tells, far more quickly than a `Fingerprint`, whether one copy of some modules changes."""
+    """Detects changes to one copy of some modules, far more quickly than a `Fingerprint` does."""
 
     def __init__(self, modules: dict[str, Any]) -> None:
         self._namespaces = [namespace for _, namespace in _namespaces(modules)]

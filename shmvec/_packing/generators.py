@@ -55,7 +55,8 @@ class _Torch:
 
     def is_ours(self, torch: Any) -> bool:
         """Whether shmvec may seed the generator, as it may until the user's code has seeded it."""
-        if self._our_seed is None:  # torch starts from a random seed, far longer than a user's.
+        if self._our_seed is None:
+            # torch starts from a random 64-bit seed, and a user's seed is rarely above 32 bits.
             return bool(torch.initial_seed() >> 32)
         return bool(torch.initial_seed() == self._our_seed)
 

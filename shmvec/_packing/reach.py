@@ -47,16 +47,16 @@ class Code:
 
     names: frozenset[str]
     unguarded: frozenset[str]
-    """The names that it also uses outside the body of an `if` that tests `render_mode`."""
+    """The names that the function uses outside the body of an `if` that tests `render_mode`."""
     strings: frozenset[str]
     imports: tuple[tuple[str, int], ...]
-    """The modules that it imports as it runs, each with its number of leading dots."""
+    """The modules that the function imports, each with its number of leading dots."""
     from_imports: frozenset[str]
-    """The names that it imports from them, which may be modules too."""
+    """The names that the function imports from those modules. They may be modules too."""
     stores: tuple[tuple[str, ...], ...]
-    """The attributes that it assigns to, as paths such as ("sys", "counter")."""
+    """The attributes that the function assigns to, as paths such as ("sys", "counter")."""
     may_set_variables: bool
-    """Whether it does more with `os.environ` than look a variable up."""
+    """Whether the function does more with `os.environ` than look a variable up."""
 
 
 @functools.cache
@@ -122,7 +122,8 @@ def _may_set_variables(instructions: list[dis.Instruction]) -> bool:
 
 def module_of(thing: Any) -> str:
     """Return the module that a function or class was written in."""
-    if isinstance(thing, types.FunctionType):  # `functools.wraps` can't disguise this.
+    if isinstance(thing, types.FunctionType):
+        # `functools.wraps` changes `__module__`, but not the function's globals.
         return str(thing.__globals__.get("__name__"))
     return str(getattr(thing, "__module__", None) or "builtins")
 
@@ -137,7 +138,7 @@ def is_own(thing: Any) -> bool:
 
 
 def library_attribute(path: tuple[str, ...], variables: dict[str, Any]) -> tuple[Any, str] | None:
-    """If the path ends in an attribute of a library's module or class, return those two."""
+    """Return (owner, name) if the path ends in an attribute of a library's module or class."""
     owner = variables.get(path[0])
     for name in path[1:-1]:
         owner = vars(owner).get(name) if isinstance(owner, types.ModuleType | type) else None
@@ -340,7 +341,7 @@ class Reach:
         self._mention(names | {x for x in code.strings if not self._only_draws(x)})
         if self._is_factory:
             self.strings |= code.strings
-        if "getattr" in names:  # It may put a name together, such as f"_do_{action}".
+        if "getattr" in names:  # The function may compose a name, such as f"_do_{action}".
             prefixes = tuple(x for x in code.strings if x.isidentifier() and len(x) > 1)
             self._mention([name for name in self._waiting if name.startswith(prefixes)])
 

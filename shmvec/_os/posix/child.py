@@ -36,7 +36,8 @@ def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -
     os.setpgid(0, 0)
     offspring.mark(token)
     signal.set_wakeup_fd(-1)
-    multiprocessing.current_process().daemon = False  # Envs may start children.
+    # A daemon may not start children, but envs need to.
+    multiprocessing.current_process().daemon = False
     files = [SharedFile(move_high(descriptor.detach())) for descriptor in descriptors]
     status = status_words(files[0])
     status[PID] = os.getpid()
@@ -48,7 +49,7 @@ def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -
     main(semaphores, files, inherited)
     finish_threads_and_finalizers()
     end_children()
-    _kept.append(files)  # faulthandler holds a descriptor to the end.
+    _kept.append(files)  # faulthandler needs one of these files until the process ends.
 
 
 _kept: list[Any] = []

@@ -43,7 +43,8 @@ def end(token: str) -> None:
         return not left
 
     if not PORTABLE:
-        with contextlib.suppress(OSError):  # There may be no descriptor left to look with.
+        with contextlib.suppress(OSError):
+            # This process may have no free descriptor to read /proc with.
             poll(none_is_left, _SECONDS_TO_END)
 
 

@@ -96,7 +96,7 @@ def _state_of(pid: int) -> str:
         return str(psutil.Process(pid).status())
     except psutil.Error:
         return str(psutil.STATUS_DEAD)
-    except OSError:  # There is no descriptor left to ask with.
+    except OSError:  # This process has no free descriptor to read /proc with.
         return str(psutil.STATUS_RUNNING)
 
 

@@ -220,7 +220,8 @@ class _Template:
                     status[EXIT_CODE] = os.waitstatus_to_exitcode(code)
                     status[PEAK_MEMORY] = usage.ru_maxrss * _PEAK_MEMORY_UNIT
                     status[EXITED] = 1
-                if not self._forked:  # What is left was adopted from workers that crashed.
+                if not self._forked:
+                    # Any child that is left was adopted from a worker that crashed.
                     signals.end_children()
         for pid, status in self._forked.items():
             if status[DISOWNED]:
@@ -302,7 +303,8 @@ def main(connection: str, trainer: str, modules: str) -> NoReturn:
         # The template ignores these signals, and ends only when the trainer does.
         signal.signal(number, signals.ignore)
     for module in modules.split():
-        with contextlib.suppress(Exception):  # A worker that needs it will report why.
+        with contextlib.suppress(Exception):
+            # A worker that needs the module will report the error.
             importlib.import_module(module)
     gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
     template = _Template(socket.socket(fileno=int(connection)), int(trainer))

@@ -74,7 +74,8 @@ class Process:
             stdout=None if sys.__stdout__ else subprocess.DEVNULL,  # pythonw has neither.
             stderr=None if sys.__stderr__ else subprocess.DEVNULL,
             env=environ,
-            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Out of reach of Ctrl-C.
+            # The worker gets no Ctrl-C in a process group of its own.
+            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
         )
 
     @property
