@@ -8,13 +8,14 @@ import functools
 import inspect
 import math
 import os
+import sys
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
 from shmvec import _os
-from shmvec._blocks import effects, opengl, rebuilding
+from shmvec._blocks import effects, rebuilding
 from shmvec._blocks.block import Block
 from shmvec._blocks.calls import layers
 from shmvec._blocks.env import HostedEnv, State, WaitWatch
@@ -29,11 +30,15 @@ from shmvec._replay.recorder import Recorder
 from shmvec._replay.tape import Tape
 from shmvec.errors import SerializationError
 
-_TELLING_GROWTH = 64e6  # Less may be noise.
+# Memory growth below this many bytes may be noise, so no estimate is based on it.
+_SIGNIFICANT_GROWTH = 64e6
 
 
 def build(block: Block, builds: dict[int, Build], *, only_if_packable: bool) -> None:
-    """With `only_if_packable`, stop at an env that can't share a process, and keep no other."""
+    """Build the given envs in the block, and describe each in the block's reply.
+
+    With `only_if_packable`, stop at an env that can't share a process, and give up all the others.
+    """
     inherited = block.host.factories
     factories = {index: each.factory or inherited[index] for index, each in builds.items()}
     is_first_time = not block.envs
@@ -48,7 +53,7 @@ def build(block: Block, builds: dict[int, Build], *, only_if_packable: bool) -> 
         with block.calling(index, Phase.START):
             _build_one(block, index, factories[index], each, may_refuse=only_if_packable)
             if budget is not None and index in block.reply.descriptions:
-                budget.note(block.reply.descriptions[index].rows)
+                budget.count_env(block.reply.descriptions[index].rows)
     block.after_building()
 
 
@@ -91,7 +96,7 @@ def _keep_apart(block: Block, index: int, placed: Placed) -> None:
 
 
 def _host(block: Block, index: int, placed: Placed, build: Build) -> HostedEnv:
-    """Put the watchers that the options ask for around a new env, and choose its first step."""
+    """Wrap a new env in the checks that the options ask for, and set what its first step does."""
     spec, own, k = block.spec, placed.env, index - block.indices.start
     env = HostedEnv(index, k, own, own, build, build.kept_options, spec.hook.extra(own))
     env.scope = placed.scope
@@ -118,12 +123,16 @@ def make_env(factory: Any, hook: Hook, memo: Any, *, batched: bool) -> Any:
     if not batched and not isinstance(env, gymnasium.Env):
         raise ValueError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
     _refuse_coroutines(getattr(env, "parallel_env", env))
-    opengl.keep_contexts_apart()
+    _keep_gl_contexts_apart()
     return env
 
 
 def _refuse_coroutines(env: Any) -> None:
-    """The libraries' wrappers pass a coroutine on, whereas one of the user's may await it."""
+    """Raise TypeError if `reset` or `step` would return a coroutine.
+
+    Only the outermost of the user's layers is checked, because it may await the layers inside it.
+    Gymnasium's and SB3's wrappers are skipped, because they would just pass a coroutine on.
+    """
     libraries = ("gymnasium.", "stable_baselines3.")
     layer = next((x for x in layers(env) if not type(x).__module__.startswith(libraries)), None)
     for name in ("reset", "step"):
@@ -135,14 +144,44 @@ def _refuse_coroutines(env: Any) -> None:
             )
 
 
+def _keep_gl_contexts_apart() -> None:
+    """Patch Gymnasium's MuJoCo viewer, so that several envs can render in one process.
+
+    `OffScreenViewer` assumes that its OpenGL context is the only one. The patch makes a viewer's
+    own context current before the viewer draws or frees anything.
+    """
+    module = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
+    viewer: Any = getattr(module, "OffScreenViewer", None)
+    if viewer is None or hasattr(viewer.render, "__wrapped__"):
+        return
+    plain_render, plain_free = viewer.render, viewer.free
+
+    @functools.wraps(plain_render)
+    def render(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        self.make_context_current()
+        return plain_render(self, *arguments, **keywords)
+
+    def free(self: Any) -> None:
+        if hasattr(self, "con") and not hasattr(self, "is_freed"):
+            self.is_freed = True
+            self.make_context_current()
+            self.con.free()
+        if hasattr(self, "opengl_context"):
+            plain_free(self)
+
+    viewer.render = render
+    # The original `close` terminates GLFW, which would destroy the other envs' contexts too.
+    viewer.free = viewer.close = free
+
+
 def describe(env: Any, serializer: Serializer, *, batched: bool) -> Description:
-    def travels(value: Any) -> bool:
+    def can_be_pickled(value: Any) -> bool:
         try:
             return bool(serializer.dump_result(value, "metadata"))
         except SerializationError:
             return False
 
-    metadata = {key: value for key, value in env.metadata.items() if travels(value)}
+    metadata = {key: value for key, value in env.metadata.items() if can_be_pickled(value)}
     details = (env.observation_space, env.action_space, metadata, env.render_mode)
     rows = functools.partial(RowSpec, Layout.of(env.observation_space), Layout.of(env.action_space))
     shape, likely = _reward_vectors(env)
@@ -154,7 +193,10 @@ def describe(env: Any, serializer: Serializer, *, batched: bool) -> Description:
 
 
 def _reward_vectors(env: Any) -> tuple[tuple[int, ...], bool]:
-    """The shape of a `reward_space`, and whether no wrapper is likely to make one number of it."""
+    """Return the shape of the env's `reward_space`, and whether rewards likely keep that shape.
+
+    A wrapper may reduce a reward vector to one number.
+    """
     likely = True
     for layer in layers(env):
         shape = getattr(getattr(layer, "reward_space", None), "shape", None)
@@ -166,21 +208,21 @@ def _reward_vectors(env: Any) -> tuple[tuple[int, ...], bool]:
 
 
 class Budget:
-    """Refuses a count of envs that can't fit in memory, as soon as the first few show it."""
+    """Raises MemoryError as soon as the first few envs show that all of them won't fit."""
 
     def __init__(self, total: int) -> None:
         self._total = total
         self._built = 0
 
-    def note(self, rows: RowSpec) -> None:
+    def count_env(self, rows: RowSpec) -> None:
         self._built += 1
-        if self._built & (self._built - 1):  # It looks at powers of two.
+        if self._built & (self._built - 1):  # Measure only after 1, 2, 4, 8, ... envs.
             return
         memory = _os.memory_of(os.getpid())
         if self._built == 1:
             self._start, self._room = memory, _os.available_memory()
         needed = RingSpec(**vars(rows), num_envs=self._total).size
-        if (growth := memory - self._start) > _TELLING_GROWTH:
+        if (growth := memory - self._start) > _SIGNIFICANT_GROWTH:
             needed += growth // (self._built - 1) * self._total
         check_fit(self._total, needed, self._room)
 

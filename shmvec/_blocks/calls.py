@@ -1,4 +1,7 @@
-"""The functions that faces have a worker apply to an env. Stored files hold their names."""
+"""The functions that a worker applies to an env for `get_attr`, `env_method` and the like.
+
+Stored files refer to these functions by name, so they must keep their names.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ Env = gymnasium.Env[Any, Any]
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """The wrappers from the outside in, then the env."""
+    """Yield the wrappers from the outside in, and then the env itself."""
     yield env
     while isinstance(env, gymnasium.Wrapper):
         yield (env := env.env)
@@ -41,7 +44,10 @@ def has(env: Env, name: str) -> bool:
 
 
 def set_outermost(env: Env, name: str, value: Any) -> str | None:
-    """Return the class of an inner layer whose attribute this only hides."""
+    """Set an attribute on the outermost wrapper, as SB3 does.
+
+    If the new attribute only hides one of an inner layer, return the name of that layer's class.
+    """
     owners = [] if hasattr(env, name) else [x for x in layers(env) if hasattr(x, name)]
     setattr(env, name, value)
     return type(owners[0]).__name__ if owners else None
@@ -65,7 +71,10 @@ def apply(env: Any, function: Any, *items: Any) -> Any:
 
 
 def is_wrapped(env: Env, module: str, name: str) -> bool:
-    """By name, since unpickling SB3's Monitor class would load torch into the worker."""
+    """Return whether the env has a wrapper of the named class.
+
+    The class goes by name because unpickling SB3's Monitor class would load torch into the worker.
+    """
     wrappers = (layer for layer in layers(env) if isinstance(layer, gymnasium.Wrapper))
     bases = (base for wrapper in wrappers for base in type(wrapper).__mro__)
     return any((base.__module__, base.__qualname__) == (module, name) for base in bases)

@@ -1,7 +1,7 @@
-"""Noticing that a user's call changes an env, because spares and rebuilt envs don't get that call.
+"""Noticing when a user's call changes an env, because spares and rebuilt envs miss that call.
 
-Such a call can't simply be repeated, as it may also write a file or send a message. So the user is
-told of it by name, when another copy of the env goes on without it.
+The call can't simply be repeated, as it may also write a file or send a message. Instead, a warning
+names the call when another copy of the env takes over without it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ import numpy as np
 from shmvec._blocks import calls
 
 _READERS = ("render", "action_masks", "compute_reward")
-"""Libraries call these all the time. What they change, such as a window, is of no consequence."""
+"""Methods that libraries call all the time. Their changes, such as opening a window, don't matter.
+"""
 _READING_WORDS = ("get", "is", "has", "compute", "read", "render")
 _VALUES = (type(None), bool, int, str, bytes)
 _CODE = (type, types.ModuleType, types.FunctionType)
@@ -29,11 +30,11 @@ _MAX_ARRAY_BYTES = 1 << 20
 
 
 class CallWatch:
-    """Makes the calls of one env that aren't kept, and collects the names of those that change it.
+    """Runs one env's calls that aren't kept, and collects the names of those that change the env.
 
-    A change may be out of sight, as in a simulator's server. So a call counts as a change if it
-    takes arguments or returns nothing, unless its name says that it reads. Any other call counts
-    if the env's attributes differ afterwards.
+    A change may be invisible from here, for instance in a simulator's server. So a call counts as a
+    change if it takes arguments or returns nothing, unless its name starts with a word such as
+    "get". Any call also counts if the env's attributes differ afterwards.
     """
 
     def __init__(self) -> None:
@@ -57,7 +58,7 @@ class CallWatch:
 
 
 def _describe(env: Any, function: Any, arguments: Sequence[Any]) -> tuple[str | None, bool]:
-    """The user's name for a call that may change the env, and whether they gave it arguments."""
+    """Return the call's name, or None if it only reads, and whether the user gave it arguments."""
     if function is calls.apply:
         applied, *items = arguments
         has_arguments = bool(items) or isinstance(applied, functools.partial)
@@ -73,7 +74,7 @@ def _describe(env: Any, function: Any, arguments: Sequence[Any]) -> tuple[str | 
 
 
 def _is_method(env: Any, name: str) -> bool:
-    """This looks without running a property, which the call itself is about to do."""
+    """Return whether the attribute is callable, without running it if it is a property."""
     if hasattr(env, "parallel_env"):
         owners = [env.parallel_env, getattr(env.parallel_env, "unwrapped", None)]
     else:
@@ -87,7 +88,7 @@ def _is_method(env: Any, name: str) -> bool:
 
 
 def _fingerprint(env: Any) -> list[Any]:
-    """The values that are nearest to the env and its wrappers, to be compared with later ones."""
+    """Return a bounded summary of the env's attributes, to compare with a later summary."""
     queue, seen = list(calls.layers(env)), set()
     found: list[Any] = []
     for value in itertools.islice(queue, _MAX_OBJECTS):
@@ -100,13 +101,13 @@ def _fingerprint(env: Any) -> list[Any]:
             found.append(zlib.crc32(value.tobytes()))
         elif id(value) not in seen:
             seen.add(id(value))
-            parts = _parts(value)
-            found.append((id(value), len(parts)))
-            queue += itertools.islice(parts, _MAX_ITEMS)
+            children = _children(value)
+            found.append((id(value), len(children)))
+            queue += itertools.islice(children, _MAX_ITEMS)
     return found
 
 
-def _parts(value: Any) -> Any:
+def _children(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, dict):
         return dict.values(value)
@@ -121,7 +122,7 @@ def _parts(value: Any) -> Any:
 
 
 def missed_by_spares(name: str) -> dict[str, str]:
-    """A notice, by its topic."""
+    """Return the warning, keyed by its topic, that a call did not reach an env's spares."""
     return _notice(name, "reached only the copy that is playing, and not its spares")
 
 

@@ -1,4 +1,4 @@
-"""One env of a block, with all that is kept for it."""
+"""The state that a block keeps for each of its envs."""
 
 from __future__ import annotations
 
@@ -16,45 +16,52 @@ _WATCHED_STEPS = 100
 
 
 class State(enum.Enum):
-    """What the env's next step is."""
+    """What the env's next step has to do."""
 
     PLAYING = enum.auto()
     RESET_DUE = enum.auto()
-    """Its episode has ended, and the mode is NextStep or a spare is to go on."""
+    """The episode has ended. The next step resets the env (NextStep mode), or a spare takes over.
+    """
     ENDING_DUE = enum.auto()
-    """It replaces an env that was lost, and has to end that one's episode."""
+    """The env replaces one that was lost, so its next step must end the lost env's episode."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class HostedEnv:
+    """One env in a block, with its state between jobs."""
+
     index: int
     k: int
-    """Its number within the block."""
+    """The env's position within its block. `index` is its position in the whole vector env."""
     own: Any
-    """What the factory returned."""
+    """The user's env, as the factory returned it."""
     player: Any
-    """That, or something that watches its `step` and `reset`."""
+    """The object on which to call `step` and `reset`: `own`, or a recorder or check around it."""
     build: Build | None
-    """Until its first reset."""
+    """How the env was built. This becomes None at the env's first reset."""
     options: Parcel | None
-    """For its automatic resets."""
+    """The options that automatic resets pass to the env."""
     extra: Callable[[], Any] | None
     state: State = State.PLAYING
     stepper: Any = None
-    """The player, or a stand-in for its state. The hot loop calls its `step`, and tests nothing."""
+    """The object whose `step` the hot loop calls, so that the loop needn't test `state`.
+
+    It is `player` while the env is playing, and otherwise a stand-in that does what is due.
+    """
     resets_plainly: bool = False
-    """An automatic reset is just the player's."""
+    """Whether an automatic reset is simply `player.reset()`, with nothing else to do."""
     has_episode: bool = False
     latest: Any = None
-    """Its last observation."""
+    """The env's last observation."""
     copy_of_latest: Any = None
-    """`latest` is this very object once it has been copied, so that the env can't change it."""
+    """A copy that the env can't change. If `latest` is this object, it needs no further copy."""
     held: Any = None
-    """As a spare, the result of the reset that it has made ahead."""
+    """The result of the reset that a spare has made ahead of its turn."""
     recorder: Any = None
     call_watch: CallWatch = dataclasses.field(default_factory=CallWatch)
     scope: Any = None
-    """Its modules and global generators. It is None in the trainer, where they are the user's."""
+    """The env's modules and global generators. It is None with `workers=0`, which uses the user's.
+    """
 
     def kept_arguments(self) -> dict[str, Any]:
         """Return the arguments of an automatic reset."""
@@ -62,7 +69,7 @@ class HostedEnv:
 
 
 class WaitWatch:
-    """A player that says whether an env's first steps computed, rather than waited."""
+    """Wraps an env, and calls `if_it_computes` if its first steps rarely slept or blocked."""
 
     def __init__(self, player: Any, if_it_computes: Callable[[], None]) -> None:
         self._player = player

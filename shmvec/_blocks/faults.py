@@ -1,4 +1,4 @@
-"""Turning what an env raised into something that reaches the trainer."""
+"""Turning an env's exception into an error that can be pickled and sent to the trainer."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _FOLDERS = [
 OWN_FOLDERS = tuple(
     os.path.join(os.path.dirname(os.path.dirname(__file__)), name) for name in _FOLDERS
 )
-"""Frames in these are left out of the stacks that users see."""
+"""Frames in these folders are left out of the stacks that users see."""
 
 
 class Abandoned(BaseException):
@@ -42,7 +42,7 @@ class Outgrown(BaseException):
 
 
 def portable_error(error: BaseException, serializer: Serializer) -> ShmVecError:
-    """An error with the worker's half of the facts. The trainer adds the env and the phase."""
+    """Return a picklable error with the cause and the stack. The trainer adds the env and phase."""
     if type(error) in (SpaceMismatchError, SerializationError, NonFiniteError):
         return type(error)(str(error), **vars(error))  # type: ignore[return-value]
     frames = error.__traceback__
@@ -59,6 +59,7 @@ def portable_error(error: BaseException, serializer: Serializer) -> ShmVecError:
 
 
 def _pickle(error: Exception, serializer: Serializer) -> bytes | None:
+    """Pickle an exception, attribute by attribute if it doesn't survive an ordinary pickle."""
     with contextlib.suppress(Exception):
         copy = pickle.loads(pickle.dumps(error))
         if type(copy) is type(error) and str(copy) == str(error):
@@ -73,19 +74,19 @@ def _pickle(error: Exception, serializer: Serializer) -> bytes | None:
 
     with contextlib.suppress(Exception):
         state = {name: or_repr(value) for name, value in vars(error).items()}
-        parts = _Parts(type(error), tuple(map(or_repr, error.args)), state)
-        return serializer.dump_result(parts, "the exception")
+        pieces = _ExceptionState(type(error), tuple(map(or_repr, error.args)), state)
+        return serializer.dump_result(pieces, "the exception")
     return None
 
 
-class _Parts:
+class _ExceptionState:
     """Unpickles as the exception, without calling an `__init__` that wants other arguments."""
 
-    def __init__(self, *parts: Any) -> None:
-        self._parts = parts
+    def __init__(self, *pieces: Any) -> None:
+        self._arguments = pieces
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _assemble, self._parts
+        return _assemble, self._arguments
 
 
 def _assemble(kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> Exception:

@@ -1,4 +1,4 @@
-"""`check_finite`."""
+"""The `check_finite` option, which refuses NaN and infinity in observations and rewards."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from shmvec.errors import NonFiniteError
 
 
 class FiniteCheck:
-    """A player that raises at the first NaN or infinity."""
+    """Wraps an env, and raises NonFiniteError at the first NaN or infinity that it returns."""
 
     def __init__(self, player: Any, space: Any, *, batched: bool) -> None:
         self._player = player
@@ -53,7 +53,8 @@ def _check_object(path: tuple[Any, ...], value: Any) -> None:
 
 
 def _check(what: str, path: tuple[Any, ...], value: Any, dtype: str) -> None:
-    with np.errstate(over="ignore"):  # It is judged as the trainer would get it.
+    # Check the value after the cast to the ring's dtype, because the cast may overflow.
+    with np.errstate(over="ignore"):
         array = np.asarray(value, dtype)
     if not (finite := np.isfinite(array)).all():
         key = "".join(f"[{part!r}]" for part in path)

@@ -22,13 +22,13 @@ from shmvec._memory.serial import Serializer
 from shmvec._protocol.messages import Reply
 
 _Writer = Callable[[int, Any], bool]
-"""Stores row k's value, and says whether the ring now holds it exactly, type and all."""
+"""A function that stores row k's value, and returns whether the ring holds it with no cast."""
 
 
 class Output:
-    """Rows are numbered `k` within the block."""
+    """Writes one block's results to the ring. `k` is a row's position within the block."""
 
-    def __init__(self, ring: Ring, rows: range, serializer: Serializer, report: Reply) -> None:
+    def __init__(self, ring: Ring, rows: range, serializer: Serializer, reply: Reply) -> None:
         self._block = block = slice(rows.start, rows.stop)
         self._layout = ring.spec.observation
         self._vectors = ring.reward_vectors[block]
@@ -36,8 +36,7 @@ class Output:
         self.marks = ring.marks[block].data
         self.no_marks = bytes(len(rows))
         self.infos, self._reset_infos, self._finals, self._objects, self.extras = (
-            RecordWriter(ring, kind, rows, serializer, report.forms, report.spills)
-            for kind in Record
+            RecordWriter(ring, kind, rows, serializer, reply.forms, reply.spills) for kind in Record
         )
         self.logged = self.infos, self._reset_infos, self._finals
         self.latest_objects: list[Any] = [()] * len(rows)
@@ -67,11 +66,15 @@ class Output:
         return _Row(write, k)
 
     def odd_observation(self, slot: int, k: int, value: Any) -> None:
-        """An env that returns one such observation will return more."""
+        """Store an observation that the row's fast copy refused.
+
+        The env will probably return more of that kind, so the row checks each value from now on.
+        """
         self.rows[slot][k] = row = self._checking_row(self._slots[slot], self.writers[slot], k)
         row[:] = value
 
     def odd_reward(self, k: int, reward: Any) -> None:
+        """Store a reward that is an array. Raise unless it is one number or fits the space."""
         try:
             array = np.asarray(reward)
         except (ValueError, TypeError, RuntimeError):
@@ -98,10 +101,13 @@ class Output:
             self.marks[k] |= HAS_RESET_INFO
 
     def final_observation(self, k: int, value: Any) -> int:
-        """Store it as the env gave it, uncast. Return the mark that says where it went."""
+        """Store an episode's last observation without a cast. Return the mark that says where it
+        is.
+        """
         if self._write_final(k, value):
             return 0
-        if self._layout.has_objects:  # The ring has no other copy, should the reset crash.
+        # Pickle it now. If the reset crashes, the ring holds no other copy of these leaves.
+        if self._layout.has_objects:
             self._finals.write_pickled(k, value)
         else:
             self._finals.write(k, value)
@@ -128,6 +134,8 @@ class Output:
 
 
 class _Row:
+    """Lets `row[:] = value` call a writer, so that the hot loop treats all rows alike."""
+
     __slots__ = ("_k", "_write")
 
     def __init__(self, write: _Writer, k: int) -> None:
@@ -154,7 +162,7 @@ class _ArrayRow:
 
 
 class _DictRow:
-    """The same for a flat dict of arrays."""
+    """A row that stores a flat dict of arrays itself, which saves calls in every step."""
 
     __slots__ = ("_k", "_leaves", "_write")
 
@@ -176,13 +184,13 @@ class _DictRow:
 
 
 def _plain_dtypes(target: Array) -> set[np.dtype[Any]]:
-    """The dtypes whose values can be stored unchecked, since a float may lose precision."""
+    """Return the dtypes that need no check. Floats qualify, as losing precision is allowed."""
     floats = (np.float32, np.float64) if target.dtype.kind == "f" else ()
     return {target.dtype, *map(np.dtype, floats)}
 
 
 def _array_writer(leaf: Leaf, target: Array) -> _Writer:
-    """What envs usually return takes the shortest way, and all else goes through `Leaf.fit`."""
+    """Return a writer that copies usual values directly, and passes others to `Leaf.fit`."""
     dtype, shape, is_float = target.dtype, leaf.shape, target.dtype.kind == "f"
 
     def write_array(k: int, value: Any) -> bool:

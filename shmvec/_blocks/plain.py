@@ -1,4 +1,4 @@
-"""A block of envs that have one row each."""
+"""The block for ordinary Gymnasium envs, each of which fills one row of the ring."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ class PlainBlock(Block):
         self._hot = [(out.rewards, out.marks, out.infos.packers, rows) for rows in out.rows]
 
     def _step(self, envs: Sequence[HostedEnv], actions: Any, slot: int, began: Any) -> None:
-        # The hot loop. What is usual stands here in line, and all else is a call.
+        # This is the hot loop. The usual case is written inline for speed, and rare cases are
+        # calls.
         rewards, marks, pack_info, rows = self._hot[slot]
         switches = self.sharing.switches
         for env, action in zip(envs, actions):  # noqa: B905
@@ -50,6 +51,7 @@ class PlainBlock(Block):
                 self.fault(env.index, error)
 
     def _end_episode(self, env: HostedEnv, obs: Any, terminated: Any, truncated: Any) -> Any:
+        """Mark the episode's end. Return `obs`, or the new observation after an autoreset."""
         out, k = self.out, env.k
         mark = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
         if not self._same_step:

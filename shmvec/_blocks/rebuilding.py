@@ -1,6 +1,4 @@
-"""What a rebuilt env or a spare needs that the first copy doesn't: a seed that the user never gave,
-the kept calls, and names of its own for its videos.
-"""
+"""Preparing a rebuilt env or a spare: its derived seed, its kept calls and its video names."""
 
 from __future__ import annotations
 
@@ -20,7 +18,10 @@ Notices = dict[str, str]
 
 
 def reset_with_derived_seed(reset: Callable[..., Any], seed: int, notices: Notices) -> Any:
-    """To some envs a seed is the number of a scenario, so they refuse most. They go without."""
+    """Reset with a derived seed, or without one if the env refuses that seed.
+
+    Some envs read a seed as the number of a scenario, and so refuse most seeds.
+    """
     try:
         return reset(seed=seed)
     except Exception as error:
@@ -42,8 +43,10 @@ def _attempt(reset: Callable[..., Any], **arguments: Any) -> Any:
 
 
 def seed_for_spare(own: Any, shift: int) -> int:
-    """A factory may seed its env, and then every copy would play the same episodes. This seed comes
-    from the generator that the factory would have seeded, so such a run still repeats.
+    """Return a seed for a spare, for a run in which the user gave `reset` none.
+
+    A factory may seed its env, and every copy would then play the same episodes. The new seed is
+    drawn from the generator that the factory would have seeded, so such a run still repeats.
     """
     generator = getattr(getattr(own, "unwrapped", None), "_np_random", None) or np.random
     return derived_seed(int.from_bytes(generator.bytes(8), "little"), shift)
@@ -68,7 +71,7 @@ def begin_episode(env: HostedEnv, notices: Notices) -> None:
 
 
 def repeat_kept_calls(env: HostedEnv, notices: Notices) -> None:
-    """They come before the first episode that is played, since they may affect its reset."""
+    """Repeat the kept calls on a new env, before the reset that they may affect."""
     assert env.build is not None
     for call in env.build.kept_calls:
         function, *arguments = call.call.open("a kept call")
@@ -79,20 +82,22 @@ def repeat_kept_calls(env: HostedEnv, notices: Notices) -> None:
         except Exception:
             if env.has_episode:
                 raise
-            begin_episode(env, notices)  # A property's setter may need one too.
+            # The call may need a running episode, as some property setters do.
+            begin_episode(env, notices)
             function(env.own, *arguments)
 
 
 def _needs_episode(env: HostedEnv, function: Any, arguments: list[Any]) -> bool:
-    if function is calls.set_on_owner:  # The owner may get the attribute only in its first reset.
+    if function is calls.set_on_owner:  # The env may create the attribute only in its first reset.
         return not calls.has(env.own, arguments[0])
     return function is calls.apply
 
 
 def rename_videos(own: Any, spare: int | None, *, is_rebuilt: bool) -> None:
-    """Each `RecordVideo` counts episodes from 0, so it would overwrite another copy's files.
+    """Give each `RecordVideo` wrapper a file prefix that no other copy of the env has.
 
-    `spare` is the `env_index()` of a spare.
+    Every wrapper counts episodes from 0, so it would overwrite another copy's videos. `spare` is
+    the `env_index()` of a spare, or None for any other env.
     """
     for layer in calls.layers(own):
         if not isinstance(layer, RecordVideo):

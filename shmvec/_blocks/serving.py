@@ -29,7 +29,7 @@ def serve(
     flags: int,
     after_building: Callable[[], object] = bool,
 ) -> None:
-    """Build the envs that are due, take up the ring if it is given, and run the order."""
+    """Build the envs in `builds`, attach the ring if one is given, and run the order."""
     if builds:
         only_if_packable = isinstance(order, Start) and order.only_if_packable
         building.build(block, builds, only_if_packable=only_if_packable)
@@ -49,7 +49,10 @@ def serve(
 
 
 def _run_beside_spares(block: Block, order: Order) -> None:
-    """When an episode ends, a spare goes on. Only in a job of many steps does the env reset."""
+    """Run an order, and ask for a spare if the episode has ended.
+
+    In a job of many steps, such as a rollout, no spare can take over, so the env resets itself.
+    """
     block.resets_at_once = block.spec.same_step and order.is_collective
     order.run(block)
     has_stepped = order.phase is Phase.STEP or order.is_collective

@@ -1,4 +1,8 @@
-"""How the envs of one block share their process: each in a scope of its own, or all in one."""
+"""How the envs of one block share their process.
+
+A *scope* is a set of modules and global generators. Either each env has its own scope, or all the
+envs use the same one.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,17 @@ from shmvec._packing.scopes import Scope, Scopes
 
 
 class Sharing:
+    """Builds a block's envs in their scopes, and switches between the scopes."""
+
     def __init__(self, scopes: Scopes | None) -> None:
-        """`scopes` is None in the trainer, whose modules and generators are the user's."""
+        """`scopes` is None with `workers=0`, where envs use the user's modules and generators."""
         self._scopes = scopes
         self._packer: Packer | None = None
-        self._own: dict[int, Scope] = {}  # By env, if there is a packer.
+        self._own: dict[int, Scope] = {}  # Each env's scope. It stays empty without a packer.
         self._has_later_code = False
         self._audits: collections.Counter[Phase] = collections.Counter()
         self.switches = False
-        """Each env's scope has to be entered before its step."""
+        """Whether each env's scope has to be entered before its step."""
 
     def give_each_a_scope(self, factories: dict[int, Any]) -> None:
         if self._scopes is not None:
@@ -38,7 +44,8 @@ class Sharing:
         if self._packer is None:
             opened = factory.open("the factory") if isinstance(factory, Parcel) else factory
             return Placed(make(opened), self._own.get(index) or self.policy_scope)
-        if index in self._own:  # As in a process of its own, its modules outlast a failed env.
+        # A rebuilt env keeps its modules, just as it would in a process of its own.
+        if index in self._own:
             return Placed(make(self._packer.open(index)), self._own[index])
         placed = self._packer.build(index, make, may_refuse=may_refuse)
         self._own[index] = placed.scope
@@ -51,7 +58,7 @@ class Sharing:
 
     @property
     def policy_scope(self) -> Any:
-        """The scope of a rollout's policy. It is the envs' too, unless they have their own."""
+        """The scope in which a rollout's policy runs. Envs without their own scope use it too."""
         if self._packer is not None:
             return self._packer.policy_scope
         return self._scopes.first if self._scopes else None
@@ -66,12 +73,12 @@ class Sharing:
         return self._packer is not None and index in self._packer.drawing
 
     def note_users_code(self) -> None:
-        """A call may have given an env code that was not there when the env was examined."""
+        """Record that a call may have given an env new code, which the packer has not examined."""
         self._has_later_code = True
         self.switches = self._packer is not None
 
     def audit(self, occasion: Phase, notices: dict[str, str]) -> None:
-        """Warn if the envs are seen to affect each other. It looks less and less often."""
+        """Warn if the envs affect each other. To stay cheap, it checks on calls 1, 2, 4, 8, ..."""
         self._audits[occasion] += 1
         is_due = self._audits[occasion].bit_count() == 1
         if is_due and self._packer is not None and (warning := self._packer.audit()):
