@@ -1,7 +1,7 @@
-"""What the trainer and a worker tell each other when the request word isn't enough.
+"""The messages that the trainer and a worker exchange when one word isn't enough.
 
-Users' objects appear here only as parcels and bytes, so that these messages always unpickle, and
-so that a bad object fails where its env can be named.
+Users' objects appear here only as parcels and bytes. So a message always unpickles, and a bad
+object fails later, at a point where the error can name its env.
 """
 
 from __future__ import annotations
@@ -21,26 +21,30 @@ from shmvec.errors import ShmVecError
 
 
 class Hook:
-    """What a face adds to the making and stepping of its envs. It runs where they do."""
+    """Lets a face customise how its envs are made and stepped. It runs in the envs' process."""
 
     def make(self, factory: Callable[[], Any], memo: Any) -> Any:
-        """`memo` is that of the env which this one replaces, or None."""
+        """Make an env. If it replaces another, `memo` is what `memo()` returned for that one."""
         return factory()
 
     def memo(self, env: Any) -> Any:
+        """Return what a replacement for this env must know, such as the path of its log file."""
         return None
 
     def extra(self, env: Any) -> Callable[[], Any] | None:
-        """A call whose result may come with a step. It must change nothing."""
+        """Return a function whose result can be sent along with a step, such as action masks.
+
+        The function must not change the env.
+        """
         return None
 
 
 class Digest(NamedTuple):
-    """What two processes compare of one variable."""
+    """A summary of one variable's value, by which two processes can compare it."""
 
     checksum: int
-    parts: frozenset[int] | None
-    """For a container, the checksums of its items."""
+    item_checksums: frozenset[int] | None
+    """The checksums of the items, or None if the value is not a container."""
     is_code: bool
 
 
@@ -49,16 +53,16 @@ class ScriptState:
     """What a worker needs to notice that the script has changed a module."""
 
     digests: dict[str, dict[str, Digest]] = dataclasses.field(default_factory=dict)
-    """By module and variable."""
+    """The digest of each variable, by module name and then by variable name."""
     files: dict[str, str] = dataclasses.field(default_factory=dict)
-    """By module."""
+    """The path of each module's file."""
     sources: list[str] = dataclasses.field(default_factory=list)
-    """The text of the user's files that are making the vector env."""
+    """The source code of the user's files that were on the stack when the vector env was made."""
 
 
 @dataclasses.dataclass
 class TrainerState:
-    """The trainer as it was at construction."""
+    """The trainer process's state when the vector env was made. Workers copy it."""
 
     registry: dict[str, bytes | str]
     """Each Gymnasium spec, pickled, or the reason why it couldn't be."""
@@ -74,7 +78,7 @@ class TrainerState:
 
 @dataclasses.dataclass
 class BlockSpec:
-    """What is the same for all blocks of one vector env."""
+    """The settings that all blocks of one vector env share."""
 
     envs_on_machine: int
     autoreset: AutoresetMode
@@ -86,7 +90,7 @@ class BlockSpec:
     has_spares: bool = False
     check_finite: bool = False
     copies_code: bool = False
-    """Envs that share a process get a private copy of their code, as under `workers="auto"`."""
+    """Whether envs that share a process each get a private copy of their code."""
 
     @property
     def same_step(self) -> bool:
@@ -94,7 +98,7 @@ class BlockSpec:
 
 
 def derived_seed(seed: int | None, *keys: int) -> int:
-    """Another one, which is the same on every run if there is a `seed`."""
+    """Return a new seed that depends only on `seed` and `keys`, or a random one for None."""
     entropy = None if seed is None else [abs(seed), *keys]
     return int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
 
@@ -104,37 +108,39 @@ class Build:
     """How to make one env, for the first time or again."""
 
     factory: Parcel | None
-    """None if the worker, a fork of the trainer, has it."""
+    """The factory, or None if the worker is a fork of the trainer and has inherited it."""
     kept_calls: tuple[Call, ...] = ()
     memo: Any = None
     kept_options: Parcel | None = None
     seed: int | None = None
-    """For the first reset, unless that brings its own."""
+    """The seed of the first reset, unless the user gives that reset a seed."""
     force_seed: bool = False
-    """Even then: the old env failed on that seed."""
+    """Whether to use `seed` even in place of the user's, because the old env failed on theirs."""
     failure: str | None = None
     ending: Parcel | None = None
-    """For each row, the step result that ends the old env's episode."""
+    """The step result that ends the old env's episode, one for each row."""
     rows_over: tuple[bool, ...] = (False,)
-    """For each row, whether the trainer has already seen that episode end."""
+    """Whether the trainer has already seen that episode end, for each row."""
     apart_because: str | None = None
-    """Why it has a process to itself, if the user might want to hear that."""
+    """The reason why the env has a process to itself, if the user may need to hear it."""
     lost_calls: tuple[str, ...] = ()
     """The names of calls that changed the old env and weren't kept."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
+    """A function to apply to an env. A *kept* call is repeated on an env that is built again."""
+
     call: Parcel
-    """(function, *arguments); the function takes the env first."""
+    """The tuple (function, *arguments). The function takes the env as its first argument."""
     keep_as: str | None = None
-    """A new env gets it again, unless a later call was kept under the same name."""
+    """The name to keep the call under, or None. It replaces an earlier call of that name."""
     after_reset: bool = False
-    """Of a kept call: the env had been reset when it first got the call."""
+    """Whether the env had been reset when it first got this kept call."""
 
 
 class History(NamedTuple):
-    """What it takes to build an env again. It lasts across restarts, and across `close()`."""
+    """Everything needed to build an env again. It outlasts restarts and `close()`."""
 
     factory: Parcel
     kept_calls: tuple[Call, ...] = ()
@@ -144,20 +150,23 @@ class History(NamedTuple):
     builds: int = 0
     restarts: int = 0
     failures: tuple[tuple[float, int | None], ...] = ()
-    """For each recent failure: when it came, and after how many steps."""
+    """The time of each recent failure, and the number of steps that the env had taken by then."""
     was_reset: bool = False
     unkept_calls: tuple[str, ...] = ()
     """The names of calls that have changed the env, and that a new env won't get."""
 
     def next_build(self) -> tuple[History, Build]:
+        """Return the history with one more build counted, and that build."""
         seed = derived_seed(self.seed, self.builds) if self.builds else None
         build = Build(self.factory, self.kept_calls, self.memo, self.kept_options, seed)
         build = dataclasses.replace(build, lost_calls=self.unkept_calls)
         return self._replace(builds=self.builds + 1), build
 
     def keeping(self, call: Call) -> History:
-        """The call replaces an earlier one of its name. If that one came before the first reset,
-        the reset may depend on it, so this one will come before the reset too.
+        """Return the history with this call kept, in place of any earlier call of its name.
+
+        If the earlier call came before the first reset, that reset may depend on it. The new call
+        is then repeated before the reset too.
         """
         others = [x for x in self.kept_calls if x.keep_as != call.keep_as]
         earlier = [x.after_reset for x in self.kept_calls if x.keep_as == call.keep_as]
@@ -173,13 +182,15 @@ class Welcome(NamedTuple):
     spec: BlockSpec
     envs: range
     shift: int
-    """What `env_index` adds for a spare."""
+    """The number that is added to the env's index to give a spare's `env_index()`."""
 
 
 @dataclasses.dataclass
 class Request:
+    """A job as the worker receives it, with whatever the worker needs first."""
+
     order: Any
-    """An `Order`."""
+    """The `Order` to run. Its class isn't named here, because jobs.py imports this module."""
     builds: dict[int, Build] = dataclasses.field(default_factory=dict)
     ring: RingSpec | None = None
     home: int | None = None
@@ -193,15 +204,15 @@ class Description:
 
     rows: RowSpec
     details: bytes
-    """(observation space, action space, metadata, render mode)"""
+    """The pickled tuple (observation space, action space, metadata, render mode)."""
     memo: Any = None
     has_extra: bool = False
     has_reward_vectors: bool = False
-    """A guess, which serves until a step shows."""
+    """Whether rewards seem to be vectors. The first nonzero reward settles the question."""
     has_own_generators: bool = False
-    """It shares a process, but not the global generators."""
+    """Whether the env has a private state for the global generators, in a shared process."""
     may_draw: bool = False
-    """Its code names a global generator."""
+    """Whether the env's code names a global generator, such as `np.random`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,21 +220,25 @@ class Apart:
     """A worker has met an env that can't share a process, and has given up all its other envs."""
 
     reason: str
-    """Empty if the env says so itself."""
+    """Why the env can't share a process. It is empty if the env declares that itself."""
     needs_new_process: bool
-    """The worker is no longer like a new process, so it has not kept even this env."""
+    """Whether the worker differs from a new process by now, so that it gave up this env too."""
 
 
 @dataclasses.dataclass
 class Fault:
+    """A worker's account of an env that could not finish its job."""
+
     env: int
     phase: Phase
     error: ShmVecError | None
-    """None if nothing went wrong, but the worker has outgrown `max_worker_memory`."""
+    """The error, or None if the worker has merely outgrown `max_worker_memory`."""
 
 
 @dataclasses.dataclass
 class Reply:
+    """What a worker sends back besides the rows in the ring. It is empty after most steps."""
+
     forms: list[Any] = dataclasses.field(default_factory=list)
     spills: dict[int, bytes] = dataclasses.field(default_factory=dict)
     answers: dict[int, bytes] = dataclasses.field(default_factory=dict)
@@ -231,23 +246,24 @@ class Reply:
     apart: dict[int, Apart] = dataclasses.field(default_factory=dict)
     faults: list[Fault] = dataclasses.field(default_factory=list)
     notices: dict[str, str] = dataclasses.field(default_factory=dict)
-    """By topic. The user hears of each topic once."""
+    """Warnings by topic. The user gets one warning for each topic."""
     changes: set[tuple[int, str]] = dataclasses.field(default_factory=set)
     """The env and name of each call that was found to change an env, and isn't kept."""
     has_log_entries: set[bool] = dataclasses.field(default_factory=set)
-    """Not empty if the journal has new entries."""
+    """A flag: the set is not empty if the journal has new entries."""
     wants_spare: set[bool] = dataclasses.field(default_factory=set)
-    """Not empty if the env's episode has ended, and a spare is to go on."""
+    """A flag: the set is not empty if the episode has ended, and a spare must take over."""
 
     @classmethod
-    def union(cls, reports: list[Reply]) -> Reply:
+    def union(cls, replies: list[Reply]) -> Reply:
+        """Return a new reply with the contents of all the given ones."""
         whole = cls()
-        for report in reports:
-            for own, part in zip(vars(whole).values(), vars(report).values(), strict=True):
-                (own.extend if isinstance(own, list) else own.update)(part)
+        for reply in replies:
+            for own, field in zip(vars(whole).values(), vars(reply).values(), strict=True):
+                (own.extend if isinstance(own, list) else own.update)(field)
         return whole
 
     def clear(self) -> None:
-        """The containers stay, as writers hold them."""
-        for part in vars(self).values():
-            part.clear()
+        """Empty the containers in place, because the worker's writers hold references to them."""
+        for field in vars(self).values():
+            field.clear()

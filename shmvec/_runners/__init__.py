@@ -1,5 +1,5 @@
-"""Whoever runs blocks of envs: this process, worker processes, or workers on a cluster's nodes.
+"""Runners, which run blocks of envs in this process or in worker processes.
 
-A runner is posted one job at a time, and is polled for its outcome. It owns its process and its
-deadlines, and decides nothing else: what a failure leads to is the engine's affair.
+The scheduler posts one job at a time to a runner, and polls the runner for the outcome. A runner
+owns its process and enforces its timeouts. The engine decides what a failure leads to.
 """

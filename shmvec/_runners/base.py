@@ -1,4 +1,4 @@
-"""What the scheduler asks of runners, and what they give back."""
+"""The interfaces through which the scheduler runs jobs: `Runner` and `Backend`."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 
 from shmvec._memory.counters import Counters
 from shmvec._memory.ring import Ring, RingSpec
-from shmvec._os import Preload
-from shmvec._protocol.jobs import Job, Outcome
+from shmvec._os import Preload, SharedFile
+from shmvec._protocol.jobs import Cause, Failure, Job, Outcome, failure_of
 from shmvec._protocol.messages import BlockSpec, Reply, TrainerState
+from shmvec._replay.tape import read_tape
 from shmvec._runners.logs import LogEntry
 from shmvec.options import _Options
 
@@ -19,7 +20,11 @@ LOOK_INTERVAL = 0.05
 
 
 class Runner(abc.ABC):
-    """An interrupt may cut either method short anywhere. Calling it again completes it."""
+    """Runs the jobs of one block of envs, one job at a time.
+
+    Ctrl-C may interrupt `post` or `poll` at any point. Calling the method again with the same job
+    must then finish the work, without doing any of it twice.
+    """
 
     def __init__(self, envs: range) -> None:
         self.envs = envs
@@ -31,24 +36,24 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def poll(self, job: Job) -> Outcome | None:
-        """Once there is an outcome, it stays the same until the next job."""
+        """Return the job's outcome, or None while it runs. Later polls return the same one."""
 
     def cancel(self, job: Job) -> None:  # noqa: B027
-        """Have a posted rollout end after its current step. It still has to be polled."""
+        """Ask a rollout to end after its current step. The caller must still poll the job."""
 
-    def narrow(self, report: Reply) -> None:
-        """A worker that met an env which can't be packed has kept that one alone."""
-        for env in report.apart:
+    def narrow(self, reply: Reply) -> None:
+        """Shrink `envs` if the worker gave up all but one env, which can't share a process."""
+        for env in reply.apart:
             self.envs = range(env, env + 1)
 
 
 Busy = Mapping[Runner, Sequence[Job]]
-"""The first job of each runner is its current one."""
+"""The queued jobs of each runner that has any. The first is the runner's current job."""
 
 
 @dataclasses.dataclass
 class Settings:
-    """What a backend is told as it opens."""
+    """Everything that a backend needs to know in order to start workers."""
 
     options: _Options
     trainer: TrainerState
@@ -56,49 +61,49 @@ class Settings:
     start_method: str | None
     num_envs: int
     variables: dict[int, dict[str, str]]
-    """What `environ` gave, by `env_index`."""
+    """The environment variables that the `environ` option gave for each `env_index()`."""
     preload: Preload = dataclasses.field(default_factory=Preload)
     factories: Sequence[Callable[[], Any]] = ()
-    """For forks of the trainer to inherit."""
+    """The factories, which workers inherit unpickled if the start method is "fork"."""
     max_concurrency: int | None = None
     actions_by_env: bool = False
-    """A batch of actions has one item for each env, as in SB3, not one array for each leaf."""
+    """Whether a batch of actions has one item per env, as in SB3, instead of one array per leaf."""
 
     @property
     def keeps_rows(self) -> bool:
-        """Whether envs may be rebuilt in mid-episode, which needs their last observations."""
+        """Whether the trainer keeps the last observations, to end a rebuilt env's episode with."""
         return self.options.restarts or self.block.max_memory is not None
 
 
 class Backend(abc.ABC):
-    """The runners of one vector env, which are all of one kind, and what they share."""
+    """Creates the runners of one vector env, and owns what they share, such as the ring."""
 
     ring: Ring | None = None
 
     def __init__(self, settings: Settings, tell: Callable[[LogEntry], None]) -> None:
-        """`tell` takes what is meant for the user's logs and warnings. It may raise."""
+        """`tell` passes a log record or a warning on to the user. It may raise."""
         self.settings = settings
         self.tell = tell
 
     @abc.abstractmethod
     def shares(self, num_envs: int) -> list[tuple[range, int]]:
-        """The envs of each machine, and its cores."""
+        """Divide the envs among machines. Return each machine's envs and its number of cores."""
 
     @abc.abstractmethod
     def add_runner(self, envs: range) -> Runner: ...
 
     @abc.abstractmethod
     def attach(self, spec: RingSpec) -> Ring:
-        """Make the ring. Runners take it up with their next job of phase START."""
+        """Create the ring. Each runner maps it when it gets its next `Attach` order."""
 
     def send(self, busy: Busy) -> None:  # noqa: B027
-        """Carry posts, where they don't travel by themselves."""
+        """Transmit the posted jobs. Only a cluster needs this, as local workers share memory."""
 
     def receive(self, busy: Busy) -> None:  # noqa: B027
-        """Likewise for outcomes."""
+        """Fetch the outcomes that have arrived. Only a cluster needs this."""
 
     def look(self, busy: Busy, waiting_since: float) -> None:  # noqa: B027
-        """Find the runners that have died or are overdue. Their polls will tell."""
+        """Check for dead and overdue workers. Such a runner's next poll returns the failure."""
 
     @abc.abstractmethod
     def sleep(self, busy: Busy, timeout: float) -> None:
@@ -106,10 +111,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def stats(self) -> list[dict[str, Any]]:
-        """For each worker, with its envs' counters under "envs"."""
+        """Return one dict of statistics per worker, with its envs' counters under "envs"."""
 
     def check_room(self, workers: int) -> None:  # noqa: B027
-        """Raise MemoryError if so many more workers can't fit."""
+        """Raise MemoryError if this many more workers would not fit in memory."""
 
     @property
     def processes(self) -> list[Any]:
@@ -117,7 +122,23 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def close(self, timeout: float | None) -> None:
-        """`timeout` is for each env's `close()`; with 0, none is called. It may be repeated."""
+        """Close the envs and end the workers. Calling this again is harmless.
+
+        Each env's `close()` gets `timeout` seconds. With a timeout of 0, it isn't called at all.
+        """
+
+
+def failures_in(
+    reply: Reply, counters: Counters, envs: range, tape: SharedFile | None, pid: int | None
+) -> list[Failure]:
+    """Turn each fault in a block's reply into a `Failure`, with the env's counters and tape."""
+    failures = []
+    for fault in reply.faults:
+        cause = Cause.OUTGROWN if fault.error is None else Cause.RAISED
+        k = fault.env - envs.start
+        facts = {"in_call": True, "pid": pid, "error": fault.error, "tape": read_tape(tape, k)}
+        failures.append(failure_of(cause, counters, envs, k, fault.phase, **facts))
+    return failures
 
 
 def env_stats(counters: Counters, envs: range) -> list[dict[str, Any]]:
@@ -135,7 +156,7 @@ def env_stats(counters: Counters, envs: range) -> list[dict[str, Any]]:
     ]
 
 
-def split_evenly(envs: range, parts: int) -> list[range]:
-    parts = min(parts, len(envs))
-    edges = [-(-len(envs) * i // parts) for i in range(parts + 1)]
-    return [envs[edges[i] : edges[i + 1]] for i in range(parts)]
+def split_evenly(envs: range, count: int) -> list[range]:
+    count = min(count, len(envs))
+    edges = [-(-len(envs) * i // count) for i in range(count + 1)]
+    return [envs[edges[i] : edges[i + 1]] for i in range(count)]

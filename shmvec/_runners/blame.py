@@ -1,7 +1,8 @@
-"""Judging from source code whether the script is why a variable differs between two processes.
+"""Deciding whether the user's script is the reason why a variable differs in a worker.
 
-A variable also differs if it holds a time stamp, or if it is a counter or a cache and the trainer
-has run an env. This is an estimate from names alone. It is made only once a difference is found.
+A variable may differ for harmless reasons: it holds a time stamp, or it is a counter or a cache and
+the trainer has run an env. To tell these cases apart, this module searches source code for the
+variable's name, so the answer is an estimate. It runs only after patches.py finds a difference.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from shmvec._protocol.messages import Digest, ScriptState
 
 _ENV_METHODS = {"__init__", "__call__", "reset", "step", "render", "close", "seed"}
 _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
-# What is computed from one of these may differ from one import to the next.
+# A value that is computed from one of these names may differ from one import to the next.
 _VOLATILE = """
     time time_ns monotonic perf_counter ctime strftime now utcnow today random default_rng secrets
     urandom rand randn randint choice uniform shuffle uuid1 uuid4 id hash getpid current_process
@@ -27,35 +28,42 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class _Code(NamedTuple):
-    """One function, or the rest of a file."""
+    """The names that one function uses and assigns. A file's top level has the name ""."""
 
     name: str
     words: set[str]
     writes: set[str]
     counts: set[str]
-    """The variables that it changes with an operator such as `+=`."""
+    """The variables that the code changes with an operator such as `+=`."""
 
 
 class Blame:
+    """Searches the script and the envs' modules for the code that sets a variable."""
+
     def __init__(self, trainer: ScriptState, imported: Collection[str]) -> None:
-        """The modules that the worker hasn't `imported` count as parts of the script."""
+        """`imported` names the worker's modules. All other modules count as part of the script."""
         self._trainer = trainer
         self._texts = {k: "".join(linecache.getlines(x)) for k, x in trainer.files.items()}
         self._of_envs = [text for name, text in self._texts.items() if name in imported]
         self._helpers = [text for name, text in self._texts.items() if name not in imported]
 
-    def is_on_the_script(self, module: str, label: str, own: Digest, *, is_new: bool) -> bool:
-        """`own` is the worker's digest. With `is_new`, only the trainer has this variable."""
+    def was_changed_by_script(self, module: str, label: str, own: Digest, *, is_new: bool) -> bool:
+        """Return whether the script probably changed the variable `label` of `module`.
+
+        `own` is the worker's digest of the variable. `is_new` says that only the trainer has it.
+        """
         name, theirs = label.rpartition(".")[2], self._trainer.digests[module][label]
         writers = [x for x in _mentioning([name], self._of_envs) if x.name and name in x.writes]
         names = [name, *(x.name for x in writers if x.name not in _ENV_METHODS)]
-        script = [code for text in self._trainer.sources for code in _read(text)]
+        script = [code for text in self._trainer.sources for code in _summaries(text)]
         script += _mentioning(names, self._helpers)
         script = [code for code in script if code.name not in _ENV_METHODS]
         if any(name in code.writes for code in script):
             return True
         words = {word for code in script for word in code.words} - _ENV_METHODS
-        if writers:  # It is a setting if the script calls a function that sets it.
+        # The envs' own modules set the variable. The script is the cause only if it calls one of
+        # the functions that do so, and the variable is not a counter.
+        if writers:
             callers = [x for x in _mentioning(names, self._of_envs) if x.name in words]
             called = words.union(*(x.words for x in callers)) - _ENV_METHODS
             return any(x.name in called and name not in x.counts for x in writers)
@@ -69,14 +77,15 @@ class Blame:
 
 
 def _has_only_grown(one: Digest, other: Digest) -> bool:
-    if one.parts is None or other.parts is None:
+    """Return whether one container has all the items of the other, as a growing cache does."""
+    if one.item_checksums is None or other.item_checksums is None:
         return False
-    return one.parts <= other.parts or other.parts <= one.parts
+    return one.item_checksums <= other.item_checksums or other.item_checksums <= one.item_checksums
 
 
 def _mentioning(names: list[str], texts: Iterable[str]) -> list[_Code]:
-    """Only a file that has one of the names is parsed, as that takes far longer than a search."""
-    return [code for text in texts if any(x in text for x in names) for code in _read(text)]
+    """Summarize the files that contain one of the names. Parsing the others would waste time."""
+    return [code for text in texts if any(x in text for x in names) for code in _summaries(text)]
 
 
 @functools.lru_cache(maxsize=64)
@@ -88,7 +97,7 @@ def _parse(text: str) -> ast.Module:
 
 
 @functools.lru_cache(maxsize=64)
-def _read(text: str) -> list[_Code]:
+def _summaries(text: str) -> list[_Code]:
     tree = _parse(text)
     functions = (x for x in ast.walk(tree) if isinstance(x, _Function))
     return [_summarize("", tree), *(_summarize(x.name, x) for x in functions)]
@@ -127,7 +136,7 @@ def _words(nodes: Iterable[ast.AST]) -> Iterator[str]:
 
 
 def _path(node: ast.AST) -> list[str]:
-    """The names in a target such as `a.b[key].c`."""
+    """Return the names in an assignment's target: a, b and c for `a.b[key].c`."""
     if isinstance(node, ast.Attribute):
         return [*_path(node.value), node.attr]
     if isinstance(node, ast.Subscript):
@@ -136,7 +145,7 @@ def _path(node: ast.AST) -> list[str]:
 
 
 def _volatile(text: str) -> set[str]:
-    """The names that a module computes from the time, from chance or from its process."""
+    """Return the names whose values depend on the time, on chance or on the process."""
     volatile = set(_VOLATILE.split())
     for node in _own_nodes(_parse(text)):
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:

@@ -1,4 +1,4 @@
-"""Having workers close their envs and end."""
+"""Shutting workers down: each closes its envs and exits, or is killed when its time is up."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from shmvec._memory.channel import CLOSING
 from shmvec._memory.counters import Phase
 from shmvec._runners.handle import WorkerHandle
 
-_SLOW = 3.0  # A close is logged after this. An env that has just failed gets no longer.
-_PENDING_CALL = 1.0
-_HASTE = 0.4
+# After this many seconds, a `close()` is logged as slow. It is also all the time that an env gets
+# to close if it has just failed.
+_SLOW_CLOSE_SECONDS = 3.0
+_PENDING_CALL_SECONDS = 1.0  # The time for a call that was already running when the close began.
+_GRACE_SECONDS = 0.4  # The time to react to a nudge, or to finish starting.
 
 
 def close_workers(
@@ -22,7 +24,10 @@ def close_workers(
     warn: Callable[[str], None],
     tick: Callable[[], None],
 ) -> None:
-    """Every env is closed or named. An interrupt ends the wait, and the workers with it."""
+    """End the workers, and warn of each env that was not closed in time.
+
+    `tick` is called repeatedly during the wait. Ctrl-C ends the wait and kills the workers.
+    """
     limit = math.inf if timeout is None else timeout
     closings = [_Closing(x, limit, warn) for x in handles if x.process.pid and x.process.is_alive()]
 
@@ -49,7 +54,11 @@ def close_workers(
 
 
 class _Closing:
-    """One worker's way out. An overdue call is nudged, so the envs after it still get closed."""
+    """Follows one worker as it shuts down.
+
+    If a call is overdue, the worker gets a *nudge*: a signal that raises an exception in that call.
+    The worker can then go on to close its other envs.
+    """
 
     def __init__(self, handle: WorkerHandle, limit: float, warn: Callable[[str], None]) -> None:
         self.handle = handle
@@ -57,7 +66,8 @@ class _Closing:
         self._warn = warn
         self._start = perf_counter()
         self._stamps = handle.counters.began[Phase.CLOSE]
-        self._nudged: tuple[float, float] | None = None  # Which call, and when.
+        # The start of the call that was nudged, and the time of the nudge.
+        self._nudged: tuple[float, float] | None = None
         self._logged: set[int] = set()
         self._cut_short: set[int] = set()
 
@@ -66,13 +76,16 @@ class _Closing:
         self.handle.semaphores.requests.post()
 
     def advance(self) -> bool:
+        """Nudge or kill the worker if it is overdue. Return whether it has exited."""
         handle, now = self.handle, perf_counter()
         if not handle.process.is_alive():
             return True
         k, phase, since = handle.activity() or (0, None, handle.counters.idle_since[0])
-        elapsed, env = now - max(since, self._start), handle.envs.start + k
+        elapsed = now - max(since, self._start)
+        env = handle.envs.start + k
         if self._nudged is not None and self._nudged[0] == since:
-            if now - self._nudged[1] > _HASTE:  # Stuck in C, or stopped.
+            # The worker ignored the nudge, so it is stuck in native code or stopped.
+            if now - self._nudged[1] > _GRACE_SECONDS:
                 handle.process.kill()
         elif elapsed > self._patience(env, phase):
             self._nudged = since, now
@@ -81,7 +94,7 @@ class _Closing:
                 self._cut_short.add(env)
             elif phase is None and any(self._stamps):
                 self._warn(f"the threads or finalizers of env {env}'s worker did not end in time")
-        elif phase is Phase.CLOSE and elapsed > _SLOW and env not in self._logged:
+        elif phase is Phase.CLOSE and elapsed > _SLOW_CLOSE_SECONDS and env not in self._logged:
             self._logged.add(env)
             self._warn(
                 f"env {env} has been in close() for {elapsed:.0f} s. It has {self._limit:g} s "
@@ -90,15 +103,22 @@ class _Closing:
         return False
 
     def _patience(self, env: int, phase: Phase | None) -> float:
+        """Return how many seconds the worker's current activity may take before it is nudged."""
         if phase is Phase.CLOSE and env not in self.handle.failed_envs:
             return self._limit
-        if phase is None and any(self._stamps):  # It waits for the threads that envs have left.
+        # The envs are closed, and the worker waits for the threads that they left running.
+        if phase is None and any(self._stamps):
             return self._limit
         if phase is Phase.START or (phase is None and not self.handle.has_envs):
-            return _HASTE
-        return min(self._limit, _SLOW) if phase in (Phase.CLOSE, None) else _PENDING_CALL
+            return _GRACE_SECONDS
+        return (
+            min(self._limit, _SLOW_CLOSE_SECONDS)
+            if phase in (Phase.CLOSE, None)
+            else _PENDING_CALL_SECONDS
+        )
 
     def unclosed(self) -> list[int]:
+        """Return the envs whose `close()` was never called, or did not finish."""
         handle = self.handle
         unclosed = set(self._cut_short)
         if handle.has_envs and handle.process.exitcode != 0:

@@ -1,4 +1,4 @@
-"""Making a worker see what the trainer saw: registry, paths, environment, limits and settings."""
+"""Copying the trainer's paths, environment variables, limits and settings to a worker."""
 
 from __future__ import annotations
 
@@ -27,12 +27,15 @@ THREAD_VARIABLES = (
 
 
 def thread_caps(environ: Mapping[str, str]) -> dict[str, str]:
-    if "OMP_NUM_THREADS" in environ:  # The others fall back on it, and would overrule it if set.
+    """Return the variables that limit numeric libraries to one thread, unless the user set them."""
+    # The other variables default to this one, so setting them would overrule the user's value.
+    if "OMP_NUM_THREADS" in environ:
         return {}
     return {name: "1" for name in THREAD_VARIABLES if name not in environ}
 
 
 def capture(serializer: Serializer) -> TrainerState:
+    """Return a snapshot of this process's state, for workers to `adopt`."""
     registry: dict[str, bytes | str] = {}
     for name, spec in list(gymnasium.registry.items()):
         try:
@@ -43,7 +46,7 @@ def capture(serializer: Serializer) -> TrainerState:
         cwd = os.getcwd()
     except FileNotFoundError:
         cwd = None
-    # A child that inherits these takes itself for an MPI rank, and hangs.
+    # A child that inherits MPI's variables believes that it is an MPI rank, and hangs.
     environ = {k: x for k, x in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
     path = [str(entry) for entry in sys.path]
     inheritance = _os.Inheritance.capture()
@@ -53,6 +56,7 @@ def capture(serializer: Serializer) -> TrainerState:
 
 
 def adopt(trainer: TrainerState, start_method: str | None) -> None:
+    """Apply the trainer's snapshot to this worker process."""
     caps = thread_caps(trainer.environ)
     os.environ.clear()
     os.environ.update(trainer.environ, **caps)

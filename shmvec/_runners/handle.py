@@ -18,7 +18,10 @@ from shmvec._replay.tape import make_tapes
 
 
 class WorkerHandle:
-    """It is made before the process, so there is no moment at which that has no owner."""
+    """Owns a worker process, and the files and semaphores that it shares with the trainer.
+
+    The handle exists before the process starts, so an interrupt can't leave a process unowned.
+    """
 
     def __init__(self, envs: range, *, taped: bool) -> None:
         _os.make_room_for_descriptors()
@@ -33,21 +36,21 @@ class WorkerHandle:
         self.process = _os.Process(self.channel.file)
         self.oom_kills = _os.out_of_memory_kills()
         self.memory = 0
-        """The most that was seen."""
+        """The highest memory use that was seen, in bytes."""
         self.has_envs = False
-        """Which a `close` has to account for."""
+        """Whether the worker has built its envs, so that a shutdown must close them or warn."""
         self.failed_envs: set[int] = set()
-        """Those that raised in the latest job."""
+        """The envs that raised an exception in the latest job."""
 
     def start(self, launcher: _os.Launcher, ring: _os.SharedFile, timeout: float | None) -> None:
-        launcher.prepare(
-            timeout
-        )  # First, as a template removes the names if the trainer is killed.
+        # Start the template first, since it removes the semaphores' names if the trainer is killed.
+        launcher.prepare(timeout)
         self.semaphores.open(create=True)
         files = [self.channel.file, ring, self.stacks, self.output_file, *filter(None, [self.tape])]
         self.process.start(launcher, self.semaphores.token, files, timeout)
 
     def write(self, job: Job, request: Request | None) -> None:
+        """Put a job in the channel. The caller then posts the semaphore to wake the worker."""
         flags = 0
         job.order.clear_output(self.output_file)
         if request is not None:

@@ -13,6 +13,8 @@ def after_import(names: Container[str], then: Callable[[Any], None]) -> None:
 
 
 class _Finder:
+    """An import hook that gives the chosen modules a `_Loader`."""
+
     def __init__(self, names: Container[str], then: Callable[[Any], None]) -> None:
         self._names = names
         self._then = then
@@ -30,7 +32,7 @@ class _Finder:
 
 
 class _Loader:
-    """It stands in for the real loader until the module runs, so the module never sees it."""
+    """Wraps a module's loader, and puts the real one back before the module's code can see it."""
 
     def __init__(self, loader: Any, then: Callable[[Any], None]) -> None:
         self._loader = loader

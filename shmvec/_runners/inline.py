@@ -1,4 +1,4 @@
-"""`workers=0`: the same block, in the trainer."""
+"""The backend for `workers=0`, which runs one block of envs in the trainer's own process."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from shmvec._blocks.orders import Attach
 from shmvec._blocks.serving import new_block, serve
 from shmvec._memory.counters import Counters
 from shmvec._memory.ring import Ring, RingSpec
-from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Outcome, failure_of
+from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Outcome
 from shmvec._protocol.messages import Reply
-from shmvec._replay.tape import make_tapes, read_tape
-from shmvec._runners.base import Backend, Busy, Runner, env_stats
+from shmvec._replay.tape import make_tapes
+from shmvec._runners.base import Backend, Busy, Runner, env_stats, failures_in
 
 
 class InlineRunner(Runner):
-    """A job runs when it is first polled, as `DummyVecEnv`'s step does in `step_wait`."""
+    """Runs each job when it is first polled, just as `DummyVecEnv` steps in `step_wait`."""
 
     def __init__(self, envs: range, backend: InlineBackend) -> None:
         super().__init__(envs)
@@ -40,10 +40,12 @@ class InlineRunner(Runner):
         if self._outcome[0] != job.number:
             gone = self._outcome[1].needs_new_process and not job.fresh
             if self.block is not None and self._outcome[1].reply is not None:
-                self.block.reply.clear()  # Only now is it sure to have been read.
+                # An interrupt might have kept the previous reply from being read until now.
+                self.block.reply.clear()
             cause = Cause.GONE if gone else Cause.INTERRUPTED
             failure = Failure(cause, self.envs[0], job.order.phase, self.envs, pid=os.getpid())
-            # Envs can't be wound back, so this stands unless the job gets to its end.
+            # Record a failure first, and replace it when the job ends. If Ctrl-C interrupts the
+            # job, the failure remains, because a half-done step can't be undone.
             self._outcome = job.number, Outcome(None, [failure], lost=gone or bool(job.builds))
             if not gone:
                 with identity.answered_by(self._env_index):
@@ -62,22 +64,16 @@ class InlineRunner(Runner):
                 spec, self.envs, Host(self.counters, self._tape, self._output_file)
             )
         block = self.block
-        block.reply.faults.clear()  # They are of a job that was interrupted.
+        block.reply.faults.clear()  # Any faults here were left by an interrupted job.
         job.order.clear_output(self._output_file)
         needs_ring = job.fresh or isinstance(job.order, Attach)
         serve(block, job.order, job.builds, backend.ring if needs_ring else None, job.flags)
-        reply, output = block.reply, job.order.read_output(self._output_file)
+        reply = block.reply
+        output = job.order.read_output(self._output_file)
         job.order.clear_output(self._output_file)
         if output is None and not any(vars(reply).values()):
             return SUCCESS
-        failures = []
-        for fault in reply.faults:
-            facts: dict[str, Any] = {"in_call": True, "pid": os.getpid(), "error": fault.error}
-            failure = failure_of(
-                Cause.RAISED, self.counters, self.envs, fault.env, fault.phase, **facts
-            )
-            failure.tape = read_tape(self._tape, fault.env)
-            failures.append(failure)
+        failures = failures_in(reply, self.counters, self.envs, self._tape, os.getpid())
         return Outcome(Reply.union([reply]), failures, output=output)
 
     def close(self) -> None:
@@ -102,12 +98,13 @@ class InlineBackend(Backend):
         return self.ring
 
     def sleep(self, busy: Busy, timeout: float) -> None:
-        if not busy:  # Only another thread can give this one something to do.
+        if not busy:  # No job is running, so wait briefly for another thread to send one.
             time.sleep(min(timeout, 0.001))
 
     def stats(self) -> list[dict[str, Any]]:
         assert self._runner is not None
-        pid, envs = os.getpid(), env_stats(self._runner.counters, self._runner.envs)
+        pid = os.getpid()
+        envs = env_stats(self._runner.counters, self._runner.envs)
         return [
             {"envs": envs, "restarts": 0, "pid": pid, "node": None, "memory": _os.memory_of(pid)}
         ]

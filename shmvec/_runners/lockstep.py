@@ -1,4 +1,4 @@
-"""The short path of an ordinary step: every worker gets one word, and answers with one."""
+"""The fast path of an ordinary step: each worker gets one word, and answers with one word."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from shmvec._runners.base import LOOK_INTERVAL
 from shmvec._runners.process import ProcessRunner
 from shmvec._runners.worker import WORKER_SPIN_SECONDS
 
-_SOON = 150e-6  # A trainer that is back this soon has run no policy in torch.
-_LATE = 300e-6  # Whoever sees a word this late must have yielded to a busy thread.
-_SPIN_SECONDS = 10e-3  # Beyond this, a wake-up on the wrong core no longer matters.
+# A trainer that steps again within this many seconds can't have run a torch policy meanwhile.
+_SOON = 150e-6
+# A spinning process that sees a word this many seconds late has lost its core to a busy thread.
+_LATE = 300e-6
+_SPIN_SECONDS = 10e-3  # After a wait this long, the cost of sleeping and waking no longer matters.
 _CROWDED_SPIN_SECONDS = 1e-3
 _SLOW_STEPS = 3
 _SHORTEST_REST, _LONGEST_REST = 0.05, 10.0
@@ -24,11 +26,12 @@ _MISSES = 4
 
 
 class Lockstep:
-    """It is made for the workers of one moment, and gives up on anything unusual.
+    """Steps a fixed set of workers together, and leaves anything unusual to the scheduler.
 
-    Waking a core that has gone idle is slow, and leaves it with cold caches. So the trainer spins
-    while it waits, and workers spin while a quick policy runs. The exception is the worker on the
-    trainer's own core, which sleeps meanwhile. It is woken last, as it takes that core.
+    Waking a core that has gone idle is slow, and its caches are cold. So the trainer spins while it
+    waits for the workers, and the workers spin while a quick policy runs. The worker on the
+    trainer's own core is the exception: it sleeps while the policy runs, and it is woken last,
+    because it takes the core away from the trainer.
     """
 
     def __init__(
@@ -37,15 +40,16 @@ class Lockstep:
         self._idle_threads = idle_threads
         self._usage = usage
         self.handles: list[Any] = [runner.handle for runner in runners]
-        self._lines = [(x.words, x.semaphores.requests.post) for x in self.handles]
+        self._requests = [(x.words, x.semaphores.requests.post) for x in self.handles]
         self._replies = [(x.words, x.semaphores.replies.acquire, x) for x in self.handles]
-        self._orders = {
-            runner.home: [*self._lines[i + 1 :], *self._lines[: i + 1]]
+        # For each core that the trainer may be on, an order that wakes that core's worker last.
+        self._wake_orders = {
+            runner.home: [*self._requests[i + 1 :], *self._requests[: i + 1]]
             for i, runner in enumerate(runners)
             if runner.home is not None
         }
         self._slow_steps = 0
-        if self._orders:
+        if self._wake_orders:
             self._choose_cores(is_resting=False)
         self._is_crowded = len(runners) > _os.usable_cores()
         self._patience = _CROWDED_SPIN_SECONDS if self._is_crowded else _SPIN_SECONDS
@@ -56,42 +60,47 @@ class Lockstep:
         self._returned_at = 0.0
 
     def post(self, word: int) -> None:
+        """Send the request word to every worker, and decide who spins until the next word."""
         self._posted_at = now = perf_counter()
-        away = now - self._returned_at
+        policy_seconds = now - self._returned_at
         is_resting = now < self._spinner.resumes_at
         if is_resting:
             self._spinner.last_rested = word // NUMBER
-        if self._orders:
+        if self._wake_orders:
             word |= STAY_HOME
             if self._slow_steps:
                 self._choose_cores(is_resting=is_resting)
-        if away < _SOON and not is_resting:
+        if policy_seconds < _SOON and not is_resting:
             self._spin_until = now + self._patience
-            _wake(self._lines, word | BACK_SOON, 0)
+            _wake(self._requests, word | BACK_SOON, 0)
             return
         spins = not (is_resting or self._is_crowded)
         self._spin_until = now + self._patience if spins else 0.0
-        lines = self._orders.get(_os.current_core(), self._lines)
-        is_quick = spins and away < WORKER_SPIN_SECONDS and self._idle_threads.cores_are_free
+        requests = self._wake_orders.get(_os.current_core(), self._requests)
+        is_quick = (
+            spins and policy_seconds < WORKER_SPIN_SECONDS and self._idle_threads.cores_are_free
+        )
         stay_awake = BACK_SOON if is_quick and now > self._workers_spinner.resumes_at else 0
         if not stay_awake:
             self._workers_spinner.last_rested = word // NUMBER
-        self._idle_threads.park(now, _wake, lines, word, stay_awake)
+        self._idle_threads.park(now, _wake, requests, word, stay_awake)
 
     def _choose_cores(self, *, is_resting: bool) -> None:
-        """Beside another job, whoever is woken on a busy core waits there for a whole time slice.
+        """Tell each worker which core to run on: its own, or the trainer's.
 
-        If that has made steps take longer than the envs would take one after another, all workers
-        follow the trainer to its core, which then passes from one to the next without a gap. They
-        go back to their own cores when spinning is next tried.
+        When another program keeps a core busy, a worker that wakes there waits for a whole time
+        slice. If steps have become slower than running the envs one after another, all workers move
+        to the trainer's core and take turns on it. They return to their own cores when spinning
+        resumes.
         """
         if not is_resting:
             self._slow_steps = 0
         gathers = self._slow_steps >= _SLOW_STEPS
-        for (words, _), home in zip(self._lines, self._orders, strict=True):
+        for (words, _), home in zip(self._requests, self._wake_orders, strict=True):
             words[CORE] = _os.current_core() if gathers else home
 
-    def _note_delay(self, now: float) -> None:
+    def _count_slow_step(self, now: float) -> None:
+        """Count this step as slow if it took longer than all the envs' steps added together."""
         work = sum([handle.counters.last_step_time(len(handle.envs)) for handle in self.handles])
         if now - self._posted_at > work + _LATE:
             self._slow_steps += 1
@@ -99,7 +108,10 @@ class Lockstep:
             self._slow_steps //= 2
 
     def wait(self, number: int) -> bool:
-        """Whether all replied soon, with nothing to report. If not, their replies are untouched."""
+        """Return True if every worker replied promptly and sent no message.
+
+        Otherwise every reply is left unconsumed, so that the scheduler can poll for it.
+        """
         spin_until = self._spin_until
         for words, take, handle in self._replies:
             while spin_until and words[REPLY] < number:
@@ -123,11 +135,12 @@ class Lockstep:
                 self._spinner.miss(now, number // NUMBER)
             if max([x.counters.last_step_began() for x in self.handles]) > self._posted_at + _LATE:
                 self._workers_spinner.miss(now, number // NUMBER)
-        elif not spin_until and self._orders:
-            self._note_delay(now)
+        elif not spin_until and self._wake_orders:
+            self._count_slow_step(now)
         return True
 
     def _sleep_for(self, handle: Any, number: int) -> bool:
+        """Sleep until one worker replies. On a message or a delay, undo `wait` and return False."""
         replies, start = handle.semaphores.replies, perf_counter()
         while (
             handle.words[REPLY] <= number and (left := start + LOOK_INTERVAL - perf_counter()) > 0
@@ -143,37 +156,39 @@ class Lockstep:
         return False
 
     def note_return(self) -> None:
-        """The step has ended by the long path."""
+        """Record the end of a step that the scheduler had to finish, after `wait` gave up."""
         self._returned_at = perf_counter()
 
 
-def _wake(lines: Sequence[Any], word: int, flag_for_all_but_the_last: int) -> None:
-    last = lines[-1][0]
-    for words, post in lines:
+def _wake(requests: Sequence[Any], word: int, flag_for_all_but_the_last: int) -> None:
+    """Write the request word to each worker's channel and post its semaphore, in order."""
+    last = requests[-1][0]
+    for words, post in requests:
         words[REQUEST] = word if words is last else word | flag_for_all_but_the_last
         post()
 
 
 class Spinner:
-    """A sleep and a wake-up cost tens of microseconds, so short waits are better spent awake.
+    """Decides when to stop spinning for a while, because other processes need the cores.
 
-    Whoever spins yields on every turn, and so never keeps a core from a process that has work. But
-    beside a busy process each yield loses a whole time slice. So a few misses close together end
-    the spinning for a while, which is longer each time that they come straight back. A wait that
-    goes well costs nothing here.
+    Sleeping and waking cost tens of microseconds, so a short wait is better spent spinning. A
+    spinning process yields on every turn, so it never keeps a core from a process that has work.
+    But beside a busy process, each yield loses a whole time slice. Such a wait is a *miss*. A few
+    misses close together start a rest from spinning, and the rest grows longer each time that the
+    misses return straight after it. A wait that goes well never calls this class.
     """
 
     def __init__(self) -> None:
         self.resumes_at = 0.0
-        """Spinning pays if this time has passed."""
+        """The time at which the current rest ends, and spinning is allowed again."""
         self.last_rested = 0
-        """The latest wait that didn't spin."""
+        """The number of the latest wait that didn't spin."""
         self._rest = _SHORTEST_REST
         self._misses = 0
         self._last_miss = 0
 
     def miss(self, now: float, wait: int) -> None:
-        """`wait` is the number of this one among all."""
+        """Record that spinning didn't pay in the wait with the serial number `wait`."""
         self._misses = self._misses + 1 if wait - self._last_miss <= _MISSES else 1
         self._last_miss = wait
         if self._misses == _MISSES:
@@ -194,13 +209,14 @@ class Usage:
         self.began: float | None = None
         self.waited = 0.0
         self.phases: set[Phase] = set()
-        """The kinds of job that have been sent, apart from steps on the short path."""
+        """The kinds of job that have been sent, apart from steps on the fast path."""
 
     @property
     def seconds(self) -> float:
         return 0.0 if self.began is None else perf_counter() - self.began
 
     def note(self, phase: Phase) -> None:
+        """Record that a job of this kind was sent. The first reset starts the clock."""
         self.phases.add(phase)
         if phase is Phase.RESET:
             self.begin()

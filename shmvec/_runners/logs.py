@@ -1,4 +1,4 @@
-"""What envs log and warn of, on its way from a worker to the trainer's handlers and filters."""
+"""Forwarding envs' log records and warnings to the trainer's handlers and filters."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _PLAIN = (str, int, float, bool, type(None))
 
 @dataclasses.dataclass
 class Logged:
+    """A log record from a worker, reduced to plain values so that it always unpickles."""
+
     fields: dict[str, Any]
 
     def deliver(self) -> None:
@@ -31,15 +33,18 @@ class Logged:
 
 @dataclasses.dataclass
 class Warned:
+    """A warning from a worker, which the trainer issues again under its own filters."""
+
     text: str
     lineage: list[tuple[str, str]]
-    """The module and name of its category, and of that one's bases."""
+    """The module and name of the warning's category, followed by those of its base classes."""
     file: str
     line: int
     module: str
 
     def deliver(self) -> None:
-        # No module is imported for this: a filter can't name a class that isn't loaded.
+        # Use the nearest category that is already loaded. Importing the exact one is needless,
+        # because no filter can name a class that isn't loaded.
         found = (getattr(sys.modules.get(module), name, None) for module, name in self.lineage)
         category = next((x for x in found if isinstance(x, type)), UserWarning)
         warning: Any = category.__new__(category)  # type: ignore[call-overload]
@@ -48,10 +53,11 @@ class Warned:
 
 
 LogEntry = Any
-"""One of the above, or a `Failure` whose cause is SLOW."""
+"""A `Logged`, a `Warned`, or a `Failure` whose cause is SLOW."""
 
 
 def own_warning(text: str) -> Logged:
+    """Return a log record for a warning that comes from shmvec itself."""
     return Logged(
         {"name": "shmvec", "levelno": logging.WARNING, "levelname": "WARNING", "msg": text}
     )
@@ -67,19 +73,23 @@ def _loggers() -> list[logging.Logger]:
 
 
 class Forwarder(logging.Handler):
-    """In a worker. A step that logs nothing pays nothing for it."""
+    """A worker's log handler, which writes records and warnings to the journal for the trainer.
+
+    It flags new entries in the reply, so a step that logs nothing costs nothing extra.
+    """
 
     def __init__(
-        self, journal: Journal, report: Reply, running_env: Callable[[], int | None]
+        self, journal: Journal, reply: Reply, running_env: Callable[[], int | None]
     ) -> None:
         super().__init__()
         self._journal = journal
-        self._report = report
+        self._reply = reply
         self._running_env = running_env
         self._pid = os.getpid()
 
     def install(self, levels: dict[str, int]) -> None:
-        for logger in _loggers():  # A fork has the trainer's, which would write everything twice.
+        # A forked worker inherits the trainer's handlers, which would write everything twice.
+        for logger in _loggers():
             logger.handlers.clear()
             logger.filters.clear()
             logger.propagate = True
@@ -87,15 +97,19 @@ class Forwarder(logging.Handler):
         for name, level in levels.items():
             logging.getLogger(None if name == "root" else name).setLevel(level)
         logging.root.addHandler(self)
-        logging.basicConfig = functools.partial(self._give_way, logging.basicConfig)
-        warnings.resetwarnings()  # Each is sent once, and the trainer's filters decide.
+        logging.basicConfig = functools.partial(self._basic_config, logging.basicConfig)
+        # Send each warning once, and let the trainer's filters decide what to do with it.
+        warnings.resetwarnings()
         warnings.simplefilter("default")
         warnings.showwarning = self._show_warning  # type: ignore[assignment]
         if "PYTHONBREAKPOINT" not in os.environ:
             sys.breakpointhook = _skip_breakpoint
 
-    def _give_way(self, configure: Callable[..., None], **settings: Any) -> None:
-        """`basicConfig` does nothing beside a handler, and an env that names a file means it."""
+    def _basic_config(self, configure: Callable[..., None], **settings: Any) -> None:
+        """Replace `logging.basicConfig`, which does nothing if the root logger has a handler.
+
+        An env that passes a file, stream, handlers or level wants them used, so stop forwarding.
+        """
         if settings.keys() & {"filename", "stream", "handlers", "level"}:
             logging.root.removeHandler(self)
         configure(**settings)
@@ -119,13 +133,14 @@ class Forwarder(logging.Handler):
         text = _with_env(str(message), self._running_env())
         self._send(Warned(text, lineage, file, line, next(names, "__main__")), text)
 
-    def _send(self, note: LogEntry, text: str) -> None:
+    def _send(self, entry: LogEntry, text: str) -> None:
         assert self.lock is not None
         with self.lock:
-            if os.getpid() == self._pid and self._journal.append(note):
-                self._report.has_log_entries.add(True)
+            if os.getpid() == self._pid and self._journal.append(entry):
+                self._reply.has_log_entries.add(True)
                 return
-        with contextlib.suppress(Exception):  # The journal is full, or this is an env's own fork.
+        # The journal is full, or this process is a fork that an env has made.
+        with contextlib.suppress(Exception):
             print(text, file=sys.stderr)
 
 

@@ -26,7 +26,7 @@ import gymnasium
 
 # These bound the search's time where a factory holds much data or imports a huge package.
 _MAX_OBJECTS = 5000
-_MAX_PARTS = 500
+_MAX_REFERENTS = 500
 _MAX_MODULES = 500
 _ALWAYS_LOADED = {"numpy", "cloudpickle", "shmvec", "__main__", *sys.stdlib_module_names}
 _MODULE_AND_NAME = re.compile(r"([A-Za-z_][\w.]*):([\w./-]*)")
@@ -34,7 +34,7 @@ _DOTTED_NAME = re.compile(r"[A-Za-z_][\w.]*")
 
 
 class Needs:
-    """What a list of factories leads to. The search doesn't look inside `libraries`."""
+    """The modules and names that some factories lead to. The search stops at `libraries`."""
 
     def __init__(self, factories: Sequence[Any], libraries: Collection[str]) -> None:
         self.modules: set[str] = set()
@@ -45,7 +45,8 @@ class Needs:
         self._objects = list(reversed(factories))
         self._imports: collections.deque[str] = collections.deque()
         self._specs: dict[str, importlib.machinery.ModuleSpec | None] = {}
-        self._registering: set[str] = set()  # Packages with an id that the trainer doesn't have.
+        # The packages that must register an env id which the trainer's registry lacks.
+        self._registering: set[str] = set()
         self._follow_objects()
         if "import_module" in self.words:
             self._imports.extend(filter(_DOTTED_NAME.fullmatch, sorted(self.words)))
@@ -53,7 +54,7 @@ class Needs:
 
     @property
     def all_modules(self) -> set[str]:
-        """The modules of `libraries`, and all others that the search has found."""
+        """Every module that the search found, within `libraries` or not."""
         return self.modules | {name for name, spec in self._specs.items() if spec}
 
     def _follow_objects(self) -> None:
@@ -62,15 +63,18 @@ class Needs:
             value = self._objects.pop()
             if id(value) not in seen:
                 seen[id(value)] = value
-                self._objects += self._parts(value)[:_MAX_PARTS]
+                self._objects += self._referents(value)[:_MAX_REFERENTS]
 
-    def _parts(self, value: Any) -> list[Any]:
-        """Take note of one object, and return those that it leads to. None of its code is run."""
+    def _referents(self, value: Any) -> list[Any]:
+        """Record what one object needs, and return the objects that it refers to.
+
+        This runs none of the object's code.
+        """
         kind = type(value)
         if kind is str:
-            return self._string_parts(value)
+            return self._referents_of_string(value)
         if kind is types.FunctionType:
-            return self._function_parts(value)
+            return self._referents_of_function(value)
         if issubclass(kind, types.ModuleType):
             self._imports.append(str(object.__getattribute__(value, "__dict__").get("__name__")))
             return []
@@ -80,10 +84,10 @@ class Needs:
                 return []
             return [*value.__bases__, *vars(value).values()]
         if kind is dict:
-            return [*value.values(), *value] if len(value) < _MAX_PARTS else []
+            return [*value.values(), *value] if len(value) < _MAX_REFERENTS else []
         return [kind, *gc.get_referents(value)]
 
-    def _string_parts(self, text: str) -> list[Any]:
+    def _referents_of_string(self, text: str) -> list[Any]:
         if len(text) > 200:
             return []
         self.words.add(text)
@@ -95,8 +99,8 @@ class Needs:
         spec = gymnasium.registry.get(text)
         return [] if spec is None else [spec]
 
-    def _function_parts(self, function: types.FunctionType) -> list[Any]:
-        parts: list[Any] = [function.__closure__, function.__defaults__, function.__kwdefaults__]
+    def _referents_of_function(self, function: types.FunctionType) -> list[Any]:
+        found: list[Any] = [function.__closure__, function.__defaults__, function.__kwdefaults__]
         module = str(function.__module__)
         if _is_importable(function):
             self._imports.append(module)
@@ -104,11 +108,12 @@ class Needs:
             self._imports.append(module)
         elif module == "__main__" or not _is_always_loaded(module):
             words = _read_function(function.__code__).words
-            parts += [function.__globals__[x] for x in words if x in function.__globals__]
-            parts += words
-            if not _is_ordinary_method(function):  # What `render` imports may never be needed.
+            found += [function.__globals__[x] for x in words if x in function.__globals__]
+            found += words
+            # Skip the imports of a method such as `render`, which may never be called.
+            if not _is_ordinary_method(function):
                 self._imports += _read_function(function.__code__).imports
-        return parts
+        return found
 
     def _follow_imports(self) -> None:
         read = 0
@@ -123,7 +128,7 @@ class Needs:
                 self._read(spec)
 
     def _find(self, name: str) -> importlib.machinery.ModuleSpec | None:
-        """Unlike `importlib.util.find_spec`, this doesn't import the packages above the module."""
+        """Return a module's spec, without importing its parents as `find_spec` would."""
         parent, spec = name.rpartition(".")[0], None
         if parent and parent not in self._specs and (above := self._find(parent)):
             self._read(above)
@@ -145,9 +150,11 @@ class Needs:
             return
         self._imports += source.imports
         package = _package(spec.name)
-        if package != "gymnasium":  # Its envs only read variables, and register nothing.
+        # Gymnasium's envs set no environment variable and register nothing, so skip their words.
+        if package != "gymnasium":
             self.words |= source.words
-        if package in self._registering:  # Any of its entry points may be the env's.
+        # Any entry point that this package names may be that of the env.
+        if package in self._registering:
             named = filter(None, map(_MODULE_AND_NAME.fullmatch, source.words))
             self._imports += sorted(x[1] for x in named if _package(x[1]) == package)
 
@@ -192,7 +199,7 @@ def _read_module(name: str, package: str | None, path: str, _changed: int) -> _S
 
 
 def _words(code: types.CodeType) -> Iterator[str]:
-    """The names and strings of the code, and of all the functions and classes within it."""
+    """Yield the names and strings in the code, and in the functions and classes within it."""
     yield from code.co_names
     if "environ" in code.co_names and "update" in code.co_names:
         pairs = itertools.pairwise(x.argval for x in dis.get_instructions(code))
@@ -207,7 +214,7 @@ def _words(code: types.CodeType) -> Iterator[str]:
 
 
 def _imports(code: types.CodeType, package: str | None) -> Iterator[str]:
-    """The modules that the code imports whenever it runs, so none from under an `if`.
+    """Yield the modules that the code always imports, leaving out imports under an `if`.
 
     `from a import b` gives both "a" and "a.b", since `b` may be a module.
     """

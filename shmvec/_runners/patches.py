@@ -1,8 +1,9 @@
-"""Warning that the script has configured or patched a module, which a worker imports anew.
+"""Warning the user that the script has changed a module, and that workers won't see the change.
 
-The trainer takes a digest of each variable and function of the envs' modules. A worker compares its
-own right after the import, before a factory can change them. A difference is dropped if it is gone
-once the envs are built, or if the source code shows that the script didn't cause it (blame.py).
+A worker imports modules anew and doesn't run the script. So the trainer takes a digest of each
+variable and function in the envs' modules, and the worker compares its own digests right after each
+import, before a factory can change anything. A difference is ignored if it is gone once the envs
+are built, or if the source code shows that the script didn't cause it (see blame.py).
 """
 
 from __future__ import annotations
@@ -28,24 +29,27 @@ from shmvec._protocol.messages import Digest, ScriptState
 from shmvec._runners.blame import Blame
 from shmvec._runners.importing import after_import
 
-# These bound the time that one large variable takes. A change beyond them isn't seen.
+# These limit the time spent on one large variable. A change beyond the limits goes unnoticed.
 _MAX_ITEMS = 1000
 _MAX_DEPTH = 6
 _MAX_ELEMENTS = 1 << 16
 _SCALARS = (type(None), str, bytes, numbers.Number, np.generic, pathlib.PurePath, range)
-# Every env uses these. As in other libraries, only the user's functions in them are looked for.
+# Every env uses these modules, so they are always checked. As in any library, the check looks only
+# for functions that the user has patched in.
 _BASICS = ("gymnasium.core", "gymnasium.spaces.", "gymnasium.utils.seeding", "gymnasium.wrappers.")
 _ABSENT = Digest(0, frozenset(), is_code=False)
 
 
 def capture(needed: Collection[str]) -> ScriptState:
-    """In the trainer. `needed` names the modules that the factories were seen to lead to."""
+    """Return the digests of the trainer's modules. `needed` names those that the factories use."""
     state = ScriptState()
     packages = set(map(libraries.package_of, needed))
     for name, module in list(sys.modules.items()):
         if libraries.is_library(name):
             is_used = name in needed or name.startswith(_BASICS) or name == "numpy.random"
-            if is_used and (found := {k: _digest(x) for k, x in _variables(module) if _is_ours(x)}):
+            if is_used and (
+                found := {k: _digest(x) for k, x in _variables(module) if _is_users_function(x)}
+            ):
                 state.digests[name] = found
         elif libraries.is_script(name):
             continue
@@ -53,18 +57,22 @@ def capture(needed: Collection[str]) -> ScriptState:
             state.digests[name] = {label: _digest(value) for label, value in _variables(module)}
             state.files[name] = str(getattr(module, "__dict__", {}).get("__file__"))
     callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    files = {x.f_code.co_filename for x in callers if _is_users(x.f_globals.get("__name__"))}
+    files = {x.f_code.co_filename for x in callers if _is_users_module(x.f_globals.get("__name__"))}
     state.sources = ["".join(linecache.getlines(file)) for file in files]
     return state
 
 
 class PatchCheck:
-    """In a new worker, which must have imported none of the envs' own modules yet."""
+    """Compares each module with the trainer's digests, as the worker imports it.
+
+    It must be created before the worker imports any of the envs' own modules.
+    """
 
     def __init__(self, trainer: ScriptState) -> None:
         self._trainer = trainer
         self._unseen = set(trainer.digests)
-        self._suspects: dict[str, tuple[Any, set[str]]] = {}  # A module, and what differs in it.
+        # For each module name: the module, and the labels of its variables that differ.
+        self._suspects: dict[str, tuple[Any, set[str]]] = {}
         for name in self._unseen & sys.modules.keys():
             self._compare(sys.modules[name])
         after_import(self._unseen, self._compare)
@@ -99,7 +107,7 @@ class PatchCheck:
             f"{name}.{label}"
             for name, (module, labels) in suspects.items()
             for label, own in self._differences(module, labels).items()
-            if blame.is_on_the_script(name, label, own, is_new=own is _ABSENT)
+            if blame.was_changed_by_script(name, label, own, is_new=own is _ABSENT)
         )
         if not changed:
             return {}
@@ -117,7 +125,7 @@ def _variables(module: Any) -> Iterator[tuple[str, Any]]:
     """Yield a module's globals, and the attributes of the classes that it defines."""
     if not issubclass(type(module), types.ModuleType):
         return
-    namespace = object.__getattribute__(module, "__dict__")  # This sets off no lazy loading.
+    namespace = object.__getattribute__(module, "__dict__")  # This avoids triggering a lazy import.
     for name, value in list(namespace.items()):
         if _is_compared(name, value):
             yield name, value
@@ -134,16 +142,16 @@ def _is_compared(name: Any, value: Any) -> bool:
     return not name.startswith("__") or type(value) is types.FunctionType
 
 
-def _is_users(module: Any) -> bool:
+def _is_users_module(module: Any) -> bool:
     if type(module) is not str or libraries.is_library(module):
         return False
     return libraries.is_script(module) or libraries.is_users_file(sys.modules.get(module))
 
 
-def _is_ours(value: Any) -> bool:
+def _is_users_function(value: Any) -> bool:
     """Whether this is a function that the user wrote, whatever `functools.wraps` has called it."""
     value = _unbound(value)
-    return type(value) is types.FunctionType and _is_users(value.__globals__.get("__name__"))
+    return type(value) is types.FunctionType and _is_users_module(value.__globals__.get("__name__"))
 
 
 def _unbound(value: Any) -> Any:
@@ -154,22 +162,25 @@ def _unbound(value: Any) -> Any:
 
 def _digest(value: Any) -> Digest:
     value = _unbound(value)
-    describer = _Describer()
+    writer = _StableText()
     try:
-        items = describer.items(value, 0)
-        text = describer.join(value, items)
-    except Exception:  # Another thread may be changing it.
+        items = writer.items(value, 0)
+        text = writer.join(value, items)
+    except Exception:  # Another thread may be changing the value.
         items, text = None, ""
-    parts = None if items is None else frozenset(map(_checksum, items))
-    return Digest(_checksum(text), parts, is_code=type(value) is types.FunctionType)
+    checksums = None if items is None else frozenset(map(_checksum, items))
+    return Digest(_checksum(text), checksums, is_code=type(value) is types.FunctionType)
 
 
 def _checksum(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-class _Describer:
-    """Writes a value as text that is the same in every process. What isn't plain is its type."""
+class _StableText:
+    """Writes a value as text that is the same in every process.
+
+    A value that is neither plain data nor a container is written as the name of its type.
+    """
 
     def __init__(self) -> None:
         self._room = _MAX_ITEMS
@@ -179,7 +190,8 @@ class _Describer:
         kind = type(value)
         if depth > _MAX_DEPTH or issubclass(kind, type | enum.Enum | types.ModuleType):
             return None
-        if issubclass(kind, set | frozenset):  # Its order varies, so it can't be cut short.
+        # A set's order varies between processes, so describe either all of its items or none.
+        if issubclass(kind, set | frozenset):
             plain = (x for x in value if type(x) in (str, int, float, bytes))
             return list(map(repr, plain)) if len(value) <= _MAX_ITEMS else None
         if issubclass(kind, dict):
@@ -196,6 +208,7 @@ class _Describer:
         return [self.join(item, self.items(item, depth + 1)) for item in taken]
 
     def join(self, value: Any, items: list[str] | None) -> str:
+        """Return the text for a value, given what `items` returned for it."""
         kind = type(value)
         if items is not None:
             return f"[{','.join(items if issubclass(kind, list | tuple) else sorted(items))}]"

@@ -34,13 +34,16 @@ LIBRARIES: dict[str, tuple[str, ...]] = {
     "torch": _TORCH,
     _SB3: (*_TORCH, *_MATPLOTLIB, *_PANDAS),
 }
-"""Libraries that survive a fork after their import. Each has the prefixes of the environment
-variables that it reads as it is imported, including those of the libraries that it imports."""
+"""The libraries that are safe to import before a fork.
+
+Each maps to the prefixes of the environment variables that it reads during its import, including
+those read by the libraries that it imports.
+"""
 
 _PREFIXES = frozenset(prefix for prefixes in LIBRARIES.values() for prefix in prefixes)
 # Code with one of these words may set variables whose names it doesn't spell out.
 _SETS_ANY_VARIABLE = {"environ.update", "putenv", "load_dotenv"}
-# These choose a window system or load a driver, which is for each process to do by itself.
+# These modules choose a window system or load a driver, which each process must do for itself.
 _NEVER = ("matplotlib.backends", "mujoco.viewer", "mujoco.egl", "mujoco.osmesa", "numba.cuda")
 
 
@@ -51,9 +54,10 @@ def needs_of(factories: Sequence[Any]) -> Needs:
 def choose(
     needs: Needs, environ: Mapping[str, str], per_env: Iterable[Mapping[str, str]]
 ) -> Preload:
-    """The libraries that the envs need, less those whose variables the envs may set themselves.
+    """Return the libraries that the template should import for these envs.
 
-    `per_env` has what the `environ` option gave.
+    A library is left out if an env may set a variable that the library reads during its import.
+    `per_env` holds the variables that the `environ` option gave.
     """
     modules: dict[str, list[str]] = {}
     for module in sorted(needs.modules):
@@ -77,7 +81,7 @@ def choose(
 
 
 def _unsettled(words: set[str]) -> set[str]:
-    """The prefixes of the variables that may change between a worker's start and an import."""
+    """Return the prefixes of the variables that an env may set before it imports a library."""
     if words & _SETS_ANY_VARIABLE:
         return set(_PREFIXES)
     names = [word for word in words if word.isupper()]
@@ -88,9 +92,9 @@ def _unsettled(words: set[str]) -> set[str]:
 
 
 class VariableCheck:
-    """In a new worker, it notices a variable that an env sets too late for a shared library.
+    """Warns if an env sets a variable after the template imported the library that reads it.
 
-    That takes code which the search didn't reach, or a name that is computed.
+    `choose` normally prevents this, but it can miss a computed name, or code that it didn't reach.
     """
 
     def __init__(self) -> None:

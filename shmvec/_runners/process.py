@@ -23,11 +23,11 @@ from shmvec._memory.channel import (
 )
 from shmvec._memory.counters import Phase
 from shmvec._memory.ring import Ring, RingSpec
-from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Outcome, failure_of
-from shmvec._protocol.messages import Fault, Reply, Request, Welcome
+from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Outcome
+from shmvec._protocol.messages import Reply, Request, Welcome
 from shmvec._replay.tape import read_tape
 from shmvec._runners import worker
-from shmvec._runners.base import Backend, Busy, Runner, Settings, env_stats
+from shmvec._runners.base import Backend, Busy, Runner, Settings, env_stats, failures_in
 from shmvec._runners.closing import close_workers
 from shmvec._runners.context import thread_caps
 from shmvec._runners.handle import WorkerHandle
@@ -36,20 +36,19 @@ from shmvec._runners.watch import Absences, Watch
 
 
 class ProcessRunner(Runner):
-    """It outlasts its processes: a restart gives the same runner a new one."""
+    """Runs a block's jobs in a worker process. A restart gives the same runner a new process."""
 
     def __init__(self, envs: range, backend: ProcessBackend, shift: int = 0) -> None:
-        """`shift` is what `env_index` adds, for a spare."""
+        """`shift` is added to the env's index to give a spare's `env_index()`."""
         super().__init__(envs)
         self._shift = shift
-        trainer, own = (
-            backend.settings.trainer,
-            backend.settings.variables.get(envs.start + shift, {}),
-        )
+        trainer = backend.settings.trainer
+        own = backend.settings.variables.get(envs.start + shift, {})
         self._trainer = dataclasses.replace(trainer, environ={**trainer.environ, **own})
         self.handle: WorkerHandle | None = None
-        """Of the latest process that has started, even if it has ended since."""
+        """The handle of the latest process that was started, even if that process has ended."""
         self.home: int | None = None
+        """The worker's own core, if there is exactly one worker for each core."""
         self._backend = backend
         self._starting: WorkerHandle | None = None
         self._outcome: tuple[int, Outcome] = 0, SUCCESS
@@ -75,6 +74,7 @@ class ProcessRunner(Runner):
             self.handle.words[CANCELLED] = job.number
 
     def _request(self, job: Job) -> Request | None:
+        """Return the message for the worker, or None if the request word says everything."""
         backend = self._backend
         if job.order.fits_in_a_word and not job.builds:
             return None
@@ -130,7 +130,9 @@ class ProcessRunner(Runner):
         if (word := handle.words[REPLY]) < job.number:
             return None
         if not handle.semaphores.replies.take():
-            handle.semaphores.replies.wait(0.002)  # It is on its way, or an interrupt has lost it.
+            # The worker is about to post the semaphore, or an interrupted poll has already taken
+            # it.
+            handle.semaphores.replies.wait(0.002)
         outcome = self._read_reply(handle) if word & HAS_MESSAGE else SUCCESS
         if (output := job.order.read_output(handle.output_file)) is not None:
             outcome = outcome._replace(output=output)
@@ -146,17 +148,11 @@ class ProcessRunner(Runner):
         handle.envs = self.envs
         handle.has_envs = not any(fault.phase is Phase.START for fault in reply.faults)
         handle.failed_envs = {x.env for x in reply.faults if x.error and x.phase is not Phase.CALL}
-        return Outcome(reply, [self._fault(handle, fault) for fault in reply.faults])
-
-    def _fault(self, handle: WorkerHandle, fault: Fault) -> Failure:
-        cause = Cause.OUTGROWN if fault.error is None else Cause.RAISED
-        k = fault.env - self.envs.start
-        facts: dict[str, Any] = {"in_call": True, "pid": handle.process.pid, "error": fault.error}
-        failure = failure_of(cause, handle.counters, self.envs, k, fault.phase, **facts)
-        failure.tape = read_tape(handle.tape, k)
-        return failure
+        failures = failures_in(reply, handle.counters, self.envs, handle.tape, handle.process.pid)
+        return Outcome(reply, failures)
 
     def look(self, job: Job) -> None:
+        """Check whether the worker is dead, hung or slow. A failure becomes the job's outcome."""
         handle = self.handle
         if handle is None or self.posted < job.number or self.has_outcome(job):
             return
@@ -168,7 +164,8 @@ class ProcessRunner(Runner):
             self._backend.tell(failure)
             return
         handle.kill()
-        # Read now, as a worker that was stopped has moved on. It vouches for the step's marks.
+        # Read this after the kill, because a stopped worker was resumed and may have moved on.
+        # Recovery trusts the step's marks in the ring only if the worker was inside a call.
         failure.in_call = handle.activity() is not None
         failure.tape = read_tape(handle.tape, failure.env - self.envs.start)
         output = job.order.read_output(handle.output_file)
@@ -189,12 +186,15 @@ class ProcessRunner(Runner):
 
 
 class ProcessBackend(Backend):
+    """Starts, watches and stops the worker processes on this machine."""
+
     has_short_path = True
 
     def __init__(self, settings: Settings, tell: Callable[[LogEntry], None]) -> None:
         super().__init__(settings, tell)
         if settings.start_method is not None:
-            multiprocessing.get_context(settings.start_method)  # Refuses an unknown one.
+            # This raises for an unknown start method.
+            multiprocessing.get_context(settings.start_method)
         self.absences = Absences()
         self.runners: list[ProcessRunner] = []
         self.ring_file = _os.SharedFile()
@@ -249,7 +249,7 @@ class ProcessBackend(Backend):
         running: list[Any] = [
             (x, jobs[0]) for x, jobs in busy.items() if x.posted >= jobs[0].number
         ]
-        if not running:  # Only another thread can give this one something to wait for.
+        if not running:  # No job is running, so wait briefly for another thread to send one.
             time.sleep(min(timeout, 0.001))
         elif self.ring is not None and all(job.flags & RING_BELL for _, job in running):
             self.ring.bell.wait(lambda: any(x.has_outcome(job) for x, job in running), timeout)
@@ -257,12 +257,13 @@ class ProcessBackend(Backend):
             runner, job = running[0]
             replies = runner.handle.semaphores.replies
             if replies.wait(timeout) and runner.has_outcome(job):
-                replies.post()  # For the poll to take.
+                replies.post()  # Give the semaphore back, because `poll` takes it.
 
     def read_journal(self, handle: WorkerHandle) -> None:
+        """Pass on what the worker has logged and warned of since the last call."""
         if handle.channel.journal.has_entries:
-            for note in handle.channel.journal.take():
-                self.tell(note)
+            for entry in handle.channel.journal.take():
+                self.tell(entry)
 
     def stats(self) -> list[dict[str, Any]]:
         return [stats for runner in self.runners if (stats := runner.stats())]

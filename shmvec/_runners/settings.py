@@ -1,7 +1,8 @@
-"""Carrying the libraries' settings that change numbers from the trainer to its workers.
+"""Copying library settings that affect results, such as torch's default dtype, to workers.
 
-A script usually makes these at its top, which a default worker doesn't run. Only a value other than
-the library's default is carried, so a worker still follows its own environment variables.
+A script usually sets these at its top, and by default a worker doesn't run the script. Only values
+that differ from the library's default are copied, so a worker's own environment variables still
+apply to the rest.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ from typing import Any, NamedTuple
 
 from shmvec._runners.importing import after_import
 
-Settings = dict[str, dict[str, Any]]
-"""By library and name. The values are plain, so that unpickling them imports no library."""
+LibrarySettings = dict[str, dict[str, Any]]
+"""Values by library and setting. They are plain data, so unpickling them imports no library."""
 
 
 class _Setting(NamedTuple):
@@ -68,7 +69,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
     "numpy": {
         "errors": _Setting(
             {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
-            # The other two modes need the trainer's callback.
+            # The modes "call" and "log" are left out, because they need the trainer's callback.
             lambda x: {k: mode for k, mode in x.geterr().items() if mode not in ("call", "log")},
             lambda x, to: x.seterr(**to),
         )
@@ -91,7 +92,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
         ),
         "flush_denormal": _Setting(
             False,
-            lambda _: sys.float_info.min / 2 == 0,  # torch has no function that tells.
+            lambda _: sys.float_info.min / 2 == 0,  # torch has no getter for this setting.
             lambda x, to: x.set_flush_denormal(to),
         ),
         "fp32_precision": _attribute("backends.fp32_precision", "none"),
@@ -103,8 +104,8 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
 }
 
 
-def capture() -> Settings:
-    settings: Settings = {}
+def capture() -> LibrarySettings:
+    settings: LibrarySettings = {}
     for library in _SETTINGS.keys() & sys.modules.keys():
         for name, setting in _SETTINGS[library].items():
             with contextlib.suppress(Exception):  # This version of the library has no such setting.
@@ -113,7 +114,7 @@ def capture() -> Settings:
     return settings
 
 
-def adopt(settings: Settings) -> None:
+def adopt(settings: LibrarySettings) -> None:
     """Set up the libraries that are loaded now, and each of the others when it is imported."""
     for library in settings.keys() & sys.modules.keys():
         _apply(settings, sys.modules[library])
@@ -121,6 +122,6 @@ def adopt(settings: Settings) -> None:
         after_import(later, functools.partial(_apply, settings))
 
 
-def _apply(settings: Settings, library: Any) -> None:
+def _apply(settings: LibrarySettings, library: Any) -> None:
     for name, value in settings[library.__name__].items():
         _SETTINGS[library.__name__][name].write(library, value)

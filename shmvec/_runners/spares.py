@@ -1,11 +1,12 @@
-"""`spare_envs`: an env is several copies in a process each, which take turns at its row.
+"""`spare_envs`: an env has several copies, each in its own process, that take turns to play.
 
     playing copy   step ... step, ends the episode │ Prepare: it resets, and holds the result
     spare          Prepare                         │ TakeOver: it stores what it held; step ...
 
-To the scheduler they are one runner. A row still has one writer: only the playing copy gets jobs
-that write to the ring, and the next one gets its first after that one has replied. Each copy gets
-its jobs in an order that no timing affects, so a seeded run repeats.
+The scheduler sees all the copies as one runner. The env's row in the ring still has one writer at a
+time: only the playing copy gets jobs that write to the ring, and the next copy gets its first such
+job after the previous copy has replied. Timing never affects the order of a copy's jobs, so a
+seeded run repeats.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ class Prepare(Order):
 
 
 class TakeOver(Order):
-    """Have a spare store what it holds, as the reset within the step that has just ended."""
+    """Have a spare store its prepared reset, as the autoreset of the step that just ended."""
 
     phase = Phase.RESET
 
@@ -63,36 +64,47 @@ class TakeOver(Order):
 
 
 class _Copy(NamedTuple):
+    """One copy of the env: its runner, and the jobs that are queued for it."""
+
     runner: ProcessRunner
     queue: tuple[Job, ...] = ()
     failed: Outcome | None = None
-    """In the background. It counts as the failure of the reset that the copy is next to make."""
+    """The outcome of a background job that failed. It is reported when this copy is next needed."""
 
 
 @dataclasses.dataclass
 class _Plan:
-    """It is changed only as a copy, which one write puts in force. So interrupts do no harm."""
+    """All the state of a `SpareRunner`.
+
+    The runner edits a copy of the plan and then installs it with one assignment, so Ctrl-C can't
+    leave the plan half changed.
+    """
 
     copies: list[_Copy]
-    """The first is playing."""
+    """The first copy is the one that is playing, and the rest are spares."""
     number: int = 0
     awaited: frozenset[int] = frozenset()
-    """The numbers of the copies' jobs that the scheduler's job consists of."""
+    """The numbers of the copies' jobs that must finish before the scheduler's job is done."""
     outcome: Outcome = SUCCESS
     swap_due: bool = False
     stale: bool = False
-    """A call has changed the spares since they were reset."""
+    """Whether a call has changed the spares since their reset, so that they need another."""
     refreshed: bool = False
-    """They have been reset again in this episode. If need be, that is next done at its end."""
+    """Whether the spares were already reset again in this episode.
+
+    If so, any further reset waits until the episode ends.
+    """
     kept_options: Any = None
     first_build: Build | None = None
-    """For the spares, which are built once it is known what files the first copy writes."""
+    """How to build the spares. It is set once the first copy has said which files it writes."""
 
     def copy(self) -> _Plan:
         return dataclasses.replace(self, copies=list(self.copies))
 
 
 class SpareRunner(Runner):
+    """Presents an env and its spares to the scheduler as one runner."""
+
     def __init__(self, runners: list[ProcessRunner], backend: SpareBackend) -> None:
         super().__init__(runners[0].envs)
         self.plan = _Plan([_Copy(runner) for runner in runners])
@@ -121,7 +133,7 @@ class SpareRunner(Runner):
                     copy.runner.cancel(own)
 
     def _begin(self, plan: _Plan, job: Job) -> None:
-        """Give the job to the playing copy, and to the spares what it means for them."""
+        """Queue the job for the playing copy. A start or a reset is queued for the spares too."""
         order, phase = job.order, job.order.phase
         is_reset = phase is Phase.RESET and self._env in order.by_env
         if phase is Phase.STEP and not plan.refreshed:
@@ -141,7 +153,7 @@ class SpareRunner(Runner):
         plan.first_build = None
 
     def _for_spare(self, plan: _Plan, job: Job, position: int) -> Job:
-        """Return a spare's part in a start or a reset."""
+        """Return the job that a spare gets when the playing copy is started or reset."""
         order = job.order
         if order.phase is Phase.RESET:
             seed = order.by_env[self._env].seed
@@ -160,18 +172,23 @@ class SpareRunner(Runner):
         return Job(Prepare(kept_options=plan.kept_options))
 
     def _refresh(self, plan: _Plan) -> None:
-        for position in range(1, len(plan.copies)) if plan.stale else ():
-            self._add(plan, position, self._preparation(plan), awaited=False)
-        plan.refreshed, plan.stale = plan.stale, False
+        """Have the spares reset again in the background, if a call has changed them."""
+        if plan.stale:
+            for position in range(1, len(plan.copies)):
+                self._add(plan, position, self._preparation(plan), awaited=False)
+        plan.refreshed = plan.stale
+        plan.stale = False
 
     def _swap(self, plan: _Plan) -> None:
+        """Make the next spare the playing copy, and have the old one reset in the background."""
         self._refresh(plan)
         plan.swap_due = plan.refreshed = False
         self._add(plan, 0, self._preparation(plan), awaited=False)
         plan.copies.append(plan.copies.pop(0))
 
     def _add(self, plan: _Plan, position: int, job: Job, *, awaited: bool = True) -> None:
-        copy, number = plan.copies[position], next(self._numbers)
+        copy = plan.copies[position]
+        number = next(self._numbers)
         bell = RING_BELL if self._backend.ring else 0
         job = job._replace(number=number, flags=job.flags | bell)
         plan.copies[position] = copy._replace(queue=(*copy.queue, job))
@@ -179,6 +196,7 @@ class SpareRunner(Runner):
             plan.awaited |= {number}
 
     def _post_heads(self) -> None:
+        """Post the first job in each copy's queue, unless it has been posted already."""
         for copy in self.plan.copies:
             if copy.queue and copy.runner.posted < (head := copy.queue[0]).number:
                 if self._meets_failure(copy):
@@ -187,7 +205,7 @@ class SpareRunner(Runner):
                 copy.runner.post(head._replace(fresh=needs_process))
 
     def _meets_failure(self, copy: _Copy) -> bool:
-        """Whether its next job can't be done, and has an earlier failure for its outcome."""
+        """Return whether an earlier background failure is the outcome of the copy's next job."""
         head = copy.queue[0]
         if copy.failed is None or head.number not in self.plan.awaited:
             return False
@@ -196,7 +214,7 @@ class SpareRunner(Runner):
         )
 
     def _advance(self, job: Job) -> bool:
-        """Take in one outcome of one copy, if there is any."""
+        """Process one finished job of one copy. Return False if none has finished."""
         self._post_heads()
         awaited = self.plan.awaited
         for position, copy in enumerate(self.plan.copies):
@@ -213,6 +231,7 @@ class SpareRunner(Runner):
         return False
 
     def _log_unheard(self, failure: Failure) -> None:
+        """Log a spare's background failure, which a reset has kept from ever being raised."""
         if failure.cause is not Cause.OUTGROWN:
             why = failure.error or failure.cause.name.lower()
             self._backend.tell(
@@ -220,6 +239,7 @@ class SpareRunner(Runner):
             )
 
     def _settle(self, plan: _Plan, job: Job, position: int, outcome: Outcome) -> None:
+        """Remove a finished job from its copy's queue, and add its outcome to the plan."""
         runner, (head, *rest), failed = plan.copies[position]
         if head.number not in plan.awaited:
             failed = failed or (outcome if outcome.failures else None)
@@ -230,15 +250,16 @@ class SpareRunner(Runner):
         if position:
             notices = outcome.reply.notices if outcome.reply else None
             reply = Reply(notices=notices) if notices else None
-            plan.outcome = _both(plan.outcome, outcome._replace(reply=reply))
+            plan.outcome = _merged(plan.outcome, outcome._replace(reply=reply))
         elif outcome is failed or isinstance(head.order, TakeOver):
-            plan.outcome = _both(plan.outcome, _as_autoreset(outcome))
+            plan.outcome = _merged(plan.outcome, _as_autoreset(outcome))
         else:
-            plan.outcome = _both(plan.outcome, outcome)
+            plan.outcome = _merged(plan.outcome, outcome)
             if not outcome.failures:
                 self._follow_up(plan, job, outcome.reply or Reply())
 
     def _follow_up(self, plan: _Plan, job: Job, reply: Reply) -> None:
+        """Queue the work that a successful job of the playing copy creates for the spares."""
         call = job.order.by_env.get(self._env) if isinstance(job.order, CallEach) else None
         if reply.descriptions and not plan.copies[1].runner.handles:
             memo = reply.descriptions[self._env].memo
@@ -254,7 +275,7 @@ class SpareRunner(Runner):
             plan.swap_due = True
 
     def stats(self) -> dict[str, Any]:
-        """Of the playing copy, with the others' counts and memory added."""
+        """Return the playing copy's statistics, with the spares' counts and memory added."""
         playing, *spares = filter(None, (copy.runner.stats() for copy in self.plan.copies))
         for spare in spares:
             for key in ("memory", "restarts"):
@@ -264,7 +285,7 @@ class SpareRunner(Runner):
         return playing
 
 
-def _both(first: Outcome, second: Outcome) -> Outcome:
+def _merged(first: Outcome, second: Outcome) -> Outcome:
     replies = [x.reply for x in (first, second) if x.reply is not None]
     return Outcome(
         Reply.union(replies) if replies else None,
@@ -275,6 +296,7 @@ def _both(first: Outcome, second: Outcome) -> Outcome:
 
 
 def _as_autoreset(outcome: Outcome) -> Outcome:
+    """Relabel the outcome's failures as failures of the reset that follows an episode."""
     failures = [dataclasses.replace(x, phase=Phase.RESET, in_call=True) for x in outcome.failures]
     return outcome._replace(failures=failures)
 
@@ -291,7 +313,8 @@ class SpareBackend(ProcessBackend):
         copies = range(1 + self.settings.options.spare_envs)
         runners = [ProcessRunner(envs, self, copy * self.settings.num_envs) for copy in copies]
         self.runners += runners
-        self._spare_runners.append(runner := SpareRunner(runners, self))
+        runner = SpareRunner(runners, self)
+        self._spare_runners.append(runner)
         return runner
 
     def check_room(self, workers: int) -> None:

@@ -12,7 +12,8 @@ from shmvec._blocks.faults import OWN_FOLDERS
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _FATAL_ERROR = re.compile("Fatal Python error")
-_CRASH = re.compile("Fatal Python error|Windows fatal exception")  # Handled ones are listed too.
+# Windows also dumps a stack for an exception that native code goes on to handle.
+_CRASH = re.compile("Fatal Python error|Windows fatal exception")
 _LONGEST = 1 << 20
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
@@ -20,21 +21,25 @@ _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 def _text(file: _os.SharedFile) -> str:
     tail = file.read(_LONGEST, max(file.size - _LONGEST, 0))
     dump = tail.decode(errors="replace").replace("\r", "")
-    return _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), dump)  # faulthandler's escapes.
+    # faulthandler escapes the characters that aren't ASCII.
+    return _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), dump)
 
 
 def live_stack(file: _os.SharedFile, ask: Callable[[], None]) -> str | None:
+    """Return a running worker's stack. `ask` must make the worker dump it to `file`."""
     file.empty()
     ask()
     text = ""
     if _os.poll(lambda: _text(file), 0.5):
-        while text != (text := _text(file)):  # It is written a few bytes at a time.
+        # The dump arrives in pieces, so wait until it stops growing.
+        while text != (text := _text(file)):
             time.sleep(0.01)
     main_first = reversed(text.split("\n\n"))
     return next(filter(None, map(_format, main_first)), None)
 
 
 def crash_stack(file: _os.SharedFile, exit_code: int) -> str | None:
+    """Return the stack that faulthandler wrote as the worker crashed, if there is one."""
     heading = _CRASH if _os.killer_of(exit_code) else _FATAL_ERROR
     _, *crashes = heading.split(_text(file))
     threads = crashes[-1].split("\n\n") if crashes else []
@@ -44,7 +49,7 @@ def crash_stack(file: _os.SharedFile, exit_code: int) -> str | None:
 
 
 def _format(dump: str) -> str | None:
-    """faulthandler's frames, without shmvec's own, in the usual order and with their source."""
+    """Format one thread of faulthandler's dump as a normal traceback, without shmvec's frames."""
     frames: list[traceback.FrameSummary] = []
     for file, line, name in _FRAME.findall(dump):
         if not file.startswith(OWN_FOLDERS) or not frames:

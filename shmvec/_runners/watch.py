@@ -1,4 +1,7 @@
-"""Deadlines. The trainer looks at a busy worker every few hundredths of a second while it waits."""
+"""Noticing that a worker is dead, hung or slow.
+
+While the trainer waits, it *looks* at each busy worker every few hundredths of a second.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +17,20 @@ from shmvec._runners.handle import WorkerHandle
 from shmvec._runners.stacks import crash_stack, live_stack
 from shmvec.options import _Options
 
-_GAP = 0.35  # Between two looks, so long a time means that the trainer was away or suspended.
+# More seconds than this between two looks mean that the trainer was busy elsewhere or suspended.
+_GAP = 0.35
 
 
 def timeout_name(phase: Phase) -> str:
+    """Return the name of the option that limits how long this phase may take."""
     return f"{phase.label}_timeout" if phase in (Phase.RESET, Phase.START) else "step_timeout"
 
 
 class Absences:
-    """The times when the trainer wasn't looking, and so can't vouch that the job was running."""
+    """Records the gaps between looks, during which the whole program may have been suspended.
+
+    Without this, resuming after Ctrl-Z would make a healthy worker seem overdue.
+    """
 
     def __init__(self) -> None:
         self._last_look = perf_counter()
@@ -36,7 +44,12 @@ class Absences:
         self._last_look = perf_counter()
 
     def suspended(self, since: float, pause: tuple[float, float]) -> float:
-        """Late in a wait, the trainer was itself suspended. Away, it goes by its template."""
+        """Return for how many seconds after `since` the program was suspended.
+
+        Those seconds don't count towards a timeout. A gap in the middle of a wait can only be a
+        suspension. Outside a wait the trainer may just have been training, so that part of a gap
+        counts only where it overlaps `pause`, the latest suspension that the template process saw.
+        """
         total = 0.0
         for left, waiting, back in self._gaps:
             total += max(min(waiting, pause[1]) - max(left, pause[0], since), 0)
@@ -47,6 +60,8 @@ class Absences:
 
 @dataclasses.dataclass
 class _Seen:
+    """The call that a worker was in at the latest look."""
+
     number: int = 0
     since: float = 0.0
     overdue: bool = False
@@ -54,7 +69,7 @@ class _Seen:
 
 
 class Watch:
-    """Over one worker."""
+    """Enforces the timeouts of one worker."""
 
     def __init__(self, handle: WorkerHandle, options: _Options, absences: Absences) -> None:
         self._handle = handle
@@ -63,14 +78,14 @@ class Watch:
         self._seen = _Seen()
 
     def check(self, job: Job) -> Failure | None:
-        """Whether the worker has died, is overdue, or is slow enough for a warning."""
+        """Return a failure if the worker is dead, overdue, or slow enough for a warning."""
         handle = self._handle
         is_new = self._seen.number != job.number
         if not handle.process.is_alive():
             return self._death(job)
         now, activity = perf_counter(), handle.activity()
         if is_new or (activity is not None and activity.since != self._seen.since):
-            # A worker that hasn't taken its request up is timed from when that was first seen.
+            # If the worker hasn't begun the job yet, its time counts from this look.
             self._seen = _Seen(job.number, activity.since if activity else now)
         if not is_new:
             handle.memory = max(handle.memory, _os.memory_of(handle.process.pid))
@@ -82,7 +97,8 @@ class Watch:
         if elapsed > limit:
             if seen.overdue:
                 return self._hang(k, phase, limit, in_call=activity is not None)
-            seen.overdue = True  # One more look, as the template may yet report a suspension.
+            # Wait for one more look, because the template may be about to report a suspension.
+            seen.overdue = True
         elif not seen.warned and elapsed > (self._options.warn_after or math.inf):
             seen.warned = True
             stack = activity and live_stack(handle.stacks, handle.semaphores.stack_requests.post)
@@ -98,7 +114,8 @@ class Watch:
             if stopped:
                 process.resume()
 
-        # Between calls it has no stack of interest, and may be too young to have its handler.
+        # Don't signal a worker that is between calls. Its stack is of no interest, and a new worker
+        # may not have installed its signal handler yet.
         stack = live_stack(self._handle.stacks, ask) if in_call else None
         return self._failure(Cause.HUNG, k, phase, seconds=limit, stack=stack, was_stopped=stopped)
 

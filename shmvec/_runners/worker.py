@@ -46,11 +46,13 @@ from shmvec._runners.patches import PatchCheck
 from shmvec._runners.preload import VariableCheck
 
 WORKER_SPIN_SECONDS = 2e-3
-_NOW_AND_THEN = 63 * NUMBER  # A worker that spins stays where it is, so one visit home lasts.
+# A spinning worker rarely changes cores, so it goes back to its own core only every 64th step.
+_REPIN_MASK = 63 * NUMBER
 _NOT_A_PLAIN_STEP = PHASE_BITS | HAS_MESSAGE | SOME_ENVS | WITH_EXTRAS | RING_BELL
 
 
 def main(semaphores: _os.Semaphores, files: list[_os.SharedFile], factories: Any) -> None:
+    """Run a worker process until the trainer closes it."""
     worker = _Worker(semaphores, files, factories)
     with contextlib.suppress(Abandoned):
         worker.serve()
@@ -79,12 +81,18 @@ class _Worker:
         _os.start_deaf_thread(self._show_stacks)
 
     def serve(self) -> None:
-        words, idle_since = self._channel.words, self._channel.counters.idle_since
-        take_request, post_reply = self._semaphores.requests.acquire, self._semaphores.replies.post
-        news, yield_core = tuple(vars(self._reply).values()), _os.yield_core
+        """Answer requests until the trainer asks to close. This hot loop is kept flat for speed."""
+        words = self._channel.words
+        idle_since = self._channel.counters.idle_since
+        take_request = self._semaphores.requests.acquire
+        post_reply = self._semaphores.replies.post
+        reply_fields = tuple(vars(self._reply).values())
+        yield_core = _os.yield_core
         step_all: Any = None
-        word, awaited, end = 0, NUMBER, 0.0
-        placed_on, commutes = None, False
+        word = 0  # The latest request word.
+        awaited = NUMBER  # A request word of at least this value is a new job.
+        end = 0.0  # When the latest job ended.
+        placed_on, pins_to_wait = None, False
         while True:
             if word & BACK_SOON:
                 while words[REQUEST] < awaited:
@@ -92,27 +100,27 @@ class _Worker:
                     if words[REQUEST] < awaited and perf_counter() > end + WORKER_SPIN_SECONDS:
                         break
             try:
-                if commutes and not (word & BACK_SOON and word & _NOW_AND_THEN):
+                if pins_to_wait and not (word & BACK_SOON and word & _REPIN_MASK):
                     self._on_core(self._waits_on, take_request)
                 else:
                     take_request()
             except _os.Interrupted:
                 continue
-            if words[REQUEST] < awaited:
+            if words[REQUEST] < awaited:  # The semaphore was posted with no new job.
                 if words[CLOSING]:
                     return
                 continue
             word = words[REQUEST]
-            reply = word & -NUMBER
+            reply = word & -NUMBER  # The job's number, without the flags.
             awaited = reply + NUMBER
             if (core := words[CORE] if word & STAY_HOME else None) != placed_on:
                 placed_on = core
-                commutes = self._place(core)
+                pins_to_wait = self._place(core)
             if word & _NOT_A_PLAIN_STEP:
                 step_all = self._handle(word).step_all
             else:
                 step_all(word >> SLOT_SHIFT & SLOT_BITS)
-            if word & PHASE_BITS or any(news):
+            if word & PHASE_BITS or any(reply_fields):
                 self._channel.write(REPLY_BYTES, self._reply)
                 self._reply.clear()
                 reply |= HAS_MESSAGE
@@ -123,13 +131,15 @@ class _Worker:
                 self._ring.bell.ring()
 
     def _place(self, core: int | None) -> bool:
-        """When every core has something that spins, as torch's threads do, the system is content
-        to wake two workers on one core. So for ordinary steps, each keeps to the `core` that the
-        trainer names.
+        """Set this worker's affinity. Return True if it must pin itself anew for each wait.
 
-        Watching changes nothing: whatever an env starts must get the job's whole affinity. So a
-        worker stays pinned only if its envs were seen to start nothing. Any other is pinned just
-        while it waits, and for that one this returns True. The trainer is never pinned.
+        When something spins on every core, as torch's threads do, the system may wake two workers
+        on the same core. So during ordinary steps, each worker keeps to the `core` that the trainer
+        names.
+
+        But a thread or process that an env starts inherits the affinity, and must get all the
+        cores. So a worker stays pinned only if its envs were seen to start nothing. Any other
+        worker is pinned only while it waits. The trainer is never pinned.
         """
         if self._home is None or self._block is None:
             return False
@@ -146,6 +156,7 @@ class _Worker:
             _os.set_affinity(self._cores)
 
     def _handle(self, word: int) -> Block:
+        """Serve any request other than a plain step of all envs, and return the block."""
         channel = self._channel
         if word & HAS_MESSAGE:
             request: Request = channel.read(REQUEST_BYTES)
@@ -153,7 +164,7 @@ class _Worker:
             chosen = channel.chosen[: channel.words[CHOSEN_COUNT]]
             envs = chosen.tolist() if word & SOME_ENVS else None
             request = Request(Step(envs=envs, slot=word >> SLOT_SHIFT & SLOT_BITS))
-        block = self._block or self._settle_in(request)
+        block = self._block or self._set_up(request)
         ring = None
         if request.ring is not None:
             ring = self._ring = Ring(request.ring, self._ring_file, create=False)
@@ -175,11 +186,12 @@ class _Worker:
             self._reply.notices.update(self._variable_check.notices())
 
     def _choose_home(self) -> None:
-        """A worker whose factory has set an affinity of its own keeps that, and has no home."""
+        """Accept the core that the trainer offered, unless a factory has set its own affinity."""
         self._cores = _os.affinity()
         self._home = self._offered_home if self._cores == self._trainers_cores else None
 
-    def _settle_in(self, request: Request) -> Block:
+    def _set_up(self, request: Request) -> Block:
+        """Set this process up from its first request, and create its empty block."""
         assert request.welcome is not None
         trainer, start_method, spec, envs, shift = request.welcome
         Forwarder(self._channel.journal, self._reply, self._running_env).install(trainer.log_levels)
@@ -193,10 +205,10 @@ class _Worker:
             self._patch_check = PatchCheck(trainer.script)
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
-        files = tape, self._output_file
         host = Host(
             self._channel.counters,
-            *files,
+            tape,
+            self._output_file,
             self._reply,
             self._factories,
             scopes,
@@ -211,14 +223,17 @@ class _Worker:
         return self._block.running_env() if self._block else None
 
     def _show_stacks(self) -> None:
-        """For the warning of a slow call. Short of a timeout an env gets no signal, which would
-        make its native waits fail. This thread needs the GIL, so it can't always answer.
+        """Dump all stacks whenever the trainer asks, for its warning about a slow call.
+
+        A thread does this because a signal could make the env's native system calls fail, which is
+        acceptable only after a timeout. The thread needs the GIL, so it can't always answer.
         """
         while True:
             self._semaphores.stack_requests.acquire()
             faulthandler.dump_traceback(self._stacks_fd, all_threads=True)
 
     def _on_nudge(self, *_: Any) -> None:
+        """Break off an env's call, when the trainer signals that it is holding up `close()`."""
         if self._channel.words[CLOSING] and self._running_env() is not None:
             raise Abandoned
 
@@ -226,10 +241,11 @@ class _Worker:
         if self._block is not None:
             self._block.close()
         self._channel.counters.idle_since[0] = perf_counter()
-        # In a cycle, the collector may close a file before it flushes the buffer above it.
+        # Flush all files first. In a reference cycle, the garbage collector may close a raw file
+        # before the buffer that wraps it, and the buffered data would be lost.
         for thing in gc.get_objects():
             if issubclass(type(thing), io.IOBase):
                 with contextlib.suppress(Exception):
                     thing.flush()
         thing = None
-        gc.collect()  # Temporary folders and the like go with their owners.
+        gc.collect()  # This runs the finalizers that remove temporary folders and the like.
