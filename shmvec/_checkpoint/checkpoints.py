@@ -56,7 +56,7 @@ def unpack(state: Any, facts: dict[str, Any]) -> dict[str, Any]:
 
 def _unpickle(data: bytes, what: str) -> Any:
     try:
-        return stored_calls.Unpickler(data).load()
+        return stored_calls.StoredCallUnpickler(data).load()
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise CheckpointError(f"{what} could not be unpickled ({cause})", cause=cause) from error

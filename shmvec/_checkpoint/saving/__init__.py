@@ -1,8 +1,9 @@
-"""The state of one env with its wrappers, to be put into another that the same factory has made.
+"""Saving the state of one env, and loading it into another env from the same factory.
 
-Layers stay the objects that they are, and get their attributes back. So what belongs to a process,
-such as a window, an emulator or Monitor's file, stays too. Checkpoints hold the names of the
-functions in this package.
+The env and each of its wrappers are called *layers*. Loading keeps the layer objects and sets their
+attributes. So whatever belongs to the process stays in place, such as a window, an emulator or
+Monitor's file. Checkpoints name functions in this package, so moving one needs a line in
+_memory/moved.py.
 """
 
 from __future__ import annotations
@@ -22,16 +23,17 @@ from shmvec._packing.generators import GLOBAL_GENERATORS
 from shmvec.errors import SerializationError
 
 _INNER = ("parallel_env", "aec_env", "env")
-_DRAWN_ANEW = ("gymnasium.envs.", "minigrid.", "mpe2.")  # Their drawing tools hold no state.
+# The envs in these packages keep no state in their pygame objects, so those needn't be saved.
+_DRAWN_ANEW = ("gymnasium.envs.", "minigrid.", "mpe2.")
 _DRAWING_TOOLS = ("Surface", "Clock", "Font")
 _GENERATOR = ("_np_random", "_np_random_seed")
 
 
 def save(env: Any, *, has_generators: bool) -> dict[str, Any]:
-    """Raise SerializationError, naming the part, if it can't be saved exactly.
+    """Return the env's state, or raise a SerializationError that names what can't be saved.
 
-    Under "doubts" is what might not go on exactly, of which the user must be warned.
-    `has_generators` says that the caller saves the global generators.
+    The result's "doubts" lists reasons why the env might not resume exactly, and the caller must
+    warn of them. `has_generators` says whether the caller saves the global generators.
     """
     layers = _layers(env)
     around, native = _surroundings(layers)
@@ -72,8 +74,8 @@ def save(env: Any, *, has_generators: bool) -> dict[str, Any]:
 def _blame(dump: Any, layers: list[Any], states: list[Any], error: Exception) -> SerializationError:
     """Return an error with the path of the attribute, such as `LunarLander.world`."""
     for layer, state in zip(layers, states, strict=True):
-        parts = {**state["attributes"], "state_dict()": state.get("hook")}
-        for name, value in parts.items():
+        values = {**state["attributes"], "state_dict()": state.get("hook")}
+        for name, value in values.items():
             try:
                 dump(value)
             except Exception as own_error:
@@ -82,7 +84,11 @@ def _blame(dump: Any, layers: list[Any], states: list[Any], error: Exception) ->
 
 
 def _surroundings(layers: list[Any]) -> tuple[Surroundings, str | None]:
-    """Also return a use of native code by a layer that has no `state_dict` to answer for it."""
+    """Search the layers' code and data. Return what was found, and any use of native code.
+
+    Native code in a layer that has a `state_dict` method is ignored, as that method saves its
+    state.
+    """
     around = Surroundings(layers)
     plain = [layer for layer in layers if _hook_of(layer) is None]
     around.add_code(map(type, plain))
@@ -95,18 +101,21 @@ def _surroundings(layers: list[Any]) -> tuple[Surroundings, str | None]:
 
 
 def _anchors(layers: list[Any]) -> list[Any]:
+    """Return the objects that loading keeps in place, which the pickle refers to by position."""
     return [*GLOBAL_GENERATORS, *layers, *(x.ale for x in layers if _has_emulator(x))]
 
 
 def describe(env: Any) -> list[str]:
+    """Return the layers' class names and the env's id, which must match when a state is loaded."""
     spec = getattr(getattr(env, "unwrapped", None), "spec", None)
     return [*(type(layer).__qualname__ for layer in _layers(env)), getattr(spec, "id", "")]
 
 
 def objection(env: Any, saved: dict[str, Any], is_regrouped: bool) -> str | None:
-    """Return why it can't be loaded. This changes nothing.
+    """Return why the saved state can't be loaded into this env, or None. Nothing is changed.
 
-    `is_regrouped` says that the env shares its globals with other envs than it did.
+    `is_regrouped` says that the env now shares its globals with different envs than when it was
+    saved.
     """
     if (own := describe(env)) != saved["layers"]:
         return f"it was {' '.join(saved['layers']).strip()}, and is now {' '.join(own).strip()}"
@@ -127,7 +136,7 @@ def objection(env: Any, saved: dict[str, Any], is_regrouped: bool) -> str | None
 
 
 def load(env: Any, data: Any) -> list[str]:
-    """Return what isn't as it was, of which the user must be warned."""
+    """Load a saved state into the env. Return the warnings about what could not be restored."""
     layers = _layers(env)
     states, changes = _open(layers, data)
     doubts = []
@@ -137,7 +146,9 @@ def load(env: Any, data: Any) -> list[str]:
         if "hook" in state:
             layer.load_state_dict(state["hook"])
         else:
-            getattr(getattr(layer, "mujoco_renderer", None), "close", bool)()
+            renderer: Any = getattr(layer, "mujoco_renderer", None)
+            if hasattr(renderer, "close"):  # The saved renderer is about to replace this one.
+                renderer.close()
             for name in vars(layer).keys() - state["attributes"].keys() - _staying(layer):
                 # Drawing tools aren't saved, and are None in an env that has yet to draw.
                 if vars(layer)[name] is not None or not _descends_from(layer, _DRAWN_ANEW):
@@ -145,21 +156,25 @@ def load(env: Any, data: Any) -> list[str]:
         contents.set_attributes(layer, state["attributes"])
         if "atari" in state:
             atari.load(layer.ale, *state["atari"])
-            doubts += [atari.STALE_FRAME] if layer.render_mode == "rgb_array" else []
+            if layer.render_mode == "rgb_array":
+                doubts.append(atari.STALE_FRAME)
     return doubts
 
 
 def _open(layers: list[Any], data: Any) -> tuple[list[Any], list[Callable[[], None]]]:
     """Return each layer's state, and the calls that would put the globals back as they were."""
-    around, anchors = _surroundings(layers)[0], _anchors(layers)
+    around, _ = _surroundings(layers)
+    anchors = _anchors(layers)
     if isinstance(data, bytes):  # Version 1 held the layers alone.
-        return pickling.Unpickler(data, (), anchors, around).load(), []
+        return pickling.StateUnpickler(data, (), anchors, around).load(), []
     for key, spare in data["classes"]:
         if key not in around.things:
-            kind = pickling.find_by_name(key) or (spare and stored_calls.Unpickler(spare).load())
+            kind = pickling.find_by_name(key)
+            if kind is None and spare is not None:
+                kind = stored_calls.StoredCallUnpickler(spare).load()
             if kind is not None:
                 around.adopt(key, kind)
-    unpickler = pickling.Unpickler(data["pickle"], data["chunks"], anchors, around)
+    unpickler = pickling.StateUnpickler(data["pickle"], data["chunks"], anchors, around)
     states, refills, variables = unpickler.load()
     changes: list[Callable[[], None]] = [
         functools.partial(contents.write, thing, content)
@@ -175,6 +190,7 @@ def _open(layers: list[Any], data: Any) -> tuple[list[Any], list[Callable[[], No
 
 
 def _layers(env: Any) -> list[Any]:
+    """Return the wrappers from the outside in, and then the env itself."""
     found = [env]
     for layer in found:
         if isinstance(layer, Wrapper) or _descends_from(layer, ("pettingzoo.", "shmvec.")):
@@ -202,13 +218,17 @@ def _state_of(layer: Any, doubts: list[str]) -> dict[str, Any]:
 
 
 def _hook_of(layer: Any) -> Callable[[Any], Any] | None:
-    """The method that a torch module inherits saves its weights alone."""
+    """Return the layer's own `state_dict` method, if it also has `load_state_dict`.
+
+    The one that a torch module inherits doesn't count, because it saves only the weights.
+    """
     hook = getattr(type(layer), "state_dict", None)
     is_own = callable(hook) and not hook.__module__.startswith("torch.")
     return hook if is_own and hasattr(type(layer), "load_state_dict") else None
 
 
 def _staying(layer: Any) -> set[str]:
+    """Return the names of the attributes that are neither saved nor replaced by loading."""
     attributes = vars(layer)
     names = {"_ezpickle_args", "_ezpickle_kwargs", "_saved_kwargs", "_cached_spec", "spec"}
     if "results_writer" in attributes:
@@ -221,7 +241,7 @@ def _staying(layer: Any) -> set[str]:
 
 
 def _has_emulator(layer: Any) -> bool:
-    """A wrapper's `ale` merely refers to that of the env."""
+    """Return whether the layer owns an Atari emulator. A wrapper's `ale` is only a reference."""
     is_emulator = type(vars(layer).get("ale")).__name__ == "ALEInterface"
     return is_emulator and _descends_from(layer, ("ale_py.",))
 

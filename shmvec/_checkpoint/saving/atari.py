@@ -1,9 +1,11 @@
-"""ALE's own snapshot lacks the action that a sticky frame repeats, and no call reads or sets it.
+"""Saving and restoring the Atari emulator (ALE), including its sticky action.
 
-That action matters only until the first frame that isn't sticky. So any will do that gives the same
-frames from here, and `_search` plays ahead to find one. In some games a snapshot doesn't undo that
-playing, and in none does it bring the screen back. So the search runs in a fork, if there can be
-one.
+With sticky actions, a frame sometimes repeats the previous action. ALE's snapshot lacks that
+action, and no call reads or sets it. It matters only until the first frame that isn't sticky, so
+any action that gives the same frames from here on will do. `_search` plays ahead to find one.
+
+Restoring a snapshot never brings the screen back, and in some games it doesn't fully undo playing
+ahead. So the search runs in a forked process, on systems that have fork.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ import numpy as np
 
 from shmvec.errors import SerializationError
 
-_NEVER = 1e-12  # The chance that every one of `_frames` is sticky.
+_NEVER = 1e-12  # The accepted chance that all the frames counted by `_frames` are sticky.
 _SEARCH_SECONDS = 60
 STALE_FRAME = "ALE's snapshot holds no screen, so render() shows another frame until the next step"
 
@@ -50,18 +52,23 @@ def save(env: Any, doubts: list[str]) -> tuple[Any, int]:
 
 
 def load(ale: Any, snapshot: Any, sticky_action: int) -> None:
+    """Play the sticky action until ALE has surely taken it up, and then restore the snapshot."""
     for _ in range(_frames(ale)):
         ale.act(sticky_action)
     ale.restoreState(snapshot)
 
 
 def _frames(ale: Any) -> int:
+    """Return how many frames almost surely include one that isn't sticky, or 0 if none is."""
     chance = ale.getFloat("repeat_action_probability")
     return math.ceil(math.log(_NEVER, chance)) if 0 < chance < 1 else 0
 
 
 def _search(ale: Any, snapshot: Any) -> tuple[int, ...]:
-    """Return how many bytes of the screens, RAM and snapshots the best action misses, and it."""
+    """Find the sticky action that best reproduces the emulator's next frames.
+
+    Return how many bytes still differ in the screens, the RAM and the snapshots, and the action.
+    """
     expected = _future(ale)
     results = []
     for action in ale.getLegalActionSet():
@@ -74,6 +81,7 @@ def _search(ale: Any, snapshot: Any) -> tuple[int, ...]:
 
 
 def _future(ale: Any) -> list[list[bytes]]:
+    """Play some frames with no input, and return their screens, RAM and snapshots."""
     screens, memories, snapshots = [], [], []
     for _ in range(max(_frames(ale), 8)):
         ale.act(0)
@@ -89,13 +97,14 @@ def _misses(found: list[bytes], expected: list[bytes]) -> int:
 
 
 def _search_in_fork(ale: Any, snapshot: Any) -> tuple[int, ...] | None:
-    """Return None if this system has no fork, or if the fork fails."""
-    if sys.platform == "win32":
+    """Run `_search` in a forked process. Return None if there is no fork, or if it fails."""
+    if sys.platform == "win32" or not hasattr(os, "fork"):
         return None
     reading, writing = os.pipe()
     with open(reading, "rb") as answer:
         try:
-            with warnings.catch_warnings():  # Python warns of threads, but the child needs none.
+            # Python warns of a fork in a process with threads, but the child uses none of them.
+            with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)
                 pid = os.fork()
             if pid == 0:

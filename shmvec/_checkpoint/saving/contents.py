@@ -1,4 +1,4 @@
-"""Reading an object's content and putting it back, so that the object stays the one that it is."""
+"""Reading an object's content, and writing it back in place so that references stay valid."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
 
 
 def can_refill(thing: Any) -> bool:
+    """Return whether `read` and `write` can save and restore all of this object's state."""
     kind: Any = type(thing)
     if kind is np.ndarray:
         return thing.base is None
@@ -59,7 +60,7 @@ def can_refill(thing: Any) -> bool:
 
 
 def form_of(thing: Any) -> tuple[Any, ...]:
-    """Return what `blank` needs. One object can take another's content if their forms are equal."""
+    """Return the arguments for `blank`. Objects with equal forms can take each other's content."""
     kind = type(thing)
     if kind is np.ndarray:
         return kind, thing.shape, thing.dtype, "F" if np.isfortran(thing) else "C"
@@ -71,6 +72,7 @@ def form_of(thing: Any) -> tuple[Any, ...]:
 
 
 def blank(kind: Any, *details: Any) -> Any:
+    """Return an empty object of the given form, for `write` to fill."""
     if kind is np.ndarray:
         return np.zeros(*details)
     if kind is np.random.Generator:
@@ -98,6 +100,7 @@ def read(thing: Any) -> Any:
 
 
 def holds(thing: Any, content: Any) -> bool:
+    """Return whether the object already has this content."""
     return thing == set(content) if type(thing) is set else alike(read(thing), content)
 
 
@@ -129,7 +132,7 @@ def write(thing: Any, content: Any) -> None:
 
 
 def alike(own: Any, saved: Any) -> bool:
-    """Whether `own` may stay in place of `saved`. It is safe to say no when in doubt."""
+    """Return whether `own` is as good as `saved`. When in doubt, False is the safe answer."""
     if own is saved or type(own) is not type(saved):
         return own is saved
     if isinstance(own, np.ndarray):

@@ -1,11 +1,11 @@
-"""A pickle that loses nothing in silence, where the usual one does.
+"""Pickling an env's state. Where a plain pickle would silently lose something, this one raises.
 
-What the env doesn't own goes by a *persistent id*, which is one of these:
+An object that the env doesn't own is stored as a *persistent id*, which is one of these:
 
     a number                         a global generator, a layer, or a layer's emulator
     ("chunks", numbers)              long bytes, whose chunks are stored once for all envs
     ("code", key)                    a class, a function or a module's globals
-    ("refilled", key, form)          an object in a global, whose content is saved apart
+    ("refilled", key, form)          an object in a global, whose content is saved separately
     ("opaque", key, pickle or None)  a library's object in a global
     (module, name)                   a class, in version 1
 """
@@ -40,7 +40,11 @@ _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.TextIOWrapper)
 
 
 def dump(value: Any, anchors: list[Any], around: Surroundings, owners: list[Any]) -> Pickler:
-    """`anchors` are the objects that stay in place, and `owners` the known MuJoCo structures."""
+    """Pickle a value, and return the pickler, which holds the bytes and what it found.
+
+    `anchors` are the objects that loading keeps in place. `owners` are the MuJoCo models and data
+    known so far. If the pickle meets more of those, the value is pickled again with them included.
+    """
     pickler = Pickler(anchors, around, owners)
     pickler.dump(value)
     if not pickler.views.strangers:
@@ -55,10 +59,12 @@ def dump(value: Any, anchors: list[Any], around: Surroundings, owners: list[Any]
 
 
 def is_code(key: Key) -> bool:
+    """Return whether the key names a class, a function or a module's globals."""
     return len(key) == 4
 
 
 def _lies_outside(value: Any) -> bool:
+    """Return whether the value's state is outside Python, as that of a file or a Box2D body is."""
     kind = type(value)
     is_file = isinstance(value, io.IOBase) and kind not in (io.BytesIO, io.StringIO)
     return is_file or is_handle(value) or contents.module_of(kind).startswith("Box2D")
@@ -126,7 +132,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("it stands for itself, which no copy can")
         if kind is np.ndarray:
             return self.views.reduce_array(value) if value.base is not None else NotImplemented
-        if isinstance(value, EzPickle):  # Which would call the constructor again.
+        # EzPickle would run the constructor again, and lose the state.
+        if isinstance(value, EzPickle):
             return object.__new__, (kind,), attributes_of(value), None, None, set_attributes
         if kind.__name__ == "MujocoRenderer":
             return object.__new__, (kind,), {**vars(value), "viewer": None, "_viewers": {}}
@@ -140,15 +147,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _with_own_globals(self, function: Any, make: Any, arguments: Any, *rest: Any) -> Any:
-        """A lambda goes on sharing its module's globals, where cloudpickle would copy them."""
+        """Make a loaded function use its module's globals, which cloudpickle would copy instead."""
         if id(function.__globals__) in self._around.keys:
             arguments = (arguments[0], function.__globals__, *arguments[2:])
             rest[0][1]["__globals__"] = {}
         return make, arguments, *rest
 
 
-class Unpickler(moved.StoredFileUnpickler):
-    """Loading changes no object that exists already, so it can be tried out."""
+class StateUnpickler(moved.StoredFileUnpickler):
+    """Unpickles an env's state without changing any existing object, so a trial load is safe."""
 
     def __init__(
         self, data: bytes, chunks: Sequence[bytes], anchors: list[Any], around: Surroundings
@@ -174,7 +181,10 @@ class Unpickler(moved.StoredFileUnpickler):
         return self._found[key]
 
     def _find(self, sort: str, key: Key, detail: Any = None) -> Any:
-        """Two objects that were distinct never become one, so each is given out only once."""
+        """Return this program's object for a key, or a new object if there is none that fits.
+
+        Each existing object is used only once, so two objects that were distinct never become one.
+        """
         own = self._around.things.get(key)
         is_free = own is not None and id(own) not in self._taken
         if sort == "refilled":
@@ -197,7 +207,10 @@ class Unpickler(moved.StoredFileUnpickler):
 
     @functools.cached_property
     def _all_classes(self) -> dict[tuple[str, str], type]:
-        """Of two with one name, the later. Listing them takes milliseconds."""
+        """All loaded classes, by module and name. Of two with one name, the later one is kept.
+
+        The result is cached, because listing the classes takes milliseconds.
+        """
         classes: list[type] = [object]
         for known in classes:
             heirs: list[type] = type.__subclasses__(known)
@@ -211,7 +224,7 @@ def _module(name: str) -> types.ModuleType:
 
 
 def find_by_name(key: Key) -> Any:
-    """Return a class or function that its module has, or None."""
+    """Import and return the class or function that a key names, or return None."""
     _, module, name, _ = key
     with contextlib.suppress(ImportError, AttributeError):
         return functools.reduce(getattr, name.split("."), _module(module))
@@ -219,7 +232,7 @@ def find_by_name(key: Key) -> Any:
 
 
 def spare_copy(kind: type) -> bytes | None:
-    """Pickle a class that the program which loads may have no other way to get."""
+    """Pickle a class by value if the loading program may be unable to import it."""
     if libraries.is_script(kind.__module__) or "<" in kind.__qualname__:
         with contextlib.suppress(Exception):
             return bytes(cloudpickle.dumps(kind, 4))

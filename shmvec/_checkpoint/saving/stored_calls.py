@@ -1,7 +1,7 @@
 """Loading a kept call, or reset options, that an earlier run of the script has pickled.
 
-Such a pickle holds the script's classes by value. Loaded as usual, it would make a twin of each,
-and a member of the twin of an Enum equals no member of the Enum that the envs use.
+Such a pickle holds the script's classes by value, so a normal load would create a second copy of
+each class. That breaks comparisons: a member of a copied Enum equals no member of the original.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import cloudpickle.cloudpickle
 from shmvec._memory import moved
 
 
-class Unpickler(moved.StoredFileUnpickler):
-    """It gives this program's class for a stored one, if exactly one has that name."""
+class StoredCallUnpickler(moved.StoredFileUnpickler):
+    """Uses this program's class in place of a stored one, if exactly one class has that name."""
 
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
@@ -34,6 +34,7 @@ class Unpickler(moved.StoredFileUnpickler):
 
 
 def _make(make: Any, sent: dict[str, type], own: set[type], *arguments: Any) -> Any:
+    """Return this program's matching class, or else let cloudpickle's `make` create the class."""
     name, tracker_id = arguments[1], arguments[-2]
     module = arguments[4] if make.__name__.endswith("enum") else arguments[3].get("__module__")
     matches = [x for x in own if x.__name__ == name and module in (None, x.__module__)]
@@ -41,5 +42,6 @@ def _make(make: Any, sent: dict[str, type], own: set[type], *arguments: Any) -> 
 
 
 def _fill(fill: Any, own: set[type], kind: type, state: Any) -> None:
+    """Set a new class's attributes, but leave this program's own classes unchanged."""
     if kind not in own:
         fill(kind, state)

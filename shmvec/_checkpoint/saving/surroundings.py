@@ -1,8 +1,8 @@
 """Finding what an env's own code keeps outside the env: classes, globals and class attributes.
 
-Each thing gets a *key*, which says how it was reached. The same search in the program that loads
-gives the same key to that program's thing. So a loaded env refers to its own classes and
-constants, and not to copies of them.
+Each object gets a *key*, which records the path by which the search reached it. The loading program
+runs the same search, and so gives the same key to its corresponding object. A loaded env then
+refers to that program's classes and constants, and not to copies of them.
 """
 
 from __future__ import annotations
@@ -46,14 +46,16 @@ def is_own(module: Any) -> bool:
 
 
 class Surroundings:
+    """The objects that can be reached from an env's code, each under its key."""
+
     def __init__(self, layers: list[Any]) -> None:
         self.things: dict[Key, Any] = {}
         self.keys: dict[int, Key] = {}
-        """By the id of the thing."""
+        """The key of each object in `things`, by the object's `id`."""
         self.variables: dict[tuple[Key, str], Any] = {}
         """The values of globals and class attributes, by their holder's key and their name."""
         self.certain: set[Key] = set()
-        """The keys that the program which loads is sure to find too."""
+        """The keys that the loading program is sure to find too."""
         self.draws = False
         """Whether the code names a function that draws from `np.random` or `random`."""
         self.native: str | None = None
@@ -65,7 +67,7 @@ class Surroundings:
         self._names_functions = True
 
     def add_code(self, classes: Iterable[type]) -> None:
-        """Search from classes that the program which loads is sure to have."""
+        """Search from classes that the loading program is sure to have."""
         before = set(self.things)
         self._search(classes, names_functions=True)
         self.certain |= self.things.keys() - before
@@ -91,7 +93,7 @@ class Surroundings:
                 self._visit(key, value)
 
     def _visit(self, key: Key | None, value: Any) -> None:
-        """`key` is None for a value that only the env holds."""
+        """Record a value and queue what it refers to. `key` is None if only the env holds it."""
         if isinstance(value, type):
             self._visit_class(value)
         elif isinstance(value, types.FunctionType):
@@ -100,9 +102,9 @@ class Surroundings:
             if key is not None and (contents.can_refill(value) or not isinstance(value, _BY_VALUE)):
                 self._register(key, value)
             self._queue.append((None, type(value)))
-            for step, part in _parts(value):
-                if type(part) not in _ATOMS:
-                    self._queue.append((None if None in (key, step) else (key, step), part))
+            for step, child in _children(value):
+                if type(child) not in _ATOMS:
+                    self._queue.append((None if None in (key, step) else (key, step), child))
 
     def _visit_class(self, kind: type) -> None:
         if not is_own(contents.module_of(kind)):
@@ -118,14 +120,14 @@ class Surroundings:
     def _visit_function(self, key: Key | None, function: types.FunctionType) -> None:
         namespace, title = function.__globals__, function.__qualname__
         module = namespace.get("__name__")
-        parts = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        parts += function.__closure__ or ()
+        captured = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        captured += function.__closure__ or ()
         if not is_own(module):  # It may be a library's decorator around the env's own function.
             self._queue.extend((key, x) for x in _functions_in(function)[1:])
             return
         if self._names_functions and "<" not in title:
             key = self._name("function", module, title, function)
-        self._queue.extend((key and (key, n), part) for n, part in enumerate(parts))
+        self._queue.extend((key and (key, n), child) for n, child in enumerate(captured))
         read, assigned, attributes, imported, dotted = _names_in(function.__code__)
         values = [sys.modules[name] for name in imported if name in sys.modules]
         if self._names_functions or vars(sys.modules.get(str(module), sys)) is namespace:
@@ -165,7 +167,7 @@ class Surroundings:
         self._queue.extend((holder and (holder, name), x) for x in functions or [value])
 
     def _name(self, sort: str, module: Any, name: str, thing: Any) -> Key:
-        """Things with one name, such as the classes that a factory defines, are numbered."""
+        """Return the key of a class, function or module's globals. Equal names are numbered."""
         if id(thing) not in self.keys:
             number = 0
             while (sort, module, name, number) in self.things:
@@ -188,12 +190,12 @@ def describe(key: Key) -> str:
 
 
 def _is_location(value: Any) -> bool:
-    """A path belongs to the machine, so the program that loads keeps its own."""
+    """Return whether the value is a path. Paths differ between machines, so they aren't saved."""
     return isinstance(value, os.PathLike) or (type(value) is str and os.path.isabs(value))
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each part with the step that leads to it, or with None if it has no fixed place."""
+def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield (index or name, item) for each item or attribute. The first is None if it may vary."""
     if isinstance(value, dict):
         for n, (name, item) in enumerate(value.items()):
             yield None, name
@@ -232,6 +234,7 @@ def _functions_in(value: Any) -> list[Any]:
 
 
 def _draws(namespace: dict[str, Any], dotted: str) -> bool:
+    """Return whether a name such as "np.random.normal" is a method of a global generator."""
     first, *rest = dotted.split(".")
     value: Any = namespace.get(first)
     for name in rest:
@@ -254,8 +257,10 @@ def _native_module_of(value: Any) -> str | None:
 
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> tuple[list[str], ...]:
-    """Return the globals that it uses, those that it assigns, all its names, its imports, and
-    each global with the two names that follow it, such as "np.random.normal".
+    """Return five sorted lists of the names in a function's code and in its nested functions.
+
+    They are: the globals that it uses, the globals that it assigns, all its names, its imports, and
+    each global joined to the two names that follow it, such as "np.random.normal".
     """
     instructions = [(x.opname, x.argval) for x in dis.get_instructions(code)]
     found = (

@@ -1,4 +1,4 @@
-"""A view of an array, or of MuJoCo's memory, must still be that view after loading."""
+"""Pickling views of arrays and of MuJoCo's memory, so that they are still views once loaded."""
 
 from __future__ import annotations
 
@@ -21,15 +21,18 @@ def is_mujoco(value: Any) -> bool:
 
 
 def owners_among(values: Iterable[Any]) -> list[Any]:
+    """Return the distinct MuJoCo models and data objects among the values."""
     owners = {id(x): x for x in values if type(x).__name__ in _OWNERS}
     return list(owners.values())
 
 
 class Views:
+    """Reduces a view to its base and its offset, or to the MuJoCo field that it is."""
+
     def __init__(self, owners: list[Any]) -> None:
         self._fields = [(x, *field) for x in owners for field in _fields_of(x)]
         self.strangers: list[Any] = []
-        """The objects that lend memory to an array, and that weren't recognised."""
+        """The unrecognised objects whose memory some array is a view of."""
 
     def reduce_array(self, array: Any) -> Any:
         root = array
@@ -64,7 +67,7 @@ class Views:
 
 
 def data_of(model: Any, pickled: bytes) -> Any:
-    """MuJoCo's own pickle would tie the data to a copy of its model."""
+    """Load an MjData for this model. MuJoCo's own pickle would tie it to a copy of the model."""
     mujoco = sys.modules["mujoco"]
     data = mujoco.MjData(model)
     mujoco.mj_copyData(data, model, pickle.loads(pickled))
