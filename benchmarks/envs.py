@@ -100,7 +100,7 @@ class SlowReset(Springs):
 
 
 def atari(env_id: str) -> gymnasium.Env:
-    """With the usual preprocessing: four frames a step, 84 x 84 in grey, and a stack of four."""
+    """Make an Atari env with the usual preprocessing: skip 4, 84 x 84 in grey, and stack 4."""
     env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{env_id}", frameskip=1))
     return gymnasium.wrappers.FrameStackObservation(env, 4)
 

@@ -29,7 +29,7 @@ CONTENDERS = {
 
 
 class Curve(BaseCallback):
-    """Steps, seconds and the mean of the last 20 returns, after each rollout."""
+    """Records the steps, the seconds and the mean of the last 20 returns, after each rollout."""
 
     def _on_training_start(self) -> None:
         self.start, self.points = time.perf_counter(), []

@@ -26,8 +26,10 @@ def add_node(cluster: Any) -> None:
 
 @contextlib.contextmanager
 def local_cluster() -> Iterator[Any]:
-    """Even with usage statistics off, Ray's head asks cloud metadata addresses which cloud it is
-    on, unless it finds a bootstrap file in the home folder. So it gets a home folder that has one.
+    """Start a local Ray cluster that contacts no other machine.
+
+    Even with usage statistics off, Ray's head asks cloud metadata addresses which cloud it is on,
+    unless it finds a bootstrap file in the home folder. So Ray gets a home folder with that file.
     """
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")

@@ -45,7 +45,7 @@ class Battery(gymnasium.Env):
     action_space = spaces.Box(-1, 1, (1,), np.float32)
 
     def __init__(self) -> None:
-        import pandas as pd  # Here, so that Junction's workers don't load it.
+        import pandas as pd  # Imported here, so that Junction's workers don't load pandas.
 
         daily = np.sin(np.arange(8760) * 2 * np.pi / 24)
         noise = np.random.default_rng(0).normal(0, 0.03, len(daily))

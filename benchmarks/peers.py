@@ -26,7 +26,7 @@ def _samples(space: Any, count: int) -> list[np.ndarray]:
 
 
 def envpool(env_id: str, count: int) -> dict[str, Callable[[], Any]]:
-    """In lock-step, with one thread and with one for each core."""
+    """Return builders for EnvPool in lock-step: one with one thread, one with a thread per core."""
 
     def make(threads: int) -> Stepper:
         import envpool
@@ -40,7 +40,7 @@ def envpool(env_id: str, count: int) -> dict[str, Callable[[], Any]]:
 
 
 def envpool_for_sb3(env_id: str, count: int) -> Any:
-    """With no Monitor and no infos, which favours it."""
+    """Return EnvPool as an SB3 VecEnv. It has no Monitor and no infos, which favours EnvPool."""
     import envpool
 
     pool = envpool.make_gymnasium(env_id, num_envs=count, num_threads=usable_cores())
@@ -78,7 +78,7 @@ def ale(env_id: str, count: int) -> dict[str, Callable[[], Any]]:
 
 
 class _Puffer:
-    """Its workers spin while idle, so they are stopped outside its own slices."""
+    """Times PufferLib. Its workers spin while idle, so they are stopped while others are timed."""
 
     def __init__(self, factory: Any, count: int, workers: int, batch: int, keep: bool) -> None:
         import pufferlib.emulation
@@ -118,7 +118,10 @@ class _Puffer:
 
 
 def pufferlib(factory: Any, count: int, keep: bool = False) -> dict[str, Callable[[], Any]]:
-    """One worker, or two with half-size batches. With `keep`, its results are copied out."""
+    """Return builders for PufferLib: with one worker, and with two and half-size batches.
+
+    With `keep`, the results are copied out of its buffers.
+    """
     settings = ((1, count), (2, count // 2)) if importlib.util.find_spec("pufferlib") else ()
     return {
         f"PufferLib #{x[0]}": functools.partial(_Puffer, factory, count, *x, keep) for x in settings
@@ -156,7 +159,7 @@ class LongRollouts(Rollouts):
 
 
 class Learning(LongRollouts):
-    """With the gradient steps too."""
+    """An on-policy algorithm collecting experience and also taking its gradient steps."""
 
     def advance(self) -> None:
         self.model.learn(1, reset_num_timesteps=False)
@@ -164,7 +167,7 @@ class Learning(LongRollouts):
 
 @dataclasses.dataclass
 class Recital:
-    """A policy that costs nothing: it gives the batches in turn."""
+    """A policy that costs nothing, because it returns prepared batches of actions in turn."""
 
     batches: list[Any]
     turn: int = 0

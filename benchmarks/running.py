@@ -34,7 +34,7 @@ class Case:
 
 
 def best_settings(timings: Rounds) -> Rounds:
-    """Of the contenders named `peer #setting`, keep each peer's fastest."""
+    """Keep only each peer's fastest setting, among the contenders named `peer #setting`."""
     return Rounds(
         {x.partition(" #")[0]: timings.rates[x] for x in sorted(timings.rates, key=timings.rate)}
     )
@@ -54,7 +54,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
 
 
 def rounded(number: float) -> str:
-    """To two digits, which is all that the noise leaves."""
+    """Format a number to two significant digits, because further digits are noise."""
     return f"{float(f'{number:.2g}'):,.0f}" if number >= 9.95 else f"{number:#.2g}"
 
 

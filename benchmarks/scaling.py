@@ -72,7 +72,7 @@ def rollout_growth() -> str:
 
 
 def coroutines(count: int = 256, seconds: float = 8) -> str:
-    """The limit is what the envs' waits alone allow."""
+    """Time envs driven by coroutines, beside the rate that the envs' waits alone would allow."""
     steps = 0
 
     async def agent(step: Any, obs: str) -> None:
@@ -97,7 +97,7 @@ def coroutines(count: int = 256, seconds: float = 8) -> str:
 
 
 def trainer_cost() -> str:
-    """With a pause between steps, as a policy makes, so that spinning isn't counted as cost."""
+    """Measure the trainer's cost per step. Steps have a pause between them, to exclude spinning."""
     sizes = (4, 8, 16, 32, 64)
     costs: dict[int, list[float]] = {size: [] for size in sizes}
     with built(

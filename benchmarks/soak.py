@@ -33,7 +33,7 @@ ENVS, WIDTH = 6, 4096  # Rows so wide that a kill can land in the middle of one.
 
 
 def row(env: int, episode: int, t: int, action: int) -> np.ndarray:
-    """It starts with its own arguments, and the rest follows from them."""
+    """Return an observation that begins with these arguments, and can be recomputed from them."""
     rest = np.full(WIDTH - 4, (episode * 31 + t * 7 + env + action) % 2**31)
     return np.concatenate([[env, episode, t, action], rest])
 
@@ -118,7 +118,7 @@ class InterruptError(BaseException):
 
 
 def interrupt(_number: int, frame: Any) -> None:
-    """Only within the calls that `insist` makes, and not where Python would just print it."""
+    """Raise KeyboardInterrupt within `insist`, except where Python would only print it."""
     stack = [frame.f_code for frame, _ in traceback.walk_stack(frame)]
     in_shmvec = any(code.co_filename.startswith(os.path.dirname(shmvec.__file__)) for code in stack)
     in_finalizer = any(code.co_name == "__del__" or "weakref" in code.co_filename for code in stack)
@@ -135,7 +135,7 @@ def insist(checker: Checker, call: Callable[[], Any]) -> Any:
 
 
 def fork(env: Any, obs: np.ndarray, checker: Checker) -> None:
-    """The child must be refused, and its edits must stay its own."""
+    """Fork, and check that the child can't step the env or change the parent's observations."""
     before = obs.copy()
     if not (child := os.fork()):
         try:
@@ -192,7 +192,8 @@ def _turn(env: Any, checker: Checker, chance: np.random.Generator, _sent: Any) -
     actions = chance.integers(2**30, size=ENVS)
 
     def step() -> Any:
-        with contextlib.suppress(NoAsyncCallError):  # Unless an interrupted try had sent it.
+        # An interrupted attempt may already have sent the step.
+        with contextlib.suppress(NoAsyncCallError):
             return env.step_wait()
         env.step_async(actions)
         return env.step_wait()
@@ -211,7 +212,7 @@ def _pool_turn(
     try:
         insist(checker, lambda: env.send(actions, ids))
     except shmvec.ShmVecError as error:
-        assert "twice" in str(error), error  # An interrupted try had sent it.
+        assert "twice" in str(error), error  # An interrupted attempt had already sent the action.
     for i, index in enumerate(ids):
         if index in sent:
             checker.check(index, sent[index], i, result)

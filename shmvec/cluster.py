@@ -1,4 +1,4 @@
-"""The same envs on the nodes of a Ray cluster: `nodes=RayNodes(count)`."""
+"""Run envs on the nodes of a Ray cluster, by passing `nodes=RayNodes(count)` to a vector env."""
 
 from __future__ import annotations
 
@@ -67,6 +67,8 @@ class RayNodes:
 
 
 class _Actor:
+    """The Ray actor that holds one `Node`."""
+
     def __init__(self) -> None:
         self._node = Node()
 
@@ -82,7 +84,7 @@ _RemoteActor: Any = ray.remote(_Actor)
 
 
 class _RayLinks:
-    """Ray behind `Links`."""
+    """Implements the `Links` protocol with Ray actors."""
 
     def __init__(self, nodes: RayNodes) -> None:
         self._nodes = nodes
@@ -120,7 +122,8 @@ class _RayLinks:
         return actor.serve.remote(message)
 
     def answered(self, tickets: list[Any], timeout: float) -> list[Any]:
-        done, rest = ray.wait(tickets, timeout=timeout)  # Only one, however many are done.
+        # This returns only one ticket, even if several are done.
+        done, rest = ray.wait(tickets, timeout=timeout)
         if done and rest:
             done += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
         return list(done)
@@ -140,18 +143,19 @@ class _RayLinks:
             ray.kill(actor)
 
     def connected(self) -> bool:
-        """Ray would start a cluster of its own if it were used after `ray.shutdown()`."""
+        """Check this before using Ray, which would start a new cluster after a shutdown."""
         return bool(ray.is_initialized())
 
 
 def _for_ray(timeout: float | None) -> float | None:
-    """Ray turns a timeout into whole milliseconds, which overflow."""
+    """Replace a huge timeout with None, because it would overflow Ray's count of milliseconds."""
     return None if timeout is None or timeout > 1e6 else timeout
 
 
 def _shortage(
     count: int, needs: dict[str, float], free: dict[str, float], timeout: Any
 ) -> ShmVecError:
+    """Return the error for actors that didn't start in time, naming the resources that lack."""
     short = [
         f"{count * amount:g} {name} ({free.get(name, 0):g} free)"
         for name, amount in needs.items()

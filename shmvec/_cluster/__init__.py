@@ -1,1 +1,1 @@
-"""Workers on the nodes of a cluster: the trainer's side, a node's side, and the rows between."""
+"""Running workers on a cluster. remote.py is the trainer's side, and node.py a node's side."""

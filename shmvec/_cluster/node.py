@@ -1,7 +1,8 @@
-"""A cluster node's side: ordinary process runners, posted and polled for the trainer.
+"""A cluster node, which posts the trainer's jobs to ordinary local workers and polls them.
 
-It decides nothing, and any message may be repeated. Its ring has the trainer's shape, so envs have
-the same numbers on both sides; the rows of other nodes are never touched, and take no memory.
+The node makes no decisions, and the trainer may safely repeat any message. The node's ring has as
+many rows as the trainer's, so an env has the same index on both sides. The rows of other nodes are
+never touched, so they take no memory.
 """
 
 from __future__ import annotations
@@ -25,48 +26,59 @@ from shmvec._runners.logs import LogEntry
 from shmvec._runners.process import ProcessBackend
 from shmvec._runners.spares import local_backend
 
-_HEARTBEAT = 0.5  # An exchange returns this often, so that silence means a lost node.
-_POOL_TURN = 0.002  # While a worker is idle, its next job may be waiting behind this exchange.
+# An exchange returns after at most this many seconds, so a long silence means a lost node.
+_HEARTBEAT = 0.5
+# An exchange returns this soon if a worker is idle, because that worker's next job can only be sent
+# in the next exchange.
+_POOL_TURN = 0.002
 
 
 class Posting(NamedTuple):
+    """A job for one runner on a node, with the actions if the job is a step."""
+
     envs: range
     job: Job
     actions: list[Any] | None
 
 
 class Finished(NamedTuple):
+    """The outcome of a job on a node, with the rows that the job wrote."""
+
     number: int
     outcome: Outcome
     results: RowCopy | None
 
 
 class Node:
+    """Serves the trainer's messages on one machine of the cluster."""
+
     _backend: ProcessBackend | None = None
 
     def __init__(self) -> None:
-        self._notes: list[
-            LogEntry
-        ] = []  # The trainer delivers them, where the user's set-up applies.
+        # These go back to the trainer, where the user's log handlers and warning filters apply.
+        self._log_entries: list[LogEntry] = []
         self._runners: dict[int, Runner] = {}
         self._jobs: dict[int, Job] = {}
         self._look_due = 0.0
 
     def serve(self, message: bytes) -> bytes:
-        """Answer (method, arguments) with (result, error, notes)."""
+        """Run a pickled (method, arguments). Return a pickled (result, error, log entries)."""
         method, arguments = pickle.loads(message)
         result = error = None
         try:
             result = getattr(self, method)(*arguments)
         except Exception as caught:
             error = caught
-        reply = pickle.dumps((result, error, self._notes), pickle.HIGHEST_PROTOCOL)
-        self._notes.clear()
+        reply = pickle.dumps((result, error, self._log_entries), pickle.HIGHEST_PROTOCOL)
+        self._log_entries.clear()
         return reply
 
     def open(self, settings: Settings) -> int:
-        """Return the cores. Ray has set this process's GPUs, folder and environment, but its thread
-        count isn't the user's.
+        """Create the local backend, and return this machine's number of cores.
+
+        Workers keep the GPUs, folder and environment variables that Ray has given this process.
+        Only the thread counts come from the trainer, because Ray sets those without asking the
+        user.
         """
         theirs = settings.trainer
         environ = {k: x for k, x in os.environ.items() if k not in THREAD_VARIABLES}
@@ -81,7 +93,7 @@ class Node:
             path=list(dict.fromkeys([*sys.path, *theirs.path])),
         )
         _os.plug_standard_descriptors()
-        self._backend = local_backend(settings, self._notes.append)
+        self._backend = local_backend(settings, self._log_entries.append)
         return _os.usable_cores()
 
     def attach(self, spec: RingSpec) -> None:
@@ -91,9 +103,10 @@ class Node:
     def exchange(
         self, postings: dict[int, Posting | None]
     ) -> tuple[dict[int, int], dict[int, Finished]]:
-        """By runner. None stands for a job that was posted before, and is still awaited.
+        """Post new jobs, and wait a short while for outcomes. All dicts are keyed by runner.
 
-        Return the numbers of the jobs that are here, and what has finished.
+        A posting of None stands for a job that was posted earlier and is still awaited. Return the
+        number of the job that each runner has, and the jobs that have finished.
         """
         backend = self._backend
         assert backend is not None

@@ -1,4 +1,4 @@
-"""Runners on the nodes of a cluster. A node only carries their jobs, in one message for all."""
+"""The trainer's side of a cluster. One message carries the jobs of all of a node's runners."""
 
 from __future__ import annotations
 
@@ -23,22 +23,26 @@ from shmvec._runners.base import Backend, Busy, Runner, Settings, split_evenly
 from shmvec._runners.logs import LogEntry
 from shmvec.errors import ShmVecError, WorkerDiedError
 
-_SILENCE = 60.0  # A node answers every half second, unless it is busy replacing a worker.
-_LONGEST_TURN = 0.25  # A longer time between looks may be a suspension, which is no node's fault.
+# A node that is silent for this many seconds is lost. A healthy node answers every half second,
+# unless it is replacing a worker.
+_SILENCE = 60.0
+# At most this much of the time between two looks counts as a node's silence, because a longer gap
+# may mean that the trainer was suspended.
+_LONGEST_TURN = 0.25
 
 
 class LinkLostError(Exception):
-    """The node is gone. The text says what the cluster knows."""
+    """A node is gone. The message holds the cluster's explanation."""
 
 
 class Links(Protocol):
-    """What a cluster does: placement, transport, and noticing that a node is gone."""
+    """What shmvec needs of a cluster: starting nodes, sending messages, and noticing a loss."""
 
     def place(self, count: int, timeout: float | None) -> list[tuple[Any, str]]:
         """Start `Node`s. Return a handle and a name for each."""
 
     def send(self, handle: Any, message: bytes) -> Any:
-        """Have a node `serve` this. Return a ticket for the reply."""
+        """Send a message to a node's `serve` method. Return a ticket for fetching the reply."""
 
     def answered(self, tickets: list[Any], timeout: float) -> list[Any]:
         """Wait for one reply, and return the tickets of all that have come."""
@@ -52,26 +56,30 @@ class Links(Protocol):
 
 @dataclasses.dataclass(eq=False)
 class _Link:
-    """To one `Node`, for as long as that lives."""
+    """The trainer's connection to one `Node`. A replacement node gets a new link."""
 
     handle: Any
     name: str
     envs: range
     ticket: Any = None
-    """Of the exchange that is under way. There is at most one."""
+    """The ticket of the exchange that is under way. A link has at most one at a time."""
     silent: float = 0.0
+    """The seconds for which the node has not answered. Extra time to start makes it negative."""
     lost: str | None = None
+    """Why the node is gone, or None while it lives."""
 
 
 class RemoteRunner(Runner):
+    """Stands for a runner on a node. `RemoteBackend` sends its jobs and fills in its outcomes."""
+
     def __init__(self, envs: range, key: int, share: range) -> None:
         super().__init__(envs)
         self.key = key
         self.share = share
         self.link: _Link | None = None
-        """To the node that has its envs."""
+        """The link to the node that has this runner's envs."""
         self.assigned = 0
-        """The number of the job with which it went there."""
+        """The number of the job that built the envs on that node."""
         self.received = 0
         """The number of the latest job that the node is known to have."""
         self.outcome: tuple[int, Outcome] = 0, SUCCESS
@@ -83,12 +91,15 @@ class RemoteRunner(Runner):
         return self.outcome[1] if self.outcome[0] == job.number else None
 
     def lose(self, job: Job, link: _Link, silence: float | None = None) -> None:
+        """Fail the job because its node was lost."""
         facts: dict[str, Any] = {"node": link.name, "text": link.lost, "seconds": silence}
         failure = Failure(Cause.NODE_LOST, self.envs[0], job.order.phase, link.envs, **facts)
         self.outcome = job.number, Outcome(failures=[failure], lost=True)
 
 
 class RemoteBackend(Backend):
+    """Gives each node a *share* of the envs, and exchanges jobs and outcomes with the nodes."""
+
     def __init__(
         self,
         settings: Settings,
@@ -113,6 +124,7 @@ class RemoteBackend(Backend):
         return [(x, min(n, self._cores or n)) for x, n in zip(shares, cores, strict=True)]
 
     def _open(self, shares: list[range]) -> list[int]:
+        """Start a node for each share, and return each node's number of cores."""
         options = dataclasses.replace(self.settings.options, nodes=None, environ=None)
         placed = self._cluster.place(len(shares), options.start_timeout)
         links = [_Link(*place, envs) for place, envs in zip(placed, shares, strict=True)]
@@ -131,7 +143,8 @@ class RemoteBackend(Backend):
 
     def add_runner(self, envs: range) -> Runner:
         share = next(share for share in self._links if envs.start in share)
-        self._runners.append(runner := RemoteRunner(envs, len(self._runners), share))
+        runner = RemoteRunner(envs, len(self._runners), share)
+        self._runners.append(runner)
         return runner
 
     def attach(self, spec: RingSpec) -> Ring:
@@ -141,6 +154,7 @@ class RemoteBackend(Backend):
         return self.ring
 
     def _awaited(self, busy: Busy) -> dict[range, dict[RemoteRunner, Job]]:
+        """Return the jobs that are posted and have no outcome yet, grouped by share."""
         by_share: dict[range, dict[RemoteRunner, Job]] = {}
         for runner in self._runners:
             job = busy[runner][0] if runner in busy else None
@@ -164,6 +178,7 @@ class RemoteBackend(Backend):
         return [link.ticket for link in list(self._links.values()) if link.ticket is not None]
 
     def _send_jobs(self, share: range, jobs: dict[RemoteRunner, Job]) -> None:
+        """Begin an exchange with a node. Replace a lost node first, if a job needs a new worker."""
         starting = [x for x, job in jobs.items() if job.fresh and x.assigned < job.number]
         if starting and self._links[share].lost:
             self._open([share])
@@ -182,6 +197,7 @@ class RemoteBackend(Backend):
             link.ticket = self._send(link, "exchange", postings)
 
     def _time_to_start(self) -> float:
+        """Return how long a node may stay silent while it closes a worker and starts another."""
         options = self.settings.options
         closing = (options.close_timeout or math.inf) * max(len(x.envs) for x in self._runners)
         return closing + (options.start_timeout or math.inf)
@@ -197,7 +213,9 @@ class RemoteBackend(Backend):
         return Posting(runner.envs, job, actions)
 
     def _receive(self, link: _Link, jobs: dict[RemoteRunner, Job]) -> None:
-        ticket, link.ticket = link.ticket, None  # If this is cut short, the node is asked again.
+        # Clear the ticket first. If Ctrl-C interrupts the rest, the next `send` asks the node
+        # again.
+        ticket, link.ticket = link.ticket, None
         try:
             received, finished = self._open_reply(link, ticket, 5)
         except LinkLostError as lost:
@@ -255,16 +273,17 @@ class RemoteBackend(Backend):
     def _open_reply(self, link: _Link, ticket: Any, limit: float | None) -> Any:
         if (reply := self._cluster.receive(ticket, limit)) is None:
             raise LinkLostError(f"It did not answer within {limit:g} s.")
-        result, error, notes = pickle.loads(reply)
-        for note in notes:
-            if isinstance(note, Failure):
-                note.node = link.name
-            self.tell(note)
+        result, error, log_entries = pickle.loads(reply)
+        for entry in log_entries:
+            if isinstance(entry, Failure):
+                entry.node = link.name
+            self.tell(entry)
         if error is not None:
             raise error
         return result
 
     def _ask(self, links: list[_Link], method: str, *arguments: Any, limit: float = 0) -> list[Any]:
+        """Call a method on several nodes at once, and wait for all the results."""
         tickets = [self._send(link, method, *arguments) for link in links]
         results = []
         for link, ticket in zip(links, tickets, strict=True):
@@ -284,8 +303,8 @@ class RemoteBackend(Backend):
 
     def stats(self) -> list[dict[str, Any]]:
         links = self._live_links()
-        parts = zip(links, self._ask(links, "stats"), strict=True)
-        workers = [{**worker, "node": link.name} for link, part in parts for worker in part]
+        answers = zip(links, self._ask(links, "stats"), strict=True)
+        workers = [{**worker, "node": link.name} for link, answer in answers for worker in answer]
         return sorted(workers, key=lambda worker: worker["envs"][0]["env"])
 
     def close(self, timeout: float | None) -> None:

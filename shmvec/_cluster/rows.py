@@ -19,12 +19,16 @@ def import_actions(ring: Ring, rows: list[int], actions: list[Any]) -> None:
 
 
 def _every_step(ring: Ring, slot: int) -> list[Any]:
+    """Return the arrays that every step writes to."""
     return [ring.marks, ring.rewards, ring.reward_vectors, *ring.slots[slot]]
 
 
 @dataclasses.dataclass
 class RowCopy:
-    """Records stay as bytes: only the trainer knows the classes in their pickles."""
+    """The results in some rows of a node's ring, on their way to the trainer's ring.
+
+    Records stay as bytes, because the node may lack the classes that their pickles name.
+    """
 
     rows: list[int]
     arrays: list[Any]

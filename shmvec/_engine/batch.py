@@ -1,4 +1,4 @@
-"""The result of a step or a reset, for a face to put into its own conventions."""
+"""Reading the results of a step or a reset from the ring, for a face to convert and return."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _TERMINATED, _TRUNCATED = selector(TERMINATED), selector(TRUNCATED)
 
 
 class Results:
-    """The trainer's view of the ring."""
+    """Reads observations, rewards and records from the ring, in the trainer."""
 
     def __init__(self, ring: Ring, *, reward_vectors: bool) -> None:
         self.ring = ring
@@ -43,13 +43,13 @@ class Results:
         self._layout = ring.spec.observation
         self._has_objects = self._layout.has_objects
         self.is_simple = self._layout.is_array and not ring.spec.reward_shape
-        """The observation is one array, and the reward one number."""
+        """Whether the observation is one array, and the reward one number."""
         self._reward_vectors = reward_vectors
 
     def batch(
         self, rows: Sequence[int], arrays: list[Array], rewards: Array, marks: bytes
     ) -> Batch:
-        # Each leaf that is no array becomes a tuple with an item for each row.
+        # Each leaf that is not an array becomes a tuple with one item per row.
         objects = list(zip(*self.objects(rows), strict=True)) if self._has_objects else ()
         obs = self._layout.merge(arrays, objects)
         if self.ring.spec.reward_shape:
@@ -61,7 +61,10 @@ class Results:
         return [self.records.read(Record.OBJECTS, row) for row in rows] if self._has_objects else []
 
     def choose_rewards(self, marks: Array, numbers: Array, vectors: Array) -> Array:
-        """A wrapper may make numbers of an env's vectors, so what the envs return decides."""
+        """Return the reward vectors or the plain numbers, whichever the envs have written.
+
+        `reward_space` can't decide this, because a wrapper may reduce an env's vectors to numbers.
+        """
         is_vector = marks & HAS_REWARD_VECTOR != 0
         if is_vector.any() and numbers.any():
             raise mismatch("reward", (), "a vector from every env or from none", "both kinds")
@@ -85,31 +88,34 @@ class Results:
         return self._layout.join([array[row, ...].copy() for array in self.ring.final])
 
     def true_ending(self, row: int, previous: Any, *, replied: bool) -> tuple[Any, ...] | None:
-        """The step result that ended a row's episode, if the ring holds one.
+        """Return the step result that ended a row's episode, or None if the episode hasn't ended.
 
-        The `previous` observation stands in for a final one that was to come with the lost reply.
+        If the final observation was lost with the worker's reply, `previous` is used in its place.
         """
         mark, records = int(self.ring.marks[row]), self.records
         if not mark & DONE:
             return None
         info = {}
         if mark & HAS_INFO and (replied or records.is_self_contained(Record.INFO, row)):
-            with contextlib.suppress(Exception):  # Which would have been an error of its own.
+            # An unreadable info must not hide the failure that is being handled.
+            with contextlib.suppress(Exception):
                 info = records.read(Record.INFO, row)
         if replied or records.is_self_contained(Record.FINAL, row):
             obs = self.final_observation(row, mark)
         elif self._has_objects:
             obs, info = previous, {**info, "failure": _FINAL_LOST}
         else:
-            obs = self.final_observation(row, mark & ~HAS_FINAL_RECORD)  # The ring has it, cast.
+            # The exact value was lost, but the ring has it cast to the space's dtype.
+            obs = self.final_observation(row, mark & ~HAS_FINAL_RECORD)
         return obs, self.reward(row), bool(mark & TERMINATED), bool(mark & TRUNCATED), info
 
 
 class Batch:
-    """Its arrays are the caller's. Its infos must be read before these envs get another job.
+    """The results of one step or reset, for some rows.
 
-    `i` counts its own rows. Marks are bytes, and searched as bytes, because most are zero and numpy
-    is slow on so little.
+    The caller owns the arrays. Infos stay in the ring, so they must be read before these envs get
+    another job. The argument `i` is a position within this batch. The marks are held as bytes
+    because most are zero, and searching a few bytes is faster than calling numpy.
     """
 
     __slots__ = ("marks", "obs", "results", "rewards", "rows")
@@ -124,13 +130,16 @@ class Batch:
         self.marks = marks
 
     def pick(self, chosen: bytes = WITH_NEWS) -> list[int]:
-        find, found, i = self.marks.translate(chosen).find, [], -1
+        """Return the positions of the rows whose marks match a selector, such as `ENDED`."""
+        find = self.marks.translate(chosen).find
+        found = []
+        i = -1
         while (i := find(1, i + 1)) >= 0:
             found.append(i)
         return found
 
     def flags(self) -> tuple[Array, Array]:
-        """Terminated and truncated."""
+        """Return the arrays `terminated` and `truncated`."""
         marks = bytearray(self.marks)
         terminated = np.frombuffer(marks.translate(_TERMINATED), bool).copy()
         return terminated, np.frombuffer(marks.translate(_TRUNCATED), bool).copy()
@@ -139,11 +148,11 @@ class Batch:
         return self.results.records.read(_INFO, self.rows[i]) if self.marks[i] & HAS_INFO else {}
 
     def all_infos(self) -> list[Any]:
-        """Of a lock-step batch in which every row has one."""
+        """Return all infos. The batch must cover all envs, and each row must have an info."""
         return self.results.records.read_all(_INFO)
 
     def reset_info(self, i: int) -> Any:
-        """Of the reset that followed within the same step."""
+        """Return the info of the autoreset that followed within the same step."""
         has_one = self.marks[i] & HAS_RESET_INFO
         return self.results.records.read(_RESET_INFO, self.rows[i]) if has_one else {}
 
@@ -155,12 +164,18 @@ class Batch:
         return 1 in self.marks.translate(ENDED)
 
     def final_arrays(self) -> Any:
-        """Of a lock-step batch whose observation is all arrays. Only rows that ended are valid."""
+        """Return the final observations of all envs. Only the rows that ended are valid.
+
+        The batch must cover all envs, and every leaf of the observation must be an array.
+        """
         ring = self.results.ring
         return ring.spec.observation.join([array.copy() for array in ring.final])
 
     def info_table(self, dtype_of: Any) -> Array | None:
-        """All infos as one structured array, if they have one form and `dtype_of` gives a type."""
+        """Return all infos as one structured array.
+
+        Return None unless they all have the same form, and `dtype_of` gives a dtype for that form.
+        """
         records = self.results.records
         rows: Any = slice(None) if type(self.rows) is range else self.rows
         ids = records.ids[_INFO, rows].tolist()

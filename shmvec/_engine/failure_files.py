@@ -23,7 +23,7 @@ LOG = logging.getLogger("shmvec")
 
 
 def write(settings: Settings, history: History, failure: Failure, error: ShmVecError) -> None:
-    """Trouble here must not hide the failure itself."""
+    """Write both files. A problem is only logged, so that it can't hide the failure itself."""
     folder = settings.options.failure_dir
     if folder is None or failure.tape is None:
         return
@@ -46,7 +46,8 @@ def write(settings: Settings, history: History, failure: Failure, error: ShmVecE
 
 def _replay(settings: Settings, history: History, failure: Failure, error: ShmVecError) -> Replay:
     assert failure.tape is not None
-    serializer, (tape, complete) = Serializer(settings.options.serializer), failure.tape
+    serializer = Serializer(settings.options.serializer)
+    tape, complete = failure.tape
     at_start = error.phase == "start"  # Otherwise the tape has the kept calls.
     return Replay(
         failure=summary(error),

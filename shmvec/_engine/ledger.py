@@ -16,7 +16,11 @@ from shmvec._protocol.messages import Apart, Build, Description, History, Reply
 
 
 class Ledger:
-    """An interrupt may make the scheduler report an outcome twice, which does no harm here."""
+    """Holds each env's history and, if envs can be restarted, a copy of its last good rows.
+
+    After Ctrl-C the scheduler may pass in the same outcome twice, so recording it must be
+    repeatable.
+    """
 
     def __init__(self, factories: list[Parcel], *, keeps_rows: bool) -> None:
         self.histories = {env: History(factory) for env, factory in enumerate(factories)}
@@ -25,24 +29,28 @@ class Ledger:
         """The envs that were found unable to share a process."""
         self.keeps_rows = keeps_rows
         self.owed: dict[int, Build] = {}
-        """Builds whose ending hasn't come back yet. A second failure must not lose it."""
+        """The builds whose new env has yet to deliver the end of the old env's episode.
+
+        If the new env fails too, the next build takes that ending over.
+        """
         self._results: Results | None = None
 
     def attach(self, results: Results | None) -> None:
         self.owed = {}
         self._results = results
         if results is not None:
-            # Copies: the user may edit a lent slot, and a dying worker may leave half a row.
+            # The ledger keeps copies, because the user may edit a lent slot, and a dying worker may
+            # leave a row half written.
             ring = results.ring
             self._arrays = [np.zeros_like(array) for array in ring.final if self.keeps_rows]
             self._marks = np.full_like(ring.marks, UNTOUCHED)
             self._objects: dict[int, Any] = {}
 
     def note_outcome(self, job: Job, block: range, done: Sequence[int], outcome: Outcome) -> None:
-        """Take in what a worker has reported. The job has succeeded for the envs in `done`."""
+        """Record a job's outcome. `done` lists the envs for which the job succeeded."""
         order = job.order
         if outcome.reply is not None:
-            self._note_reply(outcome.reply)
+            self._record_reply(outcome.reply)
         named = [env for env in done if env in order.by_env] if order.by_env else ()
         for env in named:
             self.histories[env] = order.remember(env, self.histories[env])
@@ -53,7 +61,7 @@ class Ledger:
         elif order.phase in (Phase.STEP, Phase.RESET):
             self.keep_rows(done if order.phase is Phase.STEP else named, order.slot)
 
-    def _note_reply(self, reply: Reply) -> None:
+    def _record_reply(self, reply: Reply) -> None:
         if (reply.forms or reply.spills) and self._results is not None:
             self._results.records.learn(reply.forms, reply.spills)
         self.descriptions.update(reply.descriptions)
@@ -78,6 +86,7 @@ class Ledger:
         return builds
 
     def keep_rows(self, envs: Sequence[int], slot: int) -> None:
+        """Copy these envs' rows from the ring, as their last good rows."""
         assert self._results is not None
         ring = self._results.ring
         rows = ring.spec.span(envs) if isinstance(envs, range) else ring.spec.rows_of(envs)
@@ -93,7 +102,11 @@ class Ledger:
                 self.owed.pop(env, None)
 
     def _keep_copies(self, envs: range, arrays: list[Any], objects: bytes | None) -> None:
-        """`arrays` has the marks and the observations' arrays; `objects` has the other leaves."""
+        """Keep last rows that came in a job's output, instead of in the ring.
+
+        `arrays` has the marks and the observations' arrays. `objects` has the other leaves,
+        pickled.
+        """
         assert self._results is not None
         rows = self._results.ring.spec.span(envs)
         for kept, array in zip((self._marks, *self._arrays), arrays, strict=True):
@@ -104,8 +117,10 @@ class Ledger:
             self.owed.pop(env, None)
 
     def truncation(self, env: int) -> tuple[list[Any], list[bool]] | None:
-        """Step results that cut the env's episode off at its last good rows, and whether each
-        had ended there anyway. None if it has had no episode.
+        """Return step results that truncate the env's episode at its last good rows.
+
+        Also return, for each row, whether its episode had already ended there. Return None if the
+        env has had no episode.
         """
         if self._results is None or not self.keeps_rows:
             return None
@@ -122,7 +137,7 @@ class Ledger:
         return self._results.ring.spec.observation.merge(arrays, self._objects.get(row, []))
 
     def true_ending(self, env: int, *, replied: bool) -> list[Any] | None:
-        """The step results with which the env's episode had just ended, if it had."""
+        """Return the step results that ended the env's episode just before the failure, if any."""
         assert self._results is not None
         rows = self._results.ring.spec.rows_of([env])
         if not (self._results.ring.marks[rows] & DONE).all():

@@ -1,7 +1,7 @@
-"""What a failure leads to: it is raised, or the envs are rebuilt. Nothing is changed here.
+"""Deciding whether a failure is raised or the envs are rebuilt. The scheduler acts on the decision.
 
-A restart is the failed job sent again, narrowed to the envs that didn't finish it, together with
-their builds. So nothing waits for it that wouldn't have waited for the job.
+A restart sends the failed job again, to the envs that didn't finish it, together with their builds.
+So only a caller that was waiting for the job has to wait for the restart.
 """
 
 from __future__ import annotations
@@ -25,19 +25,23 @@ RESTART_WINDOW = 3600.0
 
 @dataclasses.dataclass
 class Decision:
+    """What the scheduler must do about a failed job."""
+
     error: ShmVecError | None = None
-    """To be raised. The vector env then needs a reset."""
+    """The error to raise. The vector env then needs a reset."""
     retry: Job | None = None
     answers: dict[int, ShmVecError] = dataclasses.field(default_factory=dict)
-    """For calls that have failed."""
+    """The errors that stand in for the results of failed calls, by env."""
     abandoned: Order | None = None
-    """An interrupt has left this order without a result, and nobody need hear of that."""
+    """An order that Ctrl-C has left without a result. It is dropped without an error."""
     histories: dict[int, History] = dataclasses.field(default_factory=dict)
     logs: list[tuple[int, str]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
 class Recovery:
+    """Turns a failed job into a `Decision`, and changes no state of the engine."""
+
     ledger: Ledger
     options: _Options
     same_step: bool
@@ -46,7 +50,7 @@ class Recovery:
     def decide(
         self, job: Job, block: range, outcome: Outcome, errors: dict[int, ShmVecError], now: float
     ) -> Decision:
-        """`errors` has the outcome's failures in words, by env."""
+        """Decide what follows a failed job. `errors` has the exception for each failed env."""
         first = outcome.failures[0]
         if job.is_cancelled:
             texts = (
@@ -57,7 +61,7 @@ class Recovery:
             return Decision(abandoned=job.order)
         was_gone = outcome.lost and not first.in_call and first.seconds is None
         if job.order.cancels_earlier and was_gone and not job.builds:
-            return self._afresh(job, block)
+            return self._rebuild_for_reset(job, block)
         if job.order.phase is Phase.CALL and not outcome.needs_new_process:
             return Decision(answers=errors)
         decision = Decision()
@@ -70,8 +74,11 @@ class Recovery:
         self._restart(job, block, outcome, errors, decision)
         return decision
 
-    def _afresh(self, job: Job, block: range) -> Decision:
-        """For envs that owe no ending: in a reset of all, after their worker has gone."""
+    def _rebuild_for_reset(self, job: Job, block: range) -> Decision:
+        """Rebuild a block whose worker was already gone when all envs were reset.
+
+        The reset starts new episodes, so the old ones need no ending.
+        """
         pairs = {env: self.ledger.histories[env].next_build() for env in block}
         builds = {env: build for env, (_, build) in pairs.items()}
         histories = {env: history for env, (history, _) in pairs.items()}
@@ -80,11 +87,15 @@ class Recovery:
     def _survives(
         self, job: Job, env: int, error: ShmVecError, now: float, decision: Decision
     ) -> bool:
-        """Bad shapes or pickles would only recur. Failures with no step between never expire."""
-        mendable = isinstance(error, EnvError | WorkerDiedError | EnvTimeoutError)
+        """Return whether the env may be restarted, and count this failure in its history.
+
+        An error about a shape or a pickle would only recur, so it is never restarted. A failure
+        stops counting after `RESTART_WINDOW` seconds, unless the env has taken no step since.
+        """
+        is_restartable = isinstance(error, EnvError | WorkerDiedError | EnvTimeoutError)
         if isinstance(error, EnvError) and error.phase == Phase.ROLLOUT.label:
-            return False  # The policy's own exception.
-        if not (self.options.restarts and mendable) or job.order.phase is Phase.START:
+            return False  # The policy raised this, so a new env would not help.
+        if not (self.options.restarts and is_restartable) or job.order.phase is Phase.START:
             return False
         history, limit = self.ledger.histories[env], self.options.max_restarts
         failures = tuple(
@@ -106,9 +117,11 @@ class Recovery:
         errors: dict[int, ShmVecError],
         decision: Decision,
     ) -> None:
-        envs, first = outcome.unfinished(job.order.envs_in(block)), outcome.failures[0]
+        """Add the job that rebuilds the envs and finishes the failed job to the decision."""
+        envs = outcome.unfinished(job.order.envs_in(block))
+        first = outcome.failures[0]
         if job.order.is_collective and outcome.needs_new_process:
-            envs = list(block)  # The step that they were in can't be finished.
+            envs = list(block)  # No env can finish its current step without the worker.
         if errors:
             reason = summary(next(iter(errors.values())))
         else:
@@ -119,19 +132,22 @@ class Recovery:
         outgrew = {x.env for x in outcome.failures if x.cause is Cause.OUTGROWN}
         builds = {}
         for env in block if outcome.needs_new_process else envs:
-            failure = summary(errors[env]) if env in errors else None if env in outgrew else reason
+            failure: str | None = reason
+            if env in errors:
+                failure = summary(errors[env])
+            elif env in outgrew:
+                failure = None  # Its episode had ended, so the env has lost nothing.
             history = decision.histories.get(env, self.ledger.histories[env])
-            decision.histories[env], build = history._replace(
-                restarts=history.restarts + 1
-            ).next_build()
-            replied = not outcome.lost or outcome.reply is not None  # A spare may be the lost one.
+            history = history._replace(restarts=history.restarts + 1)
+            decision.histories[env], build = history.next_build()
+            # If only a spare was lost, the playing copy has still replied.
+            replied = not outcome.lost or outcome.reply is not None
             ending = self.ledger.true_ending(env, replied=replied) if env in ended else None
             force_seed = env in culprits and job.order.phase is Phase.RESET
             build = dataclasses.replace(build, failure=failure, force_seed=force_seed)
             builds[env] = self._with_ending(env, build, ending)
-        if (
-            job.order.phase is Phase.CALL and outcome.lost and first.in_call
-        ):  # The call may be to blame.
+        if job.order.phase is Phase.CALL and outcome.lost and first.in_call:
+            # The call may have killed the worker, so answer it with the error and don't repeat it.
             blamed = [first.env] if first.env in envs else envs
             decision.answers = dict.fromkeys(blamed, errors[first.env])
             envs = [env for env in envs if env not in blamed]
@@ -139,7 +155,7 @@ class Recovery:
         decision.retry = job._replace(order=rest, builds=builds, fresh=outcome.needs_new_process)
 
     def _ended(self, job: Job, envs: list[int], outcome: Outcome) -> Sequence[int]:
-        """The envs whose marks in the ring are of this step, and may show an episode's end."""
+        """Return the envs whose marks in the ring come from this step, and may show an ending."""
         if job.order.phase not in (Phase.STEP, Phase.ROLLOUT) or not self.same_step:
             return ()
         if not outcome.lost and not (job.order.is_collective and outcome.needs_new_process):
@@ -148,12 +164,14 @@ class Recovery:
         return envs if first.in_call and first.phase in (Phase.STEP, Phase.RESET) else ()
 
     def _with_ending(self, env: int, build: Build, true_ending: list[Any] | None) -> Build:
+        """Add the step results with which the new env must end the old env's episode."""
         if true_ending is None and env in self.ledger.owed:
             before = self.ledger.owed[env]
             return dataclasses.replace(build, ending=before.ending, rows_over=before.rows_over)
         if (truncation := self.ledger.truncation(env)) is None:
             return build
-        ending, over = true_ending or truncation[0], truncation[1]
+        cut_off, over = truncation
+        ending = true_ending or cut_off
         if build.failure is not None:
             ending = [(*result, _with_failure(info, build.failure)) for *result, info in ending]
         return dataclasses.replace(build, ending=self.seal(ending), rows_over=tuple(over))

@@ -16,11 +16,11 @@ _LEND_FROM_BYTES = 48 * 1024  # Below this, a copy costs less than making views.
 _LENDABLE_SLOTS = 4
 
 _Loans = dict[int, Any]
-"""By slot, a weak reference to the root of the views that were handed out."""
+"""A weak reference for each slot, to the array that all the views handed out are based on."""
 
 
 class Copied:
-    """One slot, copied out."""
+    """Uses one slot, and gives the caller a copy of it. The other policies build on this one."""
 
     count = 1
 
@@ -28,10 +28,11 @@ class Copied:
         self._ring = ring
 
     def choose(self) -> int:
+        """Return the slot that the next step writes to."""
         return 0
 
     def scratch(self) -> int:
-        """A slot of which the caller has no view."""
+        """Return a slot of which the caller has no view."""
         return self.choose()
 
     def hand_out(self, slot: int) -> list[Array]:
@@ -39,7 +40,10 @@ class Copied:
 
 
 class Reused(Copied):
-    """`copy=False`. Two slots take turns, as SB3 reads an observation after the next step."""
+    """Hands out views, for `copy=False`.
+
+    Two slots take turns, because SB3 still reads an observation after the next step.
+    """
 
     count = 3
 
@@ -47,7 +51,9 @@ class Reused(Copied):
         super().__init__(ring)
         self._next = 1
         self._views = [ring.fresh_views(slot) for slot in (0, 1)]
-        _note_loans(ring, {slot: weakref.ref(root) for slot, (root, _) in enumerate(self._views)})
+        _register_loans(
+            ring, {slot: weakref.ref(root) for slot, (root, _) in enumerate(self._views)}
+        )
 
     def choose(self) -> int:
         return self._next
@@ -61,10 +67,10 @@ class Reused(Copied):
 
 
 class Lent(Copied):
-    """A slot is handed out as a view, and not written again while anything refers to it.
+    """Hands out a slot as a view, and doesn't write to it again while anything refers to it.
 
     Every view that numpy or torch derives keeps the root array alive, so a weak reference to the
-    root tells. When all are held, slot 0 is used and copied.
+    root shows whether the slot is free. When no slot is free, slot 0 is used and copied.
     """
 
     count = 1 + _LENDABLE_SLOTS
@@ -72,7 +78,7 @@ class Lent(Copied):
     def __init__(self, ring: Ring) -> None:
         super().__init__(ring)
         self._loans: _Loans = {slot: lambda: None for slot in range(1, self.count)}
-        _note_loans(ring, self._loans)
+        _register_loans(ring, self._loans)
 
     def choose(self) -> int:
         for slot, loan in self._loans.items():
@@ -81,7 +87,8 @@ class Lent(Copied):
         return 0
 
     def hand_out(self, slot: int) -> list[Array]:
-        if not slot or self._loans[slot]() is not None:  # The latter after an interrupt.
+        # A slot is already on loan if Ctrl-C interrupted an earlier call that handed it out.
+        if not slot or self._loans[slot]() is not None:
             return super().hand_out(slot)
         root, arrays = self._ring.fresh_views(slot)
         self._loans[slot] = weakref.ref(root)
@@ -89,19 +96,20 @@ class Lent(Copied):
 
 
 def policies(slot_bytes: int, *, copy: bool) -> list[type[Copied]]:
-    """Best first. The later ones need less memory."""
+    """Return the policies that may be used, fastest first. The later ones need less memory."""
     if not copy:
         return [Reused, Copied]
     return [Lent, Copied] if slot_bytes >= _LEND_FROM_BYTES else [Copied]
 
 
-# A fork would share the views with its parent. It gets memory of its own in their place instead,
-# with what they held at the fork, as it does for any other array. This outlasts `close()`.
+# A forked child would share the views' memory with its parent, unlike any ordinary array. So the
+# hooks below give the child private memory, with the contents that the views had at the fork. The
+# state is global because views may outlive `close()`.
 _lenders: dict[int, tuple[weakref.ref[Array], _Loans]] = {}
 _snapshots: list[tuple[Array, list[tuple[Array, Array]]]] = []
 
 
-def _note_loans(ring: Ring, loans: _Loans) -> None:
+def _register_loans(ring: Ring, loans: _Loans) -> None:
     key = id(ring.memory)
     _lenders[key] = weakref.ref(ring.memory, functools.partial(_lenders.pop, key)), loans
 

@@ -1,4 +1,4 @@
-"""From the arguments of a vector env to running envs: their workers, and the shape of the ring."""
+"""Starting a vector env: checking its arguments, building its envs, and sizing its ring."""
 
 from __future__ import annotations
 
@@ -80,6 +80,7 @@ def prepare(
 def _seal_factories(
     factories: list[Callable[[], Any]], settings: Settings, serializer: Serializer
 ) -> list[Parcel]:
+    """Return a parcel for each factory, and add what workers need to load them to `settings`."""
     if settings.options.workers == 0:
         return list(map(Parcel, factories))
     is_forked = settings.start_method == "fork" and settings.options.nodes is None
@@ -149,12 +150,14 @@ def _checked(env: int, variables: Any) -> dict[str, str]:
 
 
 def build_envs(scheduler: Scheduler, backend: Backend, ledger: Ledger) -> list[Description]:
+    """Start the workers, have them build the envs, and return each env's description."""
     builds = ledger.first_builds()
     blocks = _plan_blocks(backend)
     backend.check_room(len(blocks))
     is_guess = backend.settings.options.workers == "auto" and len(blocks) < len(builds)
     scheduler.start(blocks, Start(only_if_packable=is_guess), builds)
-    # A worker that met an env which can't be packed has kept that one alone, or none.
+    # A worker that met an env which can't share a process has kept only that env, or no env. The
+    # envs that it gave up get new workers.
     others = []
     for block, kept in zip(blocks, scheduler.blocks, strict=True):
         if kept.start > block.start:
@@ -193,6 +196,7 @@ def _check_memory_limit(backend: Backend) -> None:
 
 
 def _check_layouts(descriptions: list[Description]) -> None:
+    """Raise if an env differs from env 0 in its spaces' keys, shapes or dtypes, or its agents."""
     first = descriptions[0].rows
     for env, description in enumerate(descriptions):
         own = description.rows
@@ -230,6 +234,7 @@ def _describe(leaf: Leaf | None) -> str:
 def choose_ring(
     first: Description, num_envs: int, *, copy: bool
 ) -> tuple[RingSpec, type[slots.Copied]]:
+    """Return the ring's spec and the fastest slot policy that fits in memory."""
     spec, room = RingSpec(**vars(first.rows), num_envs=num_envs), _os.available_memory()
     for policy in slots.policies(spec.slot_bytes, copy=copy):
         spec = dataclasses.replace(spec, slots=policy.count)

@@ -1,4 +1,4 @@
-"""Presenting things in the user's settings: their exception types, and their line of code."""
+"""Raising errors with the user's own exception types, and warning at the user's line of code."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def raise_for_user(error: ShmVecError) -> NoReturn:
             original = pickle.loads(error._pickled)
     if not isinstance(original, Exception):
         raise error
-    with contextlib.suppress(AttributeError):  # Python 3.10 has no notes.
+    with contextlib.suppress(AttributeError):  # Python 3.10 has no `add_note`.
         original.add_note(f"Raised by env {error.env_index} in {error.phase}.")  # type: ignore[attr-defined,unused-ignore]
     raise original from error.with_traceback(None)
 
 
 class Notices:
-    """The user hears of each topic once."""
+    """Issues warnings, at most one for each topic."""
 
     def __init__(self) -> None:
         self._told: set[str] = set()
@@ -42,7 +42,7 @@ class Notices:
 
 
 def caller() -> tuple[str, int]:
-    """The nearest line of the user's code, and its `stacklevel` for the function that asks."""
+    """Return the nearest "file:line" of the user's code, and its `stacklevel` for our caller."""
     frame: Any = sys._getframe(1)
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:

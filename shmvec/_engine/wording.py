@@ -33,6 +33,7 @@ _RESET = "Reset all envs to go on."
 
 
 def error_for(failure: Failure, options: _Options) -> ShmVecError:
+    """Return the exception that tells the user about a failure."""
     can_restart = not options.restarts and failure.phase in (Phase.STEP, Phase.RESET)
     advice = ' To go on after such failures, pass on_failure="restart".' if can_restart else ""
     return _WORDS[failure.cause](failure, advice)
@@ -156,7 +157,7 @@ def outgrown(options: _Options) -> str:
 
 
 def summary(error: ShmVecError) -> str:
-    """The text of `info["failure"]`."""
+    """Return the text for `info["failure"]`."""
     return f"{type(error).__name__}: {error}"
 
 
@@ -222,6 +223,7 @@ def _facts(failure: Failure) -> dict[str, Any]:
 
 
 def _where(failure: Failure) -> str:
+    """Return the episode, step count and process of a failure, in parentheses."""
     parts = []
     if failure.episode:
         parts += [f"episode {failure.episode}", f"after {failure.episode_steps:,} steps"]

@@ -1,1 +1,1 @@
-"""`python -m shmvec.bench`: how fast shmvec steps an env, beside its peers and the limit."""
+"""`python -m shmvec.bench` times shmvec on an env, beside other vector envs."""

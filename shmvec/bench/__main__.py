@@ -100,7 +100,7 @@ def _parser() -> _Parser:
 
 
 def _check(parser: _Parser, arguments: argparse.Namespace) -> Factory:
-    """Refuse now whatever would fail after the timing."""
+    """Return the env's factory. Exit now for any problem that would show only after the timing."""
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         parser.error(str(_missing_extra("--plot", "matplotlib", "plot")))
     if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
@@ -147,12 +147,9 @@ def _main() -> None:
     title = f"{count} x {arguments.env}" + (" under a policy" if policy else "")
     print(f"{title} on {_os.usable_cores()} cores, median of {arguments.rounds} rounds\n")
     print(timings.table(subject), *notes, sep="\n\n", flush=True)
-    extra = (
-        {"startup": _startup.measure(arguments.env, arguments.env_kwargs)}
-        if arguments.startup
-        else {}
-    )
-    if extra:
+    extra = {}
+    if arguments.startup:
+        extra["startup"] = _startup.measure(arguments.env, arguments.env_kwargs)
         print(f"\n{_startup.table(extra['startup'])}")
     runs = [
         _output.describe(

@@ -1,7 +1,7 @@
-"""The second yardstick: the least that lock-step in worker processes must do, in plain Python.
+"""A yardstick: the least work that stepping envs together in worker processes can take in Python.
 
-A worker on each core, shared arrays and two semaphores each. There are no checks, infos, final
-observations or timeouts, and it takes only spaces that are one array.
+It has one worker per core, shared arrays, and two semaphores per worker. It has no checks, infos,
+final observations or timeouts, and it takes only spaces that are one array.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 
 from shmvec import _os
 
-_LINE = 16  # Words between two counters.
+_LINE = 16  # The words between two counters, so that they share no cache line.
 _SPINS = 2000
 
 
@@ -28,7 +28,7 @@ def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
 
 class BareLoop:
     def __init__(self, factory: Callable[[], Any], count: int, *, spin: bool) -> None:
-        """Workers `spin` between steps, which pays unless a policy needs their cores."""
+        """With `spin`, workers stay awake between steps. That pays unless a policy needs cores."""
         probe = factory()
         seen, self.action_space = probe.observation_space, probe.action_space
         probe.close()

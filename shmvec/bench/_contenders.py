@@ -29,7 +29,7 @@ _BATCHES = 64
 
 
 def factory_for(name: str, /, **keywords: Any) -> Factory:
-    """`name` is a Gymnasium id, `module:id` or `module:callable`."""
+    """Return a factory for `name`, which is a Gymnasium id, `module:id` or `module:callable`."""
     module, _, rest = name.rpartition(":")
     if module:
         importlib.import_module(module)
@@ -86,8 +86,10 @@ def under_policy(make: Callable[[], Any]) -> Callable[[], Contender]:
 def builders(
     factory: Factory, count: int, *, policy: bool = False, **options: Any
 ) -> dict[str, Callable[[], Contender]]:
-    """The peers fork, which starts them fastest and doesn't slow their steps. The limit has no
-    place for a policy, so it is left out with one.
+    """Return a function that builds each contender, by the contender's name.
+
+    The other libraries use fork, which starts them fastest and doesn't slow their steps. `Limit`
+    can't run a policy, so it is left out if `policy` is true.
     """
     fns = [factory] * count
 
@@ -117,7 +119,10 @@ def builders(
 
 @contextlib.contextmanager
 def built(makers: dict[str, Callable[[], Contender]]) -> Iterator[dict[str, Contender]]:
-    """A peer that can't run this env is left out, with the reason."""
+    """Build the contenders, and close them afterwards.
+
+    If another library can't run this env, print the reason and leave that library out.
+    """
     with contextlib.ExitStack() as stack:
         contenders = {}
         for name, make in makers.items():

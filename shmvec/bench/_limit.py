@@ -1,4 +1,4 @@
-"""The limit: the same envs stepped by bare loops that never communicate."""
+"""The machine's speed limit: the same envs, stepped by loops that never communicate."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from shmvec import _os
 
 
 class Limit:
-    """One loop for each core; or for each env, if they mostly wait."""
+    """Runs one loop per core, or one loop per env if the envs mostly wait."""
 
     def __init__(self, factory: Callable[[], Any], num_envs: int) -> None:
         self._factory, self._num_envs = cloudpickle.dumps(factory), num_envs
@@ -42,6 +42,7 @@ class Limit:
         self._run(0.01)
 
     def _run(self, seconds: float) -> list[tuple[float, float]]:
+        """Run all loops. Return each one's steps per second, and its use of a core (0 to 1)."""
         for line in self._lines:
             line.send(seconds)
         return [line.recv() for line in self._lines]

@@ -26,19 +26,19 @@ class Contender(Protocol):
 
 @dataclasses.dataclass
 class Stepper:
-    """Anything whose `step` takes a batch of actions and advances `steps_per_call` envs."""
+    """Times any object whose `step` takes a batch of actions and advances `steps_per_call` envs."""
 
     env: Any
     step: Callable[[Any], Any]
     actions: Sequence[Any]
     steps_per_call: int
     policy: Callable[[Any], None] | None = None
-    """It gets each step's observations."""
+    """A function that is called with each step's observations."""
 
     def rate(self, seconds: float) -> float:
         step, clock, start = self.step, time.perf_counter, time.perf_counter()
         for calls, action in enumerate(itertools.cycle(self.actions), 1):
-            kept = step(action)  # As a trainer keeps one result until it has the next.
+            kept = step(action)  # Hold each result until the next one arrives, as a trainer does.
             if self.policy is not None:
                 self.policy(kept[0])
             if (elapsed := clock() - start) >= seconds:
@@ -51,6 +51,8 @@ class Stepper:
 
 @dataclasses.dataclass
 class Rounds:
+    """Each contender's steps per second, in every round."""
+
     rates: dict[str, list[float]]
 
     def rate(self, name: str) -> float:
@@ -79,7 +81,9 @@ def race(contenders: dict[str, Contender], rounds: int, seconds: float) -> Round
         progress(f"round {done + 1} of {rounds}")
         first = done % len(names)
         for name in names[first:] + names[:first]:
-            contenders[name].rate(seconds / 5)  # To warm its caches, and let the last one settle.
+            # This untimed run warms the caches, and lets the previous contender's workers fall
+            # asleep.
+            contenders[name].rate(seconds / 5)
             rates[name].append(contenders[name].rate(seconds))
     progress("")
     return Rounds(rates)

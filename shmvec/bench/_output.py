@@ -1,4 +1,4 @@
-"""Results as JSON and as a chart."""
+"""Writing benchmark results as JSON, and drawing them as a chart."""
 
 from __future__ import annotations
 
@@ -55,6 +55,13 @@ def write_json(path: Path, runs: list[dict[str, Any]], **extra: Any) -> None:
     path.write_text(json.dumps(document, indent=1) + "\n")
 
 
+def _colour(name: str) -> str:
+    """Return blue for shmvec, light grey for the yardsticks, and grey for other libraries."""
+    if name.lower().startswith("shm"):
+        return "#1f6fb5"
+    return "#e3e3e3" if name in (LIMIT, BARE) else "#9a9a9a"
+
+
 def plot(path: Path, runs: list[dict[str, Any]]) -> None:
     from matplotlib.figure import Figure
 
@@ -66,14 +73,7 @@ def plot(path: Path, runs: list[dict[str, Any]]) -> None:
         speeds = {name: 1 / x["speedup"] for name, x in run["results"].items()}
         names = sorted(speeds, key=speeds.__getitem__)
         rates = [speeds[name] for name in names]
-        colours = [
-            "#1f6fb5"
-            if x.lower().startswith("shm")
-            else "#e3e3e3"
-            if x in (LIMIT, BARE)
-            else "#9a9a9a"
-            for x in names
-        ]
+        colours = [_colour(name) for name in names]
         axes.bar_label(
             axes.barh(names, rates, color=colours), [f"{x:.2f}" for x in rates], padding=3
         )

@@ -1,5 +1,7 @@
-"""`--policy`: a small torch network between steps. It changes the ranking, as it leaves the caches
-cold, lets workers fall asleep, and has threads that spin on their cores.
+"""The small torch network that `--policy` runs between steps.
+
+A policy changes which contender is fastest, because it evicts the caches, lets workers fall asleep,
+and has threads that spin on the workers' cores.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ _MOST_INPUTS, _HIDDEN = 256, 64
 
 
 class Policy:
-    """As large as SB3's default actor and critic. Its output is dropped, so any space will do."""
+    """A network the size of SB3's default actor and critic. Its output is never used as actions."""
 
     def __init__(self) -> None:
         import torch
@@ -39,7 +41,7 @@ class Policy:
 
 
 def _inputs(obs: Any) -> Any:
-    """The first numbers of each row, from the first array in the observation."""
+    """Return the first numbers of each row, from the first array in the observation."""
     if isinstance(obs, np.ndarray):
         return np.nan_to_num(obs.reshape(len(obs), -1)[:, :_MOST_INPUTS])
     parts = list(obs.values() if isinstance(obs, dict) else obs)

@@ -1,4 +1,4 @@
-"""Start-up time, memory and idle CPU of `make_vec_env`, each class in a fresh program."""
+"""Measuring `make_vec_env`'s start-up time, memory and idle CPU, in a new program per class."""
 
 from __future__ import annotations
 

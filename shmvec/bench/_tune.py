@@ -1,4 +1,4 @@
-"""`--tune`: which settings suit this env on this machine."""
+"""`--tune`, which finds the settings that suit an env on this machine."""
 
 from __future__ import annotations
 
@@ -69,6 +69,8 @@ def _pool(factory: Factory, count: int, size: int, workers: Any) -> Any:
 
 
 def _packing_is_safe(factory: Factory, count: int) -> tuple[bool, str]:
+    """Return whether sharing a process leaves seeded runs unchanged, and a sentence saying so."""
+
     def trajectory(workers: Any) -> list[int]:
         progress(f"checking trajectories with workers={workers!r}")
         with shmvec.ShmVectorEnv([factory] * min(count, 4), workers=workers) as env:
