@@ -35,7 +35,7 @@ nav:
   - Reference:
       - api.md
       - systems.md
-  - performance.md
+      - performance.md
       - design.md
 
 markdown_extensions:

@@ -51,6 +51,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
+def torch_has_one_thread():
+    """Tests run side by side, where threads that spin for each other take many times as long."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
 def signal_handlers_are_restored():
     numbers = [x for x in signal.Signals if x.name.startswith(("SIGINT", "SIGTERM", "SIGUSR"))]
     before = {number: signal.getsignal(number) for number in numbers}

@@ -31,9 +31,8 @@ SEEDS = st.integers(0, 99)
 
 
 class Walk(gymnasium.Env):
-    action_space = spaces.Discrete(3)
-
     def __init__(self, space):
+        self.action_space = spaces.Discrete(3)
         self.observation_space = SPACES[space]()
         self.gain, self.t, self.fails = 1.0, 0, False
 

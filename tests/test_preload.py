@@ -8,7 +8,9 @@ import textwrap
 
 import pytest
 
+import shmvec
 from shmvec._runners import preload
+from tests import envs
 
 pytest.importorskip("matplotlib")
 FORKS = sys.platform == "linux" and os.environ.get("SHMVEC_FRESH_WORKERS") != "1"
@@ -137,3 +139,19 @@ def test_a_library_that_starts_a_thread_is_left_to_the_workers(tmp_path):
     (first, second), _ = run(tmp_path, "facts('threaded')", "facts('threaded')")
     assert not first["inherited"]
     assert first["template"] == second["template"]
+
+
+@pytest.mark.linux
+def test_a_library_in_the_template_leaves_a_later_envs_crash_its_own_signal():
+    shmvec.make_vec("CartPole-v1", 1, wrappers=[with_pygame]).close()
+    with shmvec.ShmVectorEnv(envs.counters(1, fault=envs.segfault, culprit=0)) as env:
+        env.reset()
+        with pytest.raises(shmvec.WorkerDiedError) as caught:
+            env.step([0])
+    assert caught.value.signal == "SIGSEGV"
+
+
+def with_pygame(env):
+    import pygame  # noqa: F401
+
+    return env

@@ -97,7 +97,7 @@ def _seal_factories(
     elif settings.start_method is None:
         needs, trainer = preload.needs_of(factories), settings.trainer
         settings.preload = preload.choose(needs, trainer.environ, settings.variables.values())
-        trainer.script = patches.capture(needs.all_modules)
+        trainer.script = patches.capture(needs.all_modules, needs.words)
     return [parcels[id(factory)] for factory in factories]
 
 

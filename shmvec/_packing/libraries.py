@@ -21,6 +21,7 @@ _LIBRARIES = """
     matplotlib mujoco mpl_toolkits networkx numba numpy packaging pandas pettingzoo pkg_resources
     pyarrow pygame pymunk pyparsing pytz rich sb3_contrib scipy seaborn shapely shmvec six skimage
     sklearn stable_baselines3 sympy tqdm tree typing_extensions yaml
+    _pytest hypothesis pluggy pytest
 """
 LIBRARIES = frozenset([*sys.stdlib_module_names, *_LIBRARIES.split()])
 """The allowlist of libraries. All envs of a process share one copy of each."""

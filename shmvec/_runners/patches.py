@@ -40,26 +40,63 @@ _BASICS = ("gymnasium.core", "gymnasium.spaces.", "gymnasium.utils.seeding", "gy
 _ABSENT = Digest(0, frozenset(), is_code=False)
 
 
-def capture(needed: Collection[str]) -> ScriptState:
-    """Return the digests of the trainer's modules. `needed` names those that the factories use."""
+def capture(needed: Collection[str], words: Collection[str]) -> ScriptState:
+    """Return the digests of those modules of the trainer that the envs may use.
+
+    `needed` names the modules that the factories import, and `words` has the names in their code.
+    """
     state = ScriptState()
-    packages = set(map(libraries.package_of, needed))
-    for name, module in list(sys.modules.items()):
+    for name in {*needed, "numpy.random", *(x for x in list(sys.modules) if x.startswith(_BASICS))}:
         if libraries.is_library(name):
-            is_used = name in needed or name.startswith(_BASICS) or name == "numpy.random"
-            if is_used and (
-                found := {k: _digest(x) for k, x in _variables(module) if _is_users_function(x)}
-            ):
+            patched = (x for x in _variables(sys.modules.get(name)) if _is_users_function(x[1]))
+            if found := {label: _digest(value) for label, value in patched}:
                 state.digests[name] = found
-        elif libraries.is_script(name):
+    for name, module in _modules_of_envs(needed, words).items():
+        state.digests[name] = {label: _digest(value) for label, value in _variables(module)}
+    for name, module in list(sys.modules.items()):  # The script may have used any of its files.
+        if libraries.is_library(name) or libraries.is_script(name):
             continue
-        elif libraries.package_of(name) in packages or libraries.is_users_file(module):
-            state.digests[name] = {label: _digest(value) for label, value in _variables(module)}
+        if name in state.digests or libraries.is_users_file(module):
             state.files[name] = str(getattr(module, "__dict__", {}).get("__file__"))
     callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     files = {x.f_code.co_filename for x in callers if _is_users_module(x.f_globals.get("__name__"))}
     state.sources = ["".join(linecache.getlines(file)) for file in files]
     return state
+
+
+def _modules_of_envs(needed: Collection[str], words: Collection[str]) -> dict[str, Any]:
+    """Add to the `needed` modules those that the envs' code names, as it may import them later.
+
+    Whatever such a module has imported counts too. The rest of a large project is left alone.
+    """
+    packages = set(map(libraries.package_of, needed))
+    loaded = dict(sys.modules)
+    names = [x for x in loaded if x in needed or x in words or x.rpartition(".")[2] in words]
+    found: dict[str, Any] = {}
+    for name in names:  # The list grows.
+        module = loaded.get(name)
+        if name in found or libraries.is_library(name) or libraries.is_script(name):
+            continue
+        if libraries.package_of(name) in packages or libraries.is_users_file(module):
+            found[name] = module
+            names += filter(None, map(_module_name_of, _imported_by(module)))
+    return found
+
+
+def _imported_by(module: Any) -> list[Any]:
+    """A package also holds each submodule that anyone has imported, so those are left out."""
+    if not issubclass(type(module), types.ModuleType):
+        return []
+    namespace = object.__getattribute__(module, "__dict__")
+    prefix = f"{namespace.get('__name__')}."
+    return [x for key, x in list(namespace.items()) if sys.modules.get(f"{prefix}{key}") is not x]
+
+
+def _module_name_of(value: Any) -> str | None:
+    """Return the name of a module, or of the module that defines a function or class."""
+    if issubclass(type(value), types.ModuleType):
+        return str(object.__getattribute__(value, "__dict__").get("__name__"))
+    return str(value.__module__) if issubclass(type(value), type | types.FunctionType) else None
 
 
 class PatchCheck:

@@ -47,6 +47,7 @@ FRESH_WORKERS = sys.platform == "darwin" or os.environ.get("SHMVEC_FRESH_WORKERS
 REQUEST_BYTES = 1024
 LOADED, HAS_THREADS = b"+", b"-"
 _ABANDONED = (OSError, EOFError, pickle.UnpicklingError)
+_FATAL_SIGNALS = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGQUIT
 _TICK_MS = 250
 _PAUSE_NS = 750_000_000  # A tick this late means that this process was suspended.
 _PEAK_MEMORY_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -92,6 +93,8 @@ class Load:
             # A name may turn out not to be a module. A worker will report any real error.
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
+        for number in _FATAL_SIGNALS:  # pygame turns these into aborts, which would hide the cause.
+            signal.signal(number, signal.SIG_DFL)
         gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
         if _threads() > before:
             _stop_thread_pools()
