@@ -39,6 +39,8 @@ class Batched(abc.ABC):
     """The spaces are those of one row."""
 
     width: int
+    padding = 0
+    """How many of the last rows only fill up `width`. Only the last env may have such rows."""
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
     metadata: dict[str, Any]

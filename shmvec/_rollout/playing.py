@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
@@ -15,7 +16,7 @@ from shmvec import _os
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv
 from shmvec._memory.counters import Phase
-from shmvec._memory.layout import Layout, mismatch
+from shmvec._memory.layout import Layout, each_array, mismatch
 from shmvec._memory.ring import DONE, LOGGED_RECORDS, selector
 from shmvec._memory.serial import Parcel
 from shmvec._packing.generators import TORCH
@@ -55,6 +56,15 @@ def decide(policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int) -
         if array.shape[:1] != (count,) or array.dtype.hasobject:
             raise mismatch("the policy's extras", (name,), f"{count} rows", f"shape {array.shape}")
     return PolicyOutput(arrays, tuple(extras))
+
+
+def _decide_without_padding(
+    padding: int, policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int
+) -> PolicyOutput:
+    """Hide the last `padding` rows from the policy, and give them zeros as actions and extras."""
+    real = decide(policy, each_array(lambda x: x[:-padding], obs), layout, count - padding)
+    arrays = [np.concatenate([x, np.zeros((padding, *x.shape[1:]), x.dtype)]) for x in real.arrays]
+    return PolicyOutput(arrays, real.names)
 
 
 def _ends_like(tree: Any, last: dict[Any, Any]) -> bool:
@@ -211,11 +221,13 @@ class Roller:
         enter_scope = scope.enter if scope else bool
         policy = self._load(roll)
         getattr(policy, "_shmvec_begin", lambda *_: None)(self._rows.start, roll.start)
+        padding = block.chosen(None)[-1].own.padding if block.spec.batched else 0
+        choose = functools.partial(_decide_without_padding, padding) if padding else decide
         self._forms_logged = 0
         log, decision = None, roll.pending
         for step in range(roll.steps - roll.start):
             enter_scope()
-            decision = decision or decide(policy, self._observe(arrays), actions, len(self._rows))
+            decision = decision or choose(policy, self._observe(arrays), actions, len(self._rows))
             if log is None:
                 steps = roll.steps - roll.start
                 log = self._log = LogWriter(block.host.output_file, steps, results, decision)

@@ -26,6 +26,7 @@ class BatchedLanes(Batched):
     ) -> None:
         """Rows past `count`, up to `width`, are padding."""
         self.width = width or count
+        self.padding = self.width - count
         self._count = count
         self.observation_space = env.observation_space
         self.action_space = env.action_space
