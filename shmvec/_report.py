@@ -1,18 +1,20 @@
-"""Where the time went, and what to change. It is worked out from the counters alone."""
+"""The report on where a vector env's time went and what to change, made from its counters."""
 
 from __future__ import annotations
 
 import dataclasses
 import html
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from shmvec._engine import Engine, Phase, Usage, memory_of
 
-_SLOWEST = 3
-_CHEAP_STEP = 60e-6  # Of all envs together. Below this, processes cost more than they save.
-_SLOW_RESET = 5e-3
-_SLOW_STEP = 300e-6  # Of the batch. Below this, the pool's bookkeeping eats what it gains.
+_SLOWEST = 3  # The report names so many envs.
+_CHEAP_STEP = 60e-6  # If a step of all envs takes fewer seconds, workers cost more than they save.
+_SLOW_RESET = 5e-3  # If a reset takes more seconds, spare envs pay off.
+_SLOW_STEP = 300e-6  # If a batch's step takes fewer seconds, a pool costs more than it saves.
+_TIMES = ("step_time", "reset_time")
 
 
 @dataclasses.dataclass(repr=False)
@@ -20,14 +22,15 @@ class Report:
     """Where the time has gone since the first reset. Print it, or show it in a notebook.
 
     Attributes:
-        seconds: Since then.
-        steps: Of all envs together.
-        steps_per_second: The one over the other.
-        shares: Of the time: "trainer", "steps", "resets", and "waiting" for the slowest worker.
-        slowest: Envs, with their seconds for a step.
-        workers: As in `stats()`.
+        seconds: The time since the first reset.
+        steps: The steps of all envs together.
+        steps_per_second: `steps` divided by `seconds`.
+        shares: The fractions of the time that went to the "trainer", to "steps", to "resets", and
+            to "waiting" for the slowest worker.
+        slowest: The slowest envs, each as its index and its mean seconds for a step.
+        workers: The counters of each worker, as in `stats()`.
         memory: The workers' resident bytes.
-        restarts: Of all envs together.
+        restarts: The restarts of all envs together.
         placement: How many workers there are, and why.
         advice: The one change that is likely to help most.
     """
@@ -82,19 +85,25 @@ class Report:
         return f'<span style="{style}"></span> {steps:.0%} in steps, {resets:.0%} in resets'
 
 
-def report(engine: Engine, kind: str) -> Report:
-    """`kind` is "sb3", "pool", "lanes" or "gymnasium"."""
+def report(engine: Engine, kind: str, rows: Sequence[int] | None = None) -> Report:
+    """Return the report of a vector env that has an engine.
+
+    Args:
+        engine: The vector env's engine.
+        kind: "sb3", "pool", "lanes" or "gymnasium". The advice depends on it.
+        rows: How many rows each env has without its padding. By default no env has padding.
+    """
     stats, usage = engine.stats(), engine.session.usage
     envs, workers, seconds = stats["envs"], stats["workers"], usage.seconds
     whole = seconds or 1.0
     waited = min(usage.waited / whole, 1.0)
     steps, resets = (sum(x[key] for x in workers) / len(workers) / whole for key in _TIMES)
-    # Where envs work while the trainer does, only the part that it waited for counts.
+    # Envs may work while the trainer does. Their time counts only as far as the trainer waited.
     overlap = min(waited / (steps + resets), 1.0) if steps + resets else 0.0
     shares = {"trainer": 1 - waited, "steps": steps * overlap, "resets": resets * overlap}
     shares["waiting"] = max(1 - sum(shares.values()), 0.0)
     timed = [(x["env"], x["step_time"] / x["steps"]) for x in envs if x["steps"] > 0]
-    total = sum(x["steps"] for x in envs) * engine.width
+    total = sum(x["steps"] * (rows[x["env"]] if rows else engine.width) for x in envs)
     result = Report(
         seconds=seconds,
         steps=total,
@@ -113,7 +122,7 @@ def report(engine: Engine, kind: str) -> Report:
 
 
 def report_of_lanes(count: int, steps: int, usage: Usage) -> Report:
-    """For compiled lanes that run in the trainer."""
+    """Return the report of `count` compiled lanes that have taken `steps` steps in the trainer."""
     seconds = usage.seconds or 1.0
     share = min(usage.waited / seconds, 1.0)
     advice = "Most of the time is the trainer's own. More lanes spread it over more steps."
@@ -135,10 +144,8 @@ def report_of_lanes(count: int, steps: int, usage: Usage) -> Report:
     )
 
 
-_TIMES = ("step_time", "reset_time")
-
-
 def placement(engine: Engine) -> str:
+    """Say how many envs there are and where they run, as in "8 envs in 2 workers"."""
     options, envs = engine.options, counted(engine.num_envs, "env")
     if options.workers == 0:
         return f"{envs} in this process"
@@ -153,15 +160,17 @@ def counted(count: int, thing: str) -> str:
 
 
 def _apart(engine: Engine) -> str | None:
+    """Say why the first env that needs a process of its own does, if there is such an env."""
     for env, apart in sorted(engine.session.ledger.apart.items()):
         return f"env {env} can't share one: {apart.reason or 'it says so'}"
     return None
 
 
 def _reason(engine: Engine, kind: str) -> str:
+    """Say why there are so many workers. The words continue those of `placement`."""
     options = engine.options
     if kind == "lanes":
-        return f"each a block of {counted(engine.width, 'lane')}"
+        return f"each a block of up to {counted(engine.width, 'lane')}"
     if options.spare_envs:
         return "as each copy needs a process"
     apart = " (envs with different environ never share one)" * (options.environ is not None)
@@ -173,14 +182,14 @@ def _reason(engine: Engine, kind: str) -> str:
 
 
 def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_step: float) -> str:
-    """`serial_step` is the time for one step of all envs, one after another."""
+    """Choose the advice. `serial_step` is the time to step all envs one after another."""
     options, shares = engine.options, found.shares
     episodes, reset_time = (sum(x[key] for x in envs) for key in ("episodes", "reset_time"))
     has_rolled = Phase.ROLLOUT in engine.session.usage.phases
     in_lock_step = kind != "pool" and not has_rolled
     waits = found.seconds * (1 - shares["trainer"])
     slow_resets = episodes > 2 * len(envs) and reset_time > max(_SLOW_RESET * episodes, waits / 3)
-    step_wait = waits * len(envs) * engine.width / found.steps
+    step_wait = waits * len(envs) / sum(x["steps"] for x in envs)
     if kind == "lanes" and step_wait < _SLOW_STEP:
         return "These steps are too short to gain from workers. Pass no option."
     if in_lock_step and slow_resets and not options.spare_envs:

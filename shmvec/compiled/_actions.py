@@ -12,6 +12,8 @@ from shmvec.errors import SpaceMismatchError
 
 
 class ActionCheck:
+    """Converts a batch of actions to the space's dtype, and refuses one that doesn't fit."""
+
     def __init__(self, space: Any, count: int) -> None:
         self._space = space
         self._shape = (count, *(space.shape or ()))
@@ -24,7 +26,7 @@ class ActionCheck:
             raise SpaceMismatchError(
                 f"actions: expected shape {self._shape}, found shape {given.shape}"
             )
-        editable = given.ndim > 1  # A step can write to a row, but not to a scalar.
+        editable = given.ndim > 1  # The env could write to a row, which is the user's array.
         actions = given.astype(self._dtype, order="C", copy=editable)
         if given.dtype != actions.dtype and actions.dtype.kind != "f" and (actions != given).any():
             raise SpaceMismatchError(
@@ -48,9 +50,9 @@ def _bounds(space: Any) -> tuple[Any, Any] | None:
 
 @jit
 def _first_outside(actions: Any, low: Any, high: Any) -> int:
-    """The first lane whose discrete action is not in [low, high), or -1."""
+    """Return the first lane whose discrete action is not in [low, high), or -1."""
     flat, width = actions.reshape(-1), len(low)
-    if width == 1:  # In a form that the compiler vectorises.
+    if width == 1:  # Counting without a branch lets the compiler vectorise the usual case.
         outside = 0
         for i in range(len(flat)):
             outside += (flat[i] < low[0]) | (flat[i] >= high[0])

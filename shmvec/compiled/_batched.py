@@ -1,4 +1,8 @@
-"""In a worker: lanes as the rows of one env. Replay files name this class, and hold its options."""
+"""The worker's side of lanes in workers: a block of lanes as the rows of one batched env.
+
+Replay files name `BatchedLanes`, `call` and the methods of `Lanes`, and hold the options of
+`reset`. So these have to keep their names.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +14,23 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import Batched, Rows, each_array
 from shmvec.compiled._actions import ActionCheck
+from shmvec.compiled._classic import upgraded
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import Lanes
 
 
 class BatchedLanes(Batched):
-    """The info of its first row holds the infos and failures of all."""
+    """A block of lanes. The info of its first row carries the infos and failures of all rows."""
 
     metadata = {"shmvec_packable": True}
-    record_bytes = 16  # That info goes with the reply.
+    record_bytes = 16  # Only one row has an info, so it travels in the reply instead of the ring.
     has_own_episodes = False
 
     def __init__(
         self, env: Env, count: int, mode: AutoresetMode, first_lane: int = 0, width: int = 0
     ) -> None:
         """Rows past `count`, up to `width`, are padding."""
+        env = upgraded(env)
         self.width = width or count
         self.padding = self.width - count
         self._count = count
@@ -42,11 +48,17 @@ class BatchedLanes(Batched):
             trial.action_masks()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
+        """`options` says what to do, with these keys:
+
+        - "snapshot": restore this snapshot, in place of a reset.
+        - "lanes" and "params": the arguments of `Lanes.reset`.
+        - "lost": the arguments of `Lanes.lose`, which the engine passes after a restart.
+        """
         options, fresh, self._fresh = options or {}, self._fresh, False
         if "snapshot" in options:
             return self._padded(self.lanes.restore(options["snapshot"])), {}
         lanes, seeds, seeded = options.get("lanes", (False, np.uint64(0), False))
-        if fresh:  # After a restart, lanes that bring no seed get new streams.
+        if fresh:  # The first reset covers all lanes, and derives the missing seeds from `seed`.
             new = np.random.SeedSequence(seed).generate_state(self._count, np.uint64)
             seeds = np.where(seeded, seeds, new)
             lanes = seeded = np.ones(self._count, bool)
@@ -82,4 +94,5 @@ def padded(rows: Any, count: int) -> Any:
 
 
 def call(block: BatchedLanes, method: str, *arguments: Any) -> Any:
+    """Call a method of the block's `Lanes`. The trainer sends this function to the workers."""
     return getattr(block.lanes, method)(*arguments)

@@ -189,7 +189,16 @@ CLASSIC: dict[str, Callable[[], Env]] = {
 }
 
 
+def upgraded(env: Env) -> Env:
+    """Give a built-in env from an old replay file the parameters that its functions now read."""
+    if "params" in vars(env):
+        return env
+    same = (built_in for make in CLASSIC.values() if (built_in := make()).step is env.step)
+    return dataclasses.replace(env, params=next(same, env).params)
+
+
 def definition_of(env: str | Env, max_episode_steps: int | None) -> Env:
+    """Return the `Env` that the user has given or named, with their time limit if there is one."""
     if not isinstance(env, Env):
         if env not in CLASSIC:
             raise ValueError(

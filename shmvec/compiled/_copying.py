@@ -1,6 +1,8 @@
-"""Copies of a user's functions, with all that they call and the globals that they read now.
+"""Copies an env's functions, with the helpers that they call and the globals that they read.
 
-numba would keep a helper as it was first compiled: with no index checks, and with old globals.
+numba compiles a helper once, and keeps it with the options and the globals of that moment. A copy
+is compiled anew, so it gets shmvec's checks and the present values of its globals. While copying,
+any use of a global random generator is refused.
 """
 
 from __future__ import annotations
@@ -32,14 +34,18 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Copier:
+    """Copies each function once. A copy calls the copies of its helpers."""
+
     def __init__(self, finish: Callable[[Any], Any] = lambda function: function) -> None:
         """`finish` gets each copy, and may wrap it."""
         self._finish = finish
         self._copies: dict[Any, Any] = {}
         self.fingerprint: list[Any] = []
-        """Equal for two copiers whose functions would compile to the same."""
+        """A cache key: it is equal for two copiers whose functions compile to the same code."""
         self.unchecked: set[str] = set()
-        """The names of what can be given a lane's arrays, but can't be compiled with checks."""
+        """The names of helpers that may get a lane's arrays, but can't be compiled with checks."""
+        self.used_names: set[str] = set()
+        """The names of all attributes and library functions that the copies use."""
 
     @property
     def copies(self) -> list[Any]:
@@ -54,12 +60,14 @@ class Copier:
             copy = types.FunctionType(code, scope, plain.__name__, plain.__defaults__, cells)
             setattr(copy, OPTIONS, _options_of(given))
             self.fingerprint += [code, code.co_filename, repr(getattr(copy, OPTIONS))]
-            self._copies[plain] = self._finish(copy)  # First, as it may call itself.
+            # The copy is registered before it is filled, because the function may call itself.
+            self._copies[plain] = self._finish(copy)
             self._fill(copy, plain)
         self.fingerprint.append(list(self._copies).index(plain))
         return self._copies[plain]
 
     def _fill(self, copy: Any, plain: Any) -> None:
+        """Give `copy` the defaults, globals and closure variables that `plain` uses."""
         code = plain.__code__
         cells = zip(code.co_freevars, plain.__closure__ or (), strict=True)
         closure = {name: cell.cell_contents for name, cell in cells}
@@ -67,6 +75,7 @@ class Copier:
         copy.__kwdefaults__ = plain.__kwdefaults__
         uses = list(_uses(code))
         attributes = [name for kind, name, _ in uses if kind in _ATTRIBUTES]
+        self.used_names.update(attributes)
         for (kind, name, line), (_, before, _) in zip(uses, [("", "", 0), *uses], strict=False):
             scope = closure if kind == "LOAD_DEREF" else plain.__globals__
             if kind in _ATTRIBUTES and name == "random" and before not in _RECORDS:
@@ -82,16 +91,20 @@ class Copier:
                     copy.__globals__[name] = value
 
     def _value(self, value: Any, attributes: list[str], user: Any, line: int) -> Any:
+        """Return what the copy of the function `user` gets in place of `value`.
+
+        A module of the user's is replaced by one that has only the `attributes` that `user` reads.
+        """
         if _is_generator(value):
             raise shared_generator(user, line)
         if isinstance(value, tuple):
             self.fingerprint.append((getattr(value, "_fields", None), len(value)))
             items = [self._value(item, attributes, user, line) for item in value]
             return getattr(type(value), "_make", tuple)(items)
-        if isinstance(value, np.ndarray):  # numba keeps a large one by its address.
+        if isinstance(value, np.ndarray):  # numba would see later changes to a large array.
             value = value.copy("K")
         for inner in (apart := _compiled_apart(value)):
-            self.function(inner)  # Only to see what it uses.
+            self.function(inner)  # The copy is unused, but copying finds global generators.
         if apart and not isinstance(value, DUFunc):  # A vectorized function gets single numbers.
             self.unchecked.add(value.__name__)
         if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
@@ -103,19 +116,21 @@ class Copier:
         plain = getattr(value, "py_func", value)
         if isinstance(plain, types.FunctionType) and not _is_library(plain.__module__):
             copy = self.function(value)
-            is_replaced = value is plain and _known_as(value) and not _is_jitable(value)
+            is_replaced = value is plain and _numba_type(value) and not _is_jitable(value)
             return value if is_replaced else copy
-        self.fingerprint.append(_print_of(value))
+        self.used_names.add(getattr(value, "__name__", ""))
+        self.fingerprint.append(_fingerprint_of(value))
         return value
 
 
 def _uses(code: types.CodeType) -> Iterator[tuple[str, str, int]]:
+    """Yield (opcode, name, line) for each variable and attribute that the code loads."""
     lines, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     for instruction in dis.get_instructions(code):
         line = lines.get(instruction.offset) or line
         if instruction.opname in (*_ROOTS, *_ATTRIBUTES):
             yield instruction.opname, instruction.argval, line
-        elif "FAST" in instruction.opname:  # Some load two variables.
+        elif "FAST" in instruction.opname:  # One instruction may load two; the last one counts.
             yield "LOAD_FAST", str(np.ravel(instruction.argval)[-1]), line
         elif isinstance(instruction.argval, types.CodeType):
             yield from _uses(instruction.argval)
@@ -125,12 +140,14 @@ def _options_of(function: Any) -> dict[str, Any]:
     if not hasattr(function, "py_func"):
         return dict(getattr(function, OPTIONS, {}))
     options = {**function.targetoptions, "locals": dict(function.locals)}
-    if not function._can_compile:  # It converts its arguments and result to the types it was given.
+    # A helper with explicit signatures converts its arguments and result, so its copy must too.
+    if not function._can_compile:
         options["signatures"] = list(function.nopython_signatures)
     return {k: x for k, x in options.items() if k not in ("nopython", "parallel", "boundscheck")}
 
 
 def _is_library(module: str | None) -> bool:
+    """Whether numba knows this module's functions by themselves, so that they aren't copied."""
     is_ours = module in ("shmvec", "shmvec.compiled", "shmvec.compiled._random")
     package = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD
@@ -139,7 +156,7 @@ def _is_library(module: str | None) -> bool:
 
 
 def _compiled_apart(value: Any) -> list[Any]:
-    """The functions behind `vectorize`, `guvectorize`, `cfunc`, `jitclass` and `overload`."""
+    """Return the functions in a `vectorize`, `guvectorize`, `cfunc`, `jitclass` or `overload`."""
     if isinstance(value, DUFunc):
         return [value._dispatcher.py_func]
     if isinstance(value, GUFunc):
@@ -156,18 +173,18 @@ def _compiled_apart(value: Any) -> list[Any]:
 
 
 def _overloads_of(function: Any) -> list[Any]:
-    templates = getattr(_known_as(function), "templates", ())
+    templates = getattr(_numba_type(function), "templates", ())
     return [x._overload_func for x in templates if hasattr(x, "_overload_func")]
 
 
 def _is_jitable(function: Any) -> bool:
-    """`register_jitable` has numba compile the function as it is, so a checked copy will do."""
+    """Whether `register_jitable` marks the function, in which case a copy behaves the same."""
     names = [x.__qualname__ for x in _overloads_of(function)]
     return bool(names) and all(name.startswith("register_jitable.") for name in names)
 
 
-def _known_as(function: Any) -> Any:
-    """Its type, if `overload` or `register_jitable` has told numba what to compile in its place."""
+def _numba_type(function: Any) -> Any:
+    """Return the function's numba type if `overload` or `register_jitable` gave it one."""
     cpu_target.typing_context.refresh()
     try:
         return cpu_target.typing_context.resolve_value_type(function)
@@ -191,7 +208,7 @@ def shared_generator(function: Any, line: int) -> CompileError:
     )
 
 
-def _print_of(value: Any) -> Any:
+def _fingerprint_of(value: Any) -> Any:
     if callable(value) or isinstance(value, types.ModuleType):
         return value
     try:

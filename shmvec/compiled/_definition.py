@@ -1,9 +1,8 @@
-"""What a user writes."""
+"""The definition of a compiled env, and the dtypes in which its lanes are stored."""
 
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,11 +14,11 @@ from shmvec.errors import ShmVecError
 from shmvec.options import _Options
 
 STEPPED = "_stepped"
-"""A field beside the infos: the lane took a step, rather than its reset."""
+"""The last field of an info record. It is False if the lane was reset in place of a step."""
 _TABLE_BYTES = 256
-"""A larger parameter is a table, which is stored apart from the lanes so that they can share it."""
+"""A parameter larger than this is called a table. Lanes share tables that the env only reads."""
 _ARRAYS = spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Discrete
-_TAKEN = {"autoreset_mode", "max_episode_steps", "num_envs", "render_mode", "reset_mask"}
+_RESERVED_NAMES = {"autoreset_mode", "max_episode_steps", "num_envs", "render_mode", "reset_mask"}
 
 
 class CompileError(ShmVecError):
@@ -42,7 +41,7 @@ class Env:
             set; or a Dict of these, whose keys are fields of `obs`.
         action_space: A Box, Discrete, MultiDiscrete or MultiBinary.
         state_size: `state` is a float64 array of this length.
-        state: In place of that, named fields: each a dtype, or a dtype and a shape.
+        state: In place of `state_size`, named fields: each a dtype, or a dtype and a shape.
         params: Named numbers or arrays with their defaults, which can be changed for each lane.
         infos: The fields of `info`, given like those of `state`.
         max_episode_steps: The time limit.
@@ -83,17 +82,9 @@ class Env:
             )
         if self.action_mask is not None and isinstance(self.action_space, spaces.Box):
             raise ValueError("a Box has no actions for action_mask to forbid")
-        if taken := (self.params or {}).keys() & {*_TAKEN, *_Options.__dataclass_fields__}:
+        if taken := (self.params or {}).keys() & {*_RESERVED_NAMES, *_Options.__dataclass_fields__}:
             raise ValueError(f"a parameter can't be named {taken.pop()!r}, as an option is")
-        lane_dtype(self), info_dtype(self)
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """In an old replay file, a built-in env names its functions and lacks their parameters."""
-        vars(self).update(fields)
-        if "params" not in fields:
-            built_in = importlib.import_module("shmvec.compiled._classic").CLASSIC.values()
-            same = (env for make in built_in if (env := make()).step is self.step)
-            vars(self)["params"] = next(same, self).params
+        lane_dtype(self), info_dtype(self)  # These raise for a field that numba can't store.
 
 
 def tables_of(env: Env) -> list[str]:
@@ -101,7 +92,7 @@ def tables_of(env: Env) -> list[str]:
 
 
 def lane_dtype(env: Env, *, with_tables: bool = True) -> np.dtype[Any]:
-    """All that one lane holds."""
+    """Return the dtype of a record with all that one lane holds. Checkpoints store such records."""
     seen = env.observation_space
     obs: Any
     if isinstance(seen, spaces.Dict):
@@ -122,7 +113,7 @@ def info_dtype(env: Env) -> np.dtype[Any]:
 
 
 def mask_size(space: Any) -> int:
-    """As MaskablePPO counts."""
+    """Return the length of an action mask for this space, as MaskablePPO expects it."""
     if isinstance(space, spaces.MultiBinary):
         return 2 * int(np.prod(space.shape))
     return int(space.n if isinstance(space, spaces.Discrete) else space.nvec.sum())

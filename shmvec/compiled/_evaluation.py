@@ -1,8 +1,9 @@
-"""One episode for each seed, on lanes in the trainer.
+"""Plays one episode for each seed, on lanes in the trainer.
 
 Each episode must get what it would get alone: a new copy of the policy, a batch of one, and global
 generators that its seed has set. One batch for all episodes is far faster, and gives the same if
-the policy keeps no state and treats each row by itself. So that is tried first, under watch.
+the policy keeps no state and treats each row by itself. So the batch is tried first, and is
+given up as soon as the policy is seen to do otherwise.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -23,63 +24,83 @@ import numpy as np
 
 from shmvec._engine import Layout, each_array
 from shmvec._rollout import Episodes, decide, show_progress
+from shmvec._rollout.episodes import _seeded_generators
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._infos import info_of
 from shmvec.compiled._lanes import Lanes
+
+_IN_TRAINER: Any = types.SimpleNamespace(scope=None)
+"""Tells `_seeded_generators` that the global generators are the user's, and must be put back."""
 
 
 def evaluate_here(
     lanes: Lanes, space: Any, policy: Any, seeds: Any, max_steps: int, *, progress: bool
 ) -> Episodes:
-    """`lanes` has one lane for each seed."""
-    player, everyone = _Player(lanes, space, seeds, max_steps, progress), np.arange(len(seeds))
-    with _generators_restored():
-        try:
-            pickled = _Pickled(policy)
-        except Exception:  # Its state can't be watched, but it may still be possible to copy it.
-            new_policy: Callable[[], Any] = functools.partial(copy.deepcopy, policy)
-        else:
-            new_policy = pickled.load
-            # A real error is raised again when its episode is played alone.
-            with contextlib.suppress(Exception):
-                watched = _Watched(new_policy(), player.actions_of)
-                player.play(everyone, watched.act)
-                watched.check_state()
-                return player.found
-        for episode, seed in enumerate(seeds.tolist()):
-            own = new_policy()
-            _seed_generators(seed)
-            player.play_alone(episode, own)
+    """Play episode `j` with `seeds[j]`, on a copy of lane `j % len(lanes)`."""
+    keywords = getattr(policy, "_shmvec_keywords", ())
+    player = _EpisodePlayer(lanes, space, keywords, seeds, max_steps, progress)
+    try:
+        pickled = _Pickled(policy)
+    except Exception:  # Its state can't be watched, but it may still be possible to copy it.
+        new_policy: Callable[[], Any] = functools.partial(copy.deepcopy, policy)
+    else:
+        new_policy = pickled.load
+        # A real error is raised again when its episode is played alone.
+        with _seeded_generators(_IN_TRAINER, 0), contextlib.suppress(Exception):
+            watched = _Watched(new_policy(), player.actions_of)
+            player.play(np.arange(len(seeds)), watched.act)
+            watched.check_state()
+            return player.found
+    for episode, seed in enumerate(seeds.tolist()):
+        with _seeded_generators(_IN_TRAINER, seed):
+            player.play(np.array([episode]), functools.partial(player.actions_of, new_policy()))
     return player.found
 
 
-class _Player:
-    def __init__(self, lanes: Lanes, space: Any, seeds: Any, limit: int, progress: bool) -> None:
+class _EpisodePlayer:
+    """Plays episodes, and collects their results in `found`."""
+
+    def __init__(
+        self, lanes: Lanes, space: Any, keywords: Any, seeds: Any, limit: int, progress: bool
+    ) -> None:
+        """`keywords` names what the policy takes beside the observations: "starts" or "masks"."""
         self._lanes = lanes
         self._space = space
         self._layout = Layout.of(space)
+        self._keywords = keywords
         self._seeds = seeds
         self._limit = limit
         self._progress = progress
         count = len(seeds)
         lengths, capped = np.zeros(count, int), np.zeros(count, bool)
-        self.found = Episodes(np.zeros(count), lengths, [{}] * count, capped)
+        envs = np.arange(count) % len(lanes.obs)
+        self.found = Episodes(np.zeros(count), lengths, [{}] * count, capped, envs)
 
-    def actions_of(self, policy: Any, obs: Any, count: int) -> Any:
-        return decide(policy, obs, self._layout, count).arrays[0]
+    def actions_of(self, policy: Any, inputs: dict[str, Any], count: int) -> Any:
+        """Call the policy. `inputs` holds the observations under "obs", and its keywords."""
+        keywords = {name: value for name, value in inputs.items() if name != "obs"}
+        bound = functools.partial(policy, **keywords)
+        return decide(bound, inputs["obs"], self._layout, count).arrays[0]
 
-    def play_alone(self, episode: int, policy: Any) -> None:
-        self.play(np.array([episode]), lambda obs, count: self.actions_of(policy, obs, count))
+    def _inputs(self, lanes: Lanes, obs: Any, *, is_first_step: bool) -> dict[str, Any]:
+        inputs = {"obs": obs}
+        if "starts" in self._keywords:
+            inputs["starts"] = np.full(len(lanes.obs), is_first_step)
+        if "masks" in self._keywords and lanes.has_masks:
+            inputs["masks"] = lanes.action_masks()
+        return inputs
 
     def play(self, playing: Any, act: Callable[[Any, int], Any]) -> None:
         """Play these consecutive episodes together. Those that finish leave the batch."""
-        found, lanes, done = self.found, self._lanes.copy_of(playing), int(playing[0])
+        found, done = self.found, int(playing[0])
+        lanes = self._lanes.copy_of(found.envs[playing])
         lanes.first_lane = done
         found.returns[playing] = 0
         everyone, check = np.ones(len(playing), bool), ActionCheck(self._space, len(playing))
         obs = lanes.reset(everyone, self._seeds[playing], everyone)
         for length in range(1, self._limit + 1):
-            step = lanes.step(check.checked(act(obs, len(playing))))
+            inputs = self._inputs(lanes, obs, is_first_step=length == 1)
+            step = lanes.step(check.checked(act(inputs, len(playing))))
             found.returns[playing] += step.rewards
             obs, ended = step.obs, step.terminated | step.truncated
             if not (over := ended | (length == self._limit)).any():
@@ -102,7 +123,10 @@ class _MustPlayAloneError(Exception):
 
 
 class _Watched:
-    """A policy that is examined in its calls 1, 2, 4, 8 and so on, which keeps the cost small."""
+    """Calls a policy on a batch, and raises if that differs from playing each episode alone.
+
+    Only calls 1, 2, 4, 8 and so on are examined, which keeps the cost small.
+    """
 
     def __init__(self, policy: Any, actions_of: Callable[[Any, Any, int], Any]) -> None:
         self._policy = policy
@@ -110,14 +134,14 @@ class _Watched:
         self._calls = 0
         self._first_state = self._state()
 
-    def act(self, obs: Any, count: int) -> Any:
+    def act(self, inputs: dict[str, Any], count: int) -> Any:
         self._calls += 1
         if self._calls.bit_count() > 1:
-            return self._actions_of(self._policy, obs, count)
-        actions = self._actions_of(self._policy, each_array(np.copy, obs), count)
+            return self._actions_of(self._policy, inputs, count)
+        actions = self._actions_of(self._policy, _each_input(np.copy, inputs), count)
         self.check_state()
         for row in range(0, count, -(-count // 8)):
-            own = each_array(lambda array, i=row: array[i : i + 1], obs)
+            own = _each_input(lambda array, i=row: array[i : i + 1], inputs)
             alone = self._actions_of(self._policy, own, 1)[0]
             if not np.allclose(alone, actions[row], atol=1e-5):  # Rounding depends on the batch.
                 raise _MustPlayAloneError
@@ -131,61 +155,47 @@ class _Watched:
         return _Pickled(self._policy).data, pickle.dumps(_generator_states())
 
 
-class _Pickled:
-    """A policy with its closures, which `deepcopy` would share between the copies.
+def _each_input(function: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: each_array(function, value) for name, value in inputs.items()}
 
-    Classes and modules are kept by reference, as loading a script's class would redefine it.
-    """
+
+class _Pickled:
+    """A policy as a pickle. Unlike `deepcopy`, loading it also copies the policy's closures."""
 
     def __init__(self, policy: Any) -> None:
-        self._kept: dict[int, Any] = {}
         file = io.BytesIO()
-        keep = self._keep
-
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc,unused-ignore]
-            def persistent_id(self, value: Any) -> int | None:
-                return keep(value)
-
-        Pickler(file).dump(policy)
+        pickler = _PolicyPickler(file)
+        pickler.dump(policy)
+        self._kept = pickler.kept
         self.data = file.getvalue()
 
-    def _keep(self, value: Any) -> int | None:
+    def load(self) -> Any:
+        unpickler = _PolicyUnpickler(io.BytesIO(self.data))
+        unpickler.kept = self._kept
+        return unpickler.load()
+
+
+class _PolicyPickler(cloudpickle.Pickler):  # type: ignore[misc,unused-ignore]
+    """Keeps classes and modules by reference, as loading a script's class would redefine it."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.kept: dict[int, Any] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
         if not isinstance(value, type | types.ModuleType):
             return None
-        self._kept[id(value)] = value
+        self.kept[id(value)] = value
         return id(value)
 
-    def load(self) -> Any:
-        kept = self._kept
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: int) -> Any:
-                return kept[key]
+class _PolicyUnpickler(pickle.Unpickler):
+    kept: dict[int, Any]
 
-        return Unpickler(io.BytesIO(self.data)).load()
+    def persistent_load(self, key: int) -> Any:
+        return self.kept[key]
 
 
 def _generator_states() -> tuple[Any, Any, Any]:
     torch = sys.modules.get("torch")
     return random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()
-
-
-def _seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed % 2**63)
-
-
-@contextlib.contextmanager
-def _generators_restored() -> Iterator[None]:
-    """The trainer's own random streams go on as if there had been no evaluation."""
-    of_python, of_numpy, of_torch = _generator_states()
-    try:
-        yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-        if of_torch is not None:
-            torch = sys.modules["torch"]
-            torch.set_rng_state(torch.from_numpy(of_torch))

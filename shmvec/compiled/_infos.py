@@ -1,4 +1,4 @@
-"""The infos of lanes, in Gymnasium's conventions."""
+"""Turns the info records of lanes into Gymnasium's dicts."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import numpy as np
 
 from shmvec._infos import merge_infos
 from shmvec.compiled._definition import STEPPED
-from shmvec.compiled._lanes import Step
+from shmvec.compiled._lanes import LaneResults
 from shmvec.compiled._python import Fields
 
 
-def batched_infos(step: Step) -> dict[str, Any]:
+def batched_infos(step: LaneResults) -> dict[str, Any]:
+    """Return a vector env's infos: a column and a mask for each key."""
     if step.final is None:
         return {} if step.infos is None and not step.failures else _columns(step, True)
     ended = step.terminated | step.truncated
@@ -27,7 +28,8 @@ def batched_infos(step: Step) -> dict[str, Any]:
     return {**_columns(step._replace(failures=[]), ~ended), **finals, "_final_info": ended.copy()}
 
 
-def _columns(step: Step, chosen: Any) -> dict[str, Any]:
+def _columns(step: LaneResults, chosen: Any) -> dict[str, Any]:
+    """Return the failures, and the infos of the lanes in the mask `chosen`."""
     infos = merge_infos(
         [(lane, {"failure": why}) for lane, why in step.failures], len(step.truncated)
     )
@@ -39,7 +41,8 @@ def _columns(step: Step, chosen: Any) -> dict[str, Any]:
     return infos
 
 
-def info_of(step: Step, lane: int) -> dict[str, Any]:
+def info_of(step: LaneResults, lane: int) -> dict[str, Any]:
+    """Return one lane's info, as a single env gives it."""
     if step.infos is None:
         return {}
     fields = Fields(step.infos[lane].copy())

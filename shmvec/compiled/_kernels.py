@@ -1,4 +1,4 @@
-"""Compiling a user's functions, and the loops around them."""
+"""Compiles an env's functions, and the loops over lanes that call them."""
 
 from __future__ import annotations
 
@@ -17,21 +17,27 @@ from numba.core import cgutils
 from numba.core.errors import NumbaError
 from numba.extending import intrinsic, models, register_model
 
+from shmvec.compiled._checks import CheckedCompiler
 from shmvec.compiled._copying import OPTIONS, Copier, shared_generator
 from shmvec.compiled._definition import CompileError, Env, info_dtype, lane_dtype, tables_of
 from shmvec.compiled._loops import ARGUMENTS, Loops, arguments_of, make_loops, taking_all
 from shmvec.compiled._params import record_dtype
 from shmvec.compiled._python import COMPILED, python_loops
 from shmvec.compiled._random import jit
-from shmvec.compiled._shapes import CheckedCompiler
 
-_KEPT = 64
+_CACHE_SIZE = 64
 _cache: dict[Any, Loops] = {}
+_HIDDEN_WRITERS = {
+    *("fill_diagonal", "put_along_axis", "put", "putmask", "place", "copyto", "nan_to_num"),
+    *("nditer", "as_strided", "ascontiguousarray", "asfortranarray", "frombuffer", "ctypes"),
+}
+"""With these, code may write to an array although numba has typed the array as read-only."""
 
 
 def _rows_as(item: Any = None) -> Any:
-    """A function that gives an array without its owner, so that taking a row counts no references.
+    """Return an intrinsic that views an array without its owner.
 
+    Taking a row of such a view changes no reference count, which would be slow in a loop.
     With `item`, a record type of the same size, the array's records are read as that type.
     """
 
@@ -49,6 +55,8 @@ def _rows_as(item: Any = None) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _raw(_: Any, array: Any) -> Any:
+    """Return a pointer to the array's bytes, for `_clear` (memset) and `_move` (memcpy)."""
+
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         data = context.make_array(array)(context, builder, arguments[0]).data
         return builder.bitcast(data, cgutils.voidptr_t)
@@ -78,19 +86,21 @@ def _inline(function: Any) -> Any:
 
 
 def _checked(copy: Any) -> Any:
-    """Unchecked, a stray index or a wrong shape would reach another lane, and 7 // 0 would be 0."""
+    """Compile with checks, without which a wrong index or shape would reach another lane."""
     options = {k: x for k, x in getattr(copy, OPTIONS).items() if k != "signatures"}
-    # No divisor in the built-in envs can be zero, so they don't pay for that check.
-    division = "numpy" if copy.__module__ == "shmvec.compiled._classic" else "python"
-    checks = {"boundscheck": True, "error_model": division, "pipeline_class": CheckedCompiler}
-    return numba.njit(copy, **{**options, **checks, "forceinline": True})
+    checks = {"boundscheck": True, "pipeline_class": CheckedCompiler, "forceinline": True}
+    # With numpy's error model, a float divided by zero is infinite or NaN.
+    return numba.njit(copy, **{"error_model": "numpy", **options, **checks})
 
 
 _TOOLS = {"rows": _rows_as(), "raw": _raw, "clear": _clear, "move": _move, "inline": _inline}
 
 
 def frozen(env: Env) -> Env:
-    """With the globals as they are now, wherever and whenever it is compiled."""
+    """Return a copy of `env` whose functions keep the values that their globals have now.
+
+    So a worker that compiles them later, perhaps after a restart, gets the same env.
+    """
     copier, copies = Copier(), {}
     for name in COMPILED:
         if (function := getattr(env, name)) is None and name == "action_mask":
@@ -110,45 +120,65 @@ def frozen(env: Env) -> Env:
 
 
 def loops_for(env: Env, mode: AutoresetMode) -> Loops:
+    """Return the compiled loops. Lanes share the env's tables unless it writes to one."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined,unused-ignore]
         return python_loops(env, mode)
     copier = Copier(_checked)
     copies = {name: copier.function(x) for name in COMPILED if (x := getattr(env, name))}
-    kinds = _argument_types(env)
+    shared = tuple(tables_of(env))
+    kinds = _argument_types(env, shared)
     key = *copier.fingerprint, *kinds.values(), lane_dtype(env), info_dtype(env), mode
-    if key not in _cache:
-        for helper in reversed(copier.copies):
-            for signature in (given := getattr(helper.py_func, OPTIONS).get("signatures", ())):
-                helper.compile(signature)
-            helper.disable_compile(bool(given))
-        for name, function in copies.items():
+    if key in _cache:
+        return _cache[key]
+    for helper in reversed(copier.copies):
+        for signature in (given := getattr(helper.py_func, OPTIONS).get("signatures", ())):
+            helper.compile(signature)
+        helper.disable_compile(bool(given))
+    # Shared tables have a read-only type, so numba refuses an env that writes to one.
+    if shared and (copier.used_names & _HIDDEN_WRITERS or not _can_compile(copies, kinds)):
+        shared, kinds = (), _argument_types(env, ())
+    for name, function in copies.items():
+        _compile(function, name, kinds)
+    functions = {name: _inline(taking_all(x, name)) for name, x in copies.items()}
+    tools = python_types.SimpleNamespace(**_TOOLS, param_rows=_rows_as(kinds["params"]))
+    reset, step, mask = map(jit, make_loops(env, mode, functions, tools))
+    if len(_cache) >= _CACHE_SIZE:
+        _cache.clear()
+    loops = _cache[key] = Loops(reset, step, mask, shared)
+    return loops
+
+
+def _can_compile(functions: dict[str, Any], kinds: dict[str, Any]) -> bool:
+    try:
+        for name, function in functions.items():
             _compile(function, name, kinds)
-        functions = {name: _inline(taking_all(x, name)) for name, x in copies.items()}
-        if len(_cache) >= _KEPT:
-            _cache.clear()
-        tools = python_types.SimpleNamespace(**_TOOLS, param_rows=_rows_as(kinds["params"]))
-        _cache[key] = Loops(*map(jit, make_loops(env, mode, functions, tools)))
-    return _cache[key]
+    except Exception:  # numba has no one error for this. Any other cause comes up again later.
+        return False
+    return True
 
 
 def entry_point(loop: Any, arguments: tuple[Any, ...]) -> Any:
-    """For arguments of just these types. Looking them up takes longer than 100 cheap lanes do."""
+    """Return the version of `loop` for arguments of exactly these types.
+
+    numba would look the types up in every call, which takes longer than stepping 100 cheap lanes.
+    """
     if not hasattr(loop, "py_func"):
         return loop
     return loop.compile(tuple(map(numba.typeof, arguments)))
 
 
-def _argument_types(env: Env) -> dict[str, Any]:
+def _argument_types(env: Env, shared_tables: tuple[str, ...]) -> dict[str, Any]:
+    """Return the numba type of each argument that the env's functions can take."""
     lane, actions = lane_dtype(env), env.action_space
     dtypes = {name: lane[name] for name in ("state", "obs", "rng")}
     dtypes.update(info=info_dtype(env), mask=np.dtype((bool, (1,))))
     kinds = {name: _row_type(dtype.base, dtype.ndim) for name, dtype in dtypes.items()}
     action = _row_type(actions.dtype, len(actions.shape or ()))
-    return {**kinds, "params": _params_type(env), "action": action}
+    return {**kinds, "params": _params_type(env, shared_tables), "action": action}
 
 
 class _RecordWithTables(types.Record):  # type: ignore[misc,unused-ignore]
-    """numpy has no dtype for a field that points to an array, so this is plain bytes to numpy."""
+    """A record with fields that point to arrays. numpy has no such dtype, so it sees bytes."""
 
     @property
     def dtype(self) -> Any:
@@ -158,13 +188,13 @@ class _RecordWithTables(types.Record):  # type: ignore[misc,unused-ignore]
 register_model(_RecordWithTables)(models.RecordModel)
 
 
-def _params_type(env: Env) -> Any:
-    """The record of a lane's parameters, in which each table's header is a read-only array."""
-    stored = numba.from_dtype(record_dtype(env))
-    if not tables_of(env):
+def _params_type(env: Env, shared_tables: tuple[str, ...]) -> Any:
+    """Return the type of a lane's parameters, in which each shared table is a read-only array."""
+    stored = numba.from_dtype(record_dtype(env, shared_tables))
+    if not shared_tables:
         return stored
     fields = {name: {"type": x.type, "offset": x.offset} for name, x in stored.fields.items()}
-    for name in tables_of(env):
+    for name in shared_tables:
         table = np.asarray((env.params or {})[name])
         fields[name]["type"] = _row_type(table.dtype, table.ndim).copy(readonly=True)
     return _RecordWithTables(list(fields.items()), stored.size, stored.aligned)
@@ -176,6 +206,7 @@ def _row_type(dtype: Any, ndim: int) -> Any:
 
 
 def _compile(function: Any, name: str, kinds: dict[str, Any]) -> None:
+    """Compile the env's function `name`, or raise a CompileError that points to the line."""
     code, arguments = function.py_func.__code__, arguments_of(function.py_func, name)
     signature = tuple(kinds[argument] for argument in arguments)
     where = f'File "{code.co_filename}", line {code.co_firstlineno}'
@@ -194,7 +225,8 @@ def _compile(function: Any, name: str, kinds: dict[str, Any]) -> None:
         hint = "Use numbers, arrays, math and functions of the same kind."
         message = f"numba can't compile {name}({', '.join(arguments)}) at {where}. {hint}\n{text}"
         raise CompileError(message, cause=text, hint=hint) from None
-    # Some of numba's extensions, such as `overload_method`, can't be found from a function's names.
+    # `Copier` can't follow some of numba's extensions, such as `overload_method`. A global
+    # generator that one of them uses still shows in the compiled code.
     if re.search(r"numba_get_\w+_random_state", function.inspect_llvm(signature)):
         raise shared_generator(function.py_func, code.co_firstlineno)
     returned = function.overloads[signature].signature.return_type

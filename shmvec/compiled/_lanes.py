@@ -1,10 +1,9 @@
-"""A set of lanes in one process."""
+"""The state of a set of lanes in one process, and the calls of the loops that change it."""
 
 from __future__ import annotations
 
 import copy
 import math
-import threading
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -14,9 +13,10 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import needs_reset
-from shmvec.compiled._definition import Env, info_dtype, lane_dtype, mask_size
+from shmvec.compiled._definition import Env, info_dtype, lane_dtype, mask_size, tables_of
+from shmvec.compiled._division import DIVISION_FILES
 from shmvec.compiled._kernels import entry_point, loops_for
-from shmvec.compiled._loops import LOST, NOTED, RESET_DUE, Loops
+from shmvec.compiled._loops import BACKUP_LANES, LOST, RESET_DUE, Loops
 from shmvec.compiled._params import Params
 from shmvec.compiled._python import python_loops
 from shmvec.compiled._random import scramble
@@ -25,13 +25,18 @@ from shmvec.errors import EnvError
 _FIELDS = ("state", "rng", "age", "obs")
 
 
-class Step(NamedTuple):
+class LaneResults(NamedTuple):
+    """What one step gave. Each array has a row for each lane."""
+
     obs: Any
     rewards: Any
     terminated: Any
     truncated: Any
     final: Any
-    """Like `obs`, if a lane was reset within the step. Only such lanes' rows are valid."""
+    """The last observations of the lanes that were reset within the step, or None if none was.
+
+    The rows of all other lanes hold nothing meaningful.
+    """
     infos: Any
     """A record for each lane, if the env has infos."""
     failures: list[tuple[int, str]]
@@ -39,9 +44,13 @@ class Step(NamedTuple):
 
 
 class Lanes:
-    """A step is one call of compiled code, so an interrupt finds it taken by all lanes or none."""
+    """Copies of one env, whose states lie side by side in arrays.
+
+    A step is one call of compiled code, so after an interrupt all lanes have taken it or none has.
+    """
 
     _is_twin = False
+    """A twin is a copy of one lane in plain Python, which repeats a call that has failed."""
 
     def __init__(
         self, env: Env, count: int, mode: AutoresetMode, loops: Loops | None = None
@@ -56,23 +65,24 @@ class Lanes:
         self._error: EnvError | None = None
         self._step: Any = None
         self._why_lost: str | None = None
-        self.turn = threading.RLock()
+        self.has_masks = env.action_mask is not None
         self.first_lane = 0
-        """Its number among those of the vector env."""
+        """The number that the first of these lanes has in the vector env, for error messages."""
         self.present = _presenter(env.observation_space)
         lanes = np.zeros(count, lane_dtype(env, with_tables=False))
-        self._allocate({name: lanes[name].copy() for name in _FIELDS}, Params(env, count))
+        params = Params(env, count, self._loops.shared_tables)
+        self._allocate({name: lanes[name].copy() for name in _FIELDS}, params)
 
     def _allocate(self, fields: dict[str, Any], params: Params) -> None:
         self._fields = fields
         self.state, self._rng, self._ages, self.obs = fields.values()
         state_words = self.state.itemsize * math.prod(self.state.shape[1:]) // 8
-        self._before = np.zeros(1 + NOTED * (2 + state_words), np.uint64)
+        self._backup = np.zeros(1 + BACKUP_LANES * (2 + state_words), np.uint64)
         self._final = np.zeros_like(self.obs)
         self._infos = np.zeros(len(self.obs), info_dtype(self._env))
         self.params = params
         self._common = (
-            *(self._before, self.state, self._rng, self._for_loops(params), self._ages, self.obs),
+            *(self._backup, self.state, self._rng, self._for_loops(params), self._ages, self.obs),
             *(self._limit, self._infos, self._final),
         )
 
@@ -80,14 +90,14 @@ class Lanes:
         return params.records if self._is_compiled else params
 
     def copy_of(self, lanes: Any) -> Lanes:
-        """New lanes that start as the lanes with these numbers are now."""
+        """Return independent copies of the lanes with these numbers."""
         other = copy.copy(self)
         fields = {name: array[lanes] for name, array in self._fields.items()}
         other._allocate(fields, self.params.copy_of(lanes))
         return other
 
     def snapshot(self, with_tables: bool = False) -> Any:
-        """A record for each lane."""
+        """Return a record for each lane, from which `restore` goes on exactly."""
         self.check()
         lanes = np.zeros(len(self.obs), lane_dtype(self._env, with_tables=with_tables))
         for name, array in self._fields.items():
@@ -97,7 +107,7 @@ class Lanes:
         return lanes
 
     def restore(self, snapshot: Any) -> Any:
-        """Tables that the snapshot lacks stay as they are."""
+        """Load a snapshot, and return the observations. Tables that it lacks stay as they are."""
         for name, array in self._fields.items():
             array[...] = snapshot[name]
         for name in self._names.intersection(snapshot.dtype["params"].names):
@@ -107,7 +117,7 @@ class Lanes:
 
     @property
     def are_due(self) -> Any:
-        """Those whose next step is their reset."""
+        """A mask of the lanes whose episode has ended, and whose next step resets them."""
         return self._ages == RESET_DUE
 
     def set_params(self, name: str, column: Any) -> None:
@@ -116,16 +126,21 @@ class Lanes:
     def get_params(self, *names: str) -> dict[str, Any]:
         return {name: self.params.get(name) for name in names}
 
-    def each(self, method: str, *arguments: Any, keep_as: str | None = None) -> Any:
-        """As `WorkerLanes` has it."""
-        return getattr(self, method)(*arguments)
+    def checkpoint(self) -> tuple[Any, dict[str, Any]]:
+        """Return a snapshot without the tables, and the tables as columns."""
+        return self.snapshot(), self.get_params(*tables_of(self._env))
 
     def check(self) -> None:
+        """Raise if a call has failed, and no reset of all lanes has followed."""
         if self._error is not None:
             raise needs_reset(self._error)
 
     def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
-        """Reset `lanes`, those that are `seeded` with their seed. `options` replace parameters."""
+        """Reset the lanes in the mask `lanes`, and return all observations.
+
+        Lanes in the mask `seeded` use their item of `seeds`. `options` has columns that replace
+        parameters during this reset, so the env gets a copy of the parameters.
+        """
         if not lanes.all():
             self.check()
         self._error = None
@@ -134,7 +149,7 @@ class Lanes:
         for name, column in (options or {}).items():
             params.set(name, column)
         given = self._for_loops(params)
-        arguments = self._before, self.state, self._rng, given, self._ages, self.obs
+        arguments = self._backup, self.state, self._rng, given, self._ages, self.obs
         try:
             self._loops.reset(*arguments, np.flatnonzero(lanes))
         except Exception as error:
@@ -142,7 +157,11 @@ class Lanes:
         return self.present(self.obs)
 
     def lose(self, obs: Any, ended: Any, why: str | None) -> None:
-        """These lanes replace ones that had got to `obs`, and whose episodes they have to end."""
+        """Take over from the lanes of a lost worker, whose last observations were `obs`.
+
+        The next step truncates their episodes and gives `why` as the failure. In NextStep mode, it
+        resets the lanes whose episodes had already `ended`.
+        """
         for row, own in enumerate(obs):
             self.obs[row] = (
                 tuple(own[x] for x in self.obs.dtype.names) if self.obs.dtype.names else own
@@ -151,7 +170,7 @@ class Lanes:
         self._ages[:] = np.where(is_due, RESET_DUE, LOST)
         self._why_lost = why
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> LaneResults:
         if self._error is not None:
             raise needs_reset(self._error)
         count, failures = len(actions), []
@@ -165,18 +184,19 @@ class Lanes:
         try:
             ended = self._step(*arguments)
         except Exception as error:
-            own = actions[int(self._before[0]) :][:1]
+            own = actions[int(self._backup[0]) :][:1]
             self._fail(error, "step", self.params, lambda lane: lane.step(own))
         final = self.present(self._final) if ended and self._same_step else None
         infos = self._infos.copy() if self._env.infos else None
-        return Step(self.present(self.obs), rewards, terminated, truncated, final, infos, failures)
+        obs = self.present(self.obs)
+        return LaneResults(obs, rewards, terminated, truncated, final, infos, failures)
 
     def action_masks(self) -> Any:
         self.check()
         masks = np.ones((len(self.obs), mask_size(self._env.action_space)), bool)
         params = self._for_loops(self.params)
         try:
-            self._loops.mask(self._before, self.state, self._rng, params, masks)
+            self._loops.mask(self._backup, self.state, self._rng, params, masks)
         except Exception as error:
             self._fail(error, "action_mask", self.params, Lanes.action_masks)
         return masks
@@ -184,7 +204,8 @@ class Lanes:
     def _fail(
         self, error: Exception, call: str, params: Any, again: Callable[..., Any]
     ) -> NoReturn:
-        lane = int(self._before[0])
+        """Raise the env's error with its lane and line. `again(twin)` repeats the failed call."""
+        lane = int(self._backup[0])
         if self._is_compiled:
             try:
                 again(self._twin(lane, params))
@@ -194,7 +215,7 @@ class Lanes:
                 pass
         if self._is_twin:
             raise error
-        stack = traceback.format_tb(error.__traceback__)[-1].rstrip()
+        stack = _env_line(error)
         cause, lane = f"{type(error).__name__}: {error}", self.first_lane + lane
         message = f"lane {lane} raised in {call}(): {cause}\n{stack}"
         self._error = EnvError(message, env_index=lane, phase=call, cause=cause, stack=stack)
@@ -203,26 +224,32 @@ class Lanes:
         raise error from self._error
 
     def _twin(self, lane: int, params: Any) -> Lanes:
-        """In Python, with what the lane held before the call that failed."""
+        """Return a twin that has the state and generator which `lane` had before its call."""
         twin = Lanes(self._env, 1, self._mode, python_loops(self._env, self._mode))
         twin._is_twin = True
         twin._allocate(twin._fields, params.copy_of([lane]))
         twin._ages[0] = self._ages[lane]
-        place = lane % NOTED
-        twin._rng[0] = self._before[1 + place]
+        place = lane % BACKUP_LANES
+        twin._rng[0] = self._backup[1 + place]
         state = twin.state.reshape(-1).view(np.uint8)
-        state[:] = self._before[1 + NOTED :].view(np.uint8)[place * len(state) :][: len(state)]
+        state[:] = self._backup[1 + BACKUP_LANES :].view(np.uint8)[place * len(state) :][
+            : len(state)
+        ]
         return twin
-
-    def close(self, timeout: float | None = None) -> None:
-        pass
 
 
 _ONE_UNSEEDED = np.ones(1, bool), np.zeros(1, np.uint64), np.zeros(1, bool)
 
 
+def _env_line(error: Exception) -> str:
+    """Return the innermost frame of the traceback, leaving out the helpers that do a division."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename not in DIVISION_FILES]
+    return traceback.format_list(own[-1:])[0].rstrip()
+
+
 def _presenter(space: Any) -> Callable[[Any], Any]:
-    """From the lanes' buffer to a batch of the space, as a copy."""
+    """Return a function that copies the lanes' observations into a batch of the space."""
     if isinstance(space, spaces.Dict):
         return lambda obs: {key: obs[key].copy() for key in space}
     return np.ndarray.copy if space.shape else np.ndarray.flatten

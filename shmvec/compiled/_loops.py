@@ -1,4 +1,7 @@
-"""The loops over lanes, with autoreset and time limits. They run compiled, or as they are."""
+"""The loops over lanes, with autoreset and time limits.
+
+They are written once, and either compiled by `_kernels.py` or run as they are by `_python.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,13 @@ from gymnasium.vector import AutoresetMode
 from shmvec.compiled._definition import Env, info_dtype, lane_dtype
 
 RESET_DUE, LOST = -1, -2
-"""In place of an age. A lost lane's next step is the truncation of an episode that it never had."""
+"""Special values of a lane's age, which otherwise counts the steps of its episode.
 
-NOTED = 64
-"""How many lanes a step notes at a time. One by one, or all at once, it is a tenth slower."""
+A lane is LOST if its worker was replaced. Its next step only reports the old episode as truncated.
+"""
+
+BACKUP_LANES = 64
+"""A step backs up so many lanes at a time. One by one, or all at once, is a tenth slower."""
 
 ARGUMENTS = {
     "reset": (("state", "obs", "rng"), ("params",)),
@@ -22,33 +28,41 @@ ARGUMENTS = {
     "action_mask": (("state", "mask"), ("params",)),
     "render": (("state",), ("params",)),
 }
-"""Those that each function takes by position, and those that it may ask for by name."""
+"""For each of an env's functions: the arguments that it must take, and those that it may add."""
 
 
 class Loops(NamedTuple):
     reset: Callable[..., Any]
     step: Callable[..., Any]
     mask: Callable[..., Any]
+    shared_tables: tuple[str, ...]
+    """The parameters that these loops expect outside the lanes' records. See `Params`."""
 
 
 def arguments_of(function: Any, name: str) -> tuple[str, ...]:
+    """Return the arguments that `function` takes, in its role as the env's function `name`."""
     fixed, optional = ARGUMENTS[name]
     further = list(inspect.signature(function).parameters)[len(fixed) :]
     return (*fixed, *(x for x in further if x in optional))
 
 
 def taking_all(function: Any, name: str) -> Any:
-    """The function, to be called with every argument that it might ask for."""
+    """Return a wrapper that takes every possible argument, and passes on those that are wanted."""
     offered = ", ".join(sum(ARGUMENTS[name], ()))
     taken = ", ".join(arguments_of(getattr(function, "py_func", function), name))
     return eval(f"lambda {offered}: function({taken})", {"function": function})
 
 
-def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: Any) -> Loops:
-    """Each loop notes the lane that it is in, and that lane's generator and state before the call.
-    So after an error the call can be made again in Python, which tells the line.
+def make_loops(
+    env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: Any
+) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    """Return the loops for reset, step and action_mask. `tools` has their operations on memory.
 
-    `before` has the lane's number, NOTED generators, and NOTED states. Lane i's are at i % NOTED.
+    An error in compiled code has no traceback. So each loop backs up a lane's generator and state
+    before it calls the env, and `Lanes` repeats a failed call in Python to find the line.
+
+    `backup` holds the current lane's number, then BACKUP_LANES generators, then as many states.
+    Lane `i` uses the places `i % BACKUP_LANES`.
     """
     reset, step, mask = (functions.get(name) for name in ("reset", "step", "action_mask"))
     assert reset is not None and step is not None
@@ -60,53 +74,53 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
     param_rows = tools.param_rows
 
     @tools.inline  # type: ignore[untyped-decorator]
-    def note(before: Any, state: Any, rng: Any, first: int, count: int) -> None:
-        place, states_start = first % NOTED, 8 * (1 + NOTED)
-        before[0] = first
-        move(raw(before), 8 * (1 + place), raw(rng), 8 * first, 8 * count)
+    def back_up(backup: Any, state: Any, rng: Any, first: int, count: int) -> None:
+        place, states_start = first % BACKUP_LANES, 8 * (1 + BACKUP_LANES)
+        backup[0] = first
+        move(raw(backup), 8 * (1 + place), raw(rng), 8 * first, 8 * count)
         to, size = states_start + place * state_bytes, count * state_bytes
-        move(raw(before), to, raw(state), first * state_bytes, size)
+        move(raw(backup), to, raw(state), first * state_bytes, size)
 
     def reset_lanes(
-        before: Any, state: Any, rng: Any, params: Any, ages: Any, obs: Any, chosen: Any
+        backup: Any, state: Any, rng: Any, params: Any, ages: Any, obs: Any, chosen: Any
     ) -> None:
         raw_obs, states, seen, given = raw(obs), rows(state), rows(obs), param_rows(params)
         for i in chosen:
-            note(before, state, rng, i, 1)
+            back_up(backup, state, rng, i, 1)
             clear(raw_obs, i * obs_bytes, obs_bytes)
             reset(states[i], seen[i], rng[i], given[i])
             ages[i] = 0
 
     def step_lanes(
-        before: Any, state: Any, rng: Any, params: Any, ages: Any, obs: Any, limit: int,
+        backup: Any, state: Any, rng: Any, params: Any, ages: Any, obs: Any, limit: int,
         infos: Any, final: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any,
     ) -> int:  # fmt: skip
         """Return how many episodes ended."""
         raw_obs, raw_infos, raw_final = raw(obs), raw(infos), raw(final)
-        states, seen, given, told = rows(state), rows(obs), param_rows(params), rows(infos)
-        before, rng, actions = rows(before), rows(rng), rows(actions)
-        # Knowing the shapes, the compiler drops the checks of constant indices.
+        states, seen, given, info_rows = rows(state), rows(obs), param_rows(params), rows(infos)
+        backup, rng, actions = rows(backup), rows(rng), rows(actions)
+        # These tell the compiler the shapes, so that it can drop the checks of constant indices.
         assert state.shape[1:] == state_shape
         assert obs.shape[1:] == obs_shape
         assert rng.shape[1] == 1
         ended = 0
         for i in range(len(ages)):
-            if i % NOTED == 0:
-                note(before, state, rng, i, min(NOTED, len(ages) - i))
-            before[0] = i
+            if i % BACKUP_LANES == 0:
+                back_up(backup, state, rng, i, min(BACKUP_LANES, len(ages) - i))
+            backup[0] = i
             if has_infos:
                 clear(raw_infos, i * info_bytes, info_bytes)
             age, over, cut = ages[i], False, False
             if age >= 0:
                 clear(raw_obs, i * obs_bytes, obs_bytes)
-                result = step(states[i], actions[i], seen[i], rng[i], given[i], told[i])
+                result = step(states[i], actions[i], seen[i], rng[i], given[i], info_rows[i])
                 age += 1
                 rewards[i] = result[0]
                 over = bool(result[1])
                 cut = age >= limit or (len(result) == 3 and bool(result[-1]))
                 if has_infos:
-                    told[i]._stepped = True
-                if not (over or cut):  # The usual case.
+                    info_rows[i]._stepped = True
+                if not (over or cut):  # Most steps end nothing, and leave early for speed.
                     terminated[i] = truncated[i] = False
                     ages[i] = age
                     continue
@@ -127,10 +141,10 @@ def make_loops(env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: 
             ages[i] = RESET_DUE if next_step and (over or cut) else age
         return ended
 
-    def mask_lanes(before: Any, state: Any, rng: Any, params: Any, masks: Any) -> None:
+    def mask_lanes(backup: Any, state: Any, rng: Any, params: Any, masks: Any) -> None:
         states, given = rows(state), param_rows(params)
         for i in range(len(masks)):
-            note(before, state, rng, i, 1)
+            back_up(backup, state, rng, i, 1)
             mask(states[i], masks[i], given[i])  # type: ignore[misc]
 
-    return Loops(reset_lanes, step_lanes, mask_lanes)
+    return reset_lanes, step_lanes, mask_lanes

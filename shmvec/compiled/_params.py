@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from shmvec.compiled._definition import Env, tables_of
+from shmvec.compiled._definition import Env
 
 
 class Params:
-    """Each lane has a record of its small parameters. Lanes share a table unless theirs differ.
+    """The parameters of a set of lanes. Each lane has a record with its own values.
 
-    A column of values has one row for each lane, or a single row that stands for all lanes.
+    The `shared_tables` are large arrays that the env only reads. They are kept outside the records,
+    once for all lanes unless the lanes were given different values, and the records point to them.
+
+    Values come and go as columns. A column has a row for each lane, or one row for all lanes.
     """
 
-    def __init__(self, env: Env, count: int) -> None:
-        self.records = np.zeros(count, record_dtype(env))
-        self._tables: dict[str, Any] = dict.fromkeys(tables_of(env))
-        """For each table: its column, and the row of that column that each lane uses."""
+    def __init__(self, env: Env, count: int, shared_tables: Sequence[str]) -> None:
+        self.records = np.zeros(count, record_dtype(env, shared_tables))
+        self._tables: dict[str, Any] = dict.fromkeys(shared_tables)
+        """For each shared table: its column, and the row of that column that each lane uses."""
         for name, default in (env.params or {}).items():
             self.set(name, np.asarray(default)[None])
 
@@ -49,25 +52,25 @@ class Params:
         return {name: column[rows[lane]] for name, (column, rows) in self._tables.items()}
 
     def copy_of(self, lanes: Any) -> Params:
-        """The parameters of the lanes with these numbers. No table is copied."""
+        """Return a copy of these lanes' parameters. Shared tables stay shared."""
         other = copy.copy(self)
         other.records = self.records[lanes]
         other._tables = {name: (x, rows[lanes]) for name, (x, rows) in self._tables.items()}
         return other
 
 
-def record_dtype(env: Env) -> np.dtype[Any]:
-    """A lane's parameters as compiled code gets them, with a header in place of each table."""
-    tables, fields = tables_of(env), []
+def record_dtype(env: Env, shared_tables: Sequence[str]) -> np.dtype[Any]:
+    """Return the dtype of a lane's parameters, with an array header for each shared table."""
+    fields = []
     for name, default in (env.params or {"_": False}).items():
         array = np.asarray(default)
         header = np.intp, (5 + 2 * array.ndim,)
-        fields.append((name, *(header if name in tables else (array.dtype, array.shape))))
+        fields.append((name, *(header if name in shared_tables else (array.dtype, array.shape))))
     return np.dtype(fields, align=True)
 
 
 def shortened(column: Any) -> Any:
-    """The column's first row alone, if all of its rows are the same."""
+    """Return only the column's first row if all rows are equal, and otherwise the column."""
     first = column[0].tobytes()
     return column[:1] if all(row.tobytes() == first for row in column[1:]) else column
 
@@ -75,7 +78,7 @@ def shortened(column: Any) -> Any:
 def columns(
     env: Env, given: Mapping[str, Any], count: int, unknown: type[Exception]
 ) -> dict[str, Any]:
-    """Each value as a column: with a row for each lane, or with one row if it was given once."""
+    """Check the user's values, and return each as a column. A wrong name raises `unknown`."""
     defaults, found = env.params or {}, {}
     for name, value in given.items():
         if name not in defaults:

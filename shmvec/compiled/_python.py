@@ -1,10 +1,8 @@
-"""The loops in plain Python: for debuggers, and to find the line of an error."""
+"""The loops over lanes in plain Python, which serve debuggers and find the line of an error."""
 
 from __future__ import annotations
 
-import re
 import types
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,14 +10,19 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec.compiled._copying import Copier
 from shmvec.compiled._definition import Env
+from shmvec.compiled._division import use_compiled_division
 from shmvec.compiled._loops import Loops, make_loops, taking_all
 from shmvec.compiled._params import Params
 
 COMPILED = ("reset", "step", "action_mask")
+"""The functions of an `Env` that numba compiles."""
 
 
 class Fields:
-    """One lane's record. Its numbers are Python's, which widen in arithmetic as numba's do."""
+    """One lane's record, with its fields as attributes.
+
+    A single number is read as a Python number, which widens in arithmetic as it does in numba.
+    """
 
     def __init__(self, record: Any, tables: dict[str, Any] | None = None) -> None:
         vars(self).update(__record__=record, __tables__=tables or {})
@@ -48,6 +51,7 @@ class Fields:
 
 
 def rows(array: Any) -> Any:
+    """Return a sequence with each lane's row, as the env's functions get it."""
     return list(map(Fields, array)) if array.dtype.names else array
 
 
@@ -59,15 +63,6 @@ def _param_rows(params: Params) -> list[Fields]:
             view.flags.writeable = False
         lanes.append(Fields(record, tables))
     return lanes
-
-
-class _ArithmeticLog:
-    """Makes numpy's scalars raise on a division by zero, as Python's and numba's numbers do."""
-
-    def write(self, message: str) -> None:
-        if re.search(r"in scalar (divide|floor_divide|remainder|divmod)", message):
-            raise ZeroDivisionError("division by zero")
-        warnings.warn(message.removeprefix("Warning: ").strip(), RuntimeWarning, stacklevel=2)
 
 
 def _clear(raw: Any, start: int, size: int) -> None:
@@ -89,10 +84,10 @@ _TOOLS = types.SimpleNamespace(
 
 
 def python_loops(env: Env, mode: AutoresetMode) -> Loops:
-    copier = Copier()
+    """Return loops that share no table, since nothing tells in advance whether one is written."""
+    copier = Copier(use_compiled_division)
     given = {name: function for name in COMPILED if (function := getattr(env, name))}
     functions = {name: taking_all(copier.function(x), name) for name, x in given.items()}
     loops = make_loops(env, mode, functions, _TOOLS)
     # Overflow is ignored because the lanes' generators wrap around.
-    modes: Any = {"over": "ignore", "divide": "log", "invalid": "log", "call": _ArithmeticLog()}
-    return Loops(*(np.errstate(**modes)(loop) for loop in loops))
+    return Loops(*(np.errstate(over="ignore")(loop) for loop in loops), shared_tables=())

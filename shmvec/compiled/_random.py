@@ -16,12 +16,13 @@ _GAMMA, _MIX_1, _MIX_2 = map(
 
 
 def jit(function: _Function, **options: Any) -> _Function:
-    """Nothing is cached on disk, so there is no cache to be stale or read-only."""
+    """Compile one of shmvec's own functions. No disk cache is used, as it could be stale."""
     return cast(_Function, numba.njit(function, error_model="numpy", **options))
 
 
 @jit
 def scramble(x: Any) -> Any:
+    """Mix the bits of a 64-bit number. This is the output function of SplitMix64."""
     x = (x ^ (x >> np.uint64(30))) * _MIX_1
     x = (x ^ (x >> np.uint64(27))) * _MIX_2
     return x ^ (x >> np.uint64(31))

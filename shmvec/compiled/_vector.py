@@ -1,10 +1,9 @@
-"""Compiled lanes as a Gymnasium vector env."""
+"""A compiled env as a Gymnasium vector env. Its lanes are in the trainer or in workers."""
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable
-from time import perf_counter
 from typing import Any
 
 import gymnasium
@@ -15,21 +14,19 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from shmvec import _checkpoint
-from shmvec._engine import Usage, caller
 from shmvec._face import Closing, Seed, as_policy, split_reset_mask, spread_seed
-from shmvec._report import Report, counted, report, report_of_lanes
+from shmvec._report import Report, counted
 from shmvec._rollout import Episodes, Rollout, check_episodes
 from shmvec.compiled import _params
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._classic import definition_of
-from shmvec.compiled._definition import Env, lane_dtype, tables_of
+from shmvec.compiled._definition import Env, lane_dtype
 from shmvec.compiled._evaluation import evaluate_here
 from shmvec.compiled._infos import batched_infos
 from shmvec.compiled._kernels import frozen
-from shmvec.compiled._lanes import Lanes, Step
-from shmvec.compiled._rollout import rollout_here
+from shmvec.compiled._lanes import Lanes
+from shmvec.compiled._trainer import TrainerLanes
 from shmvec.compiled._workers import WorkerLanes
-from shmvec.errors import ClosedError, ShmVecError
 
 
 def make_vec(
@@ -50,7 +47,8 @@ def make_vec(
         max_episode_steps: Replaces the env's own time limit.
         copy: With False, observations from workers are valid only until the next step.
         **options: Values for the env's parameters, one for all lanes or one for each. With any of
-            `ShmVectorEnv`'s options, such as `workers` or a timeout, the lanes run in workers.
+            `ShmVectorEnv`'s options, such as `workers`, `start_method` or a timeout, the lanes run
+            in workers.
     """
     definition = frozen(definition_of(env, max_episode_steps))
     if not isinstance(num_envs, numbers.Integral) or num_envs < 1:
@@ -62,7 +60,7 @@ def make_vec(
         definition, int(num_envs), AutoresetMode(autoreset_mode), engine_options
     )
     for name, column in params.items():
-        made._set_column(name, column)
+        made._lanes.set_params(name, column)
     made.spec = EnvSpec(
         env if isinstance(env, str) else "Compiled-v0",
         reward_threshold=gymnasium.spec(env).reward_threshold if isinstance(env, str) else None,
@@ -73,7 +71,7 @@ def make_vec(
 
 
 class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
-    """What `make_vec` returns. After an error, it needs a reset of all lanes."""
+    """The vector env that `make_vec` returns. After an error, it needs a reset of all lanes."""
 
     def __init__(
         self, env: Env, count: int, mode: AutoresetMode, options: dict[str, Any] | None
@@ -88,11 +86,11 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         self._definition = env
         self._checked = ActionCheck(env.action_space, count).checked
         self._is_ready = False
-        self._usage = Usage()
-        self._steps = 0
-        self._lanes = (
-            Lanes(env, count, mode) if options is None else WorkerLanes(env, count, mode, options)
-        )
+        self._lanes: TrainerLanes | WorkerLanes
+        if options is None:
+            self._lanes = TrainerLanes(env, count, mode)
+        else:
+            self._lanes = WorkerLanes(env, count, mode, options)
 
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
@@ -108,84 +106,56 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         lanes[chosen] = True
         seeded = np.array([each is not None for each in given])
         seeds = np.array([(each or 0) % 2**64 for each in given], np.uint64)
-        with self._lanes.turn:
-            self._check_open()
-            if not self._is_ready:
-                if len(chosen) < count:
-                    raise ResetNeeded("reset all lanes before resetting some")
-                fresh = np.random.SeedSequence().generate_state(count, np.uint64)
-                seeds, seeded = np.where(seeded, seeds, fresh), lanes
-            obs = self._lanes.reset(lanes, seeds, seeded & lanes, params)
-            self._is_ready = True
-            return obs, {}
+        if not self._is_ready:
+            self._lanes.check_open()
+            if len(chosen) < count:
+                raise ResetNeeded("reset all lanes before resetting some")
+            fresh = np.random.SeedSequence().generate_state(count, np.uint64)
+            seeds, seeded = np.where(seeded, seeds, fresh), lanes
+        obs = self._lanes.reset(lanes, seeds, seeded & lanes, params)
+        self._is_ready = True
+        return obs, {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step every lane, and return (obs, rewards, terminated, truncated, infos)."""
-        with self._lanes.turn:
-            step = self._step(actions)
-        return step[0], step[1], step[2], step[3], batched_infos(step)
-
-    def _step(self, actions: Any) -> Step:
-        if not self._is_ready:
+        if not self._is_ready:  # This is tested here to save a call in each step.
             self._check_ready("step")
-        start = perf_counter()
         step = self._lanes.step(self._checked(actions))
-        self._usage.waited += perf_counter() - start
-        self._usage.begin()  # Only now, as the first step compiles.
-        self._steps += 1
-        return step
+        return step[0], step[1], step[2], step[3], batched_infos(step)
 
     def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
         """Take `steps` steps with `policy(obs)`. Workers, if any, run it on their own lanes."""
-        lanes = self._lanes
-        with lanes.turn:
-            self._check_ready("rollout")
-            if isinstance(lanes, WorkerLanes):
-                return lanes.rollout(policy, steps, batched_infos)
-            space = self.single_action_space
-            return rollout_here(lanes, self._step, space, policy, steps, batched_infos)
+        self._check_ready("rollout")
+        return self._lanes.rollout(policy, steps)
 
     def evaluate(
         self, policy: Any, seeds: Iterable[int], *, max_steps: int = 100_000, progress: bool = False
     ) -> Episodes:
         """Play one episode for each seed, of `max_steps` at most, with a function or an SB3 model.
 
-        They are played in this process, on lanes of their own, so `step` can go on. Each gets what
-        it would get alone with a new copy of the policy.
+        The episodes are played in this process, on lanes of their own, so `step` can go on
+        afterwards. Each has the result that it would have alone, with a new copy of the policy.
         Episode `j` has the parameters of lane `j % num_envs`.
         """
         policy = as_policy(policy)
         given = np.array([x % 2**64 for x in check_episodes(policy, seeds, max_steps)], np.uint64)
+        params = self._lanes.get_params(*self._definition.params or {})
         lanes = Lanes(self._definition, self.num_envs, self.autoreset_mode)
-        for name, column in self._columns(*self._definition.params or {}).items():
+        for name, column in params.items():
             lanes.set_params(name, column)
-        lanes = lanes.copy_of(np.arange(len(given)) % self.num_envs)
         space = self.single_action_space
         return evaluate_here(lanes, space, policy, given, int(max_steps), progress=progress)
-
-    def _each(self, method: str, *arguments: Any, keep_as: str | None = None) -> Any:
-        with self._lanes.turn:
-            self._check_open()
-            return self._lanes.each(method, *arguments, keep_as=keep_as)
-
-    def _columns(self, *names: str) -> dict[str, Any]:
-        with self._lanes.turn:
-            self._check_open()
-            return self._lanes.get_params(*names)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Change a parameter, to one value for all lanes or one for each. Nothing is recompiled."""
         column = _params.columns(self._definition, {name: values}, self.num_envs, AttributeError)
-        self._set_column(name, column[name])
-
-    def _set_column(self, name: str, column: Any) -> None:
-        self._each("set_params", name, column, keep_as=name)
+        self._lanes.set_params(name, column[name])
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """A parameter's value in each lane."""
+        """Return a parameter's value in each lane."""
         if name not in (self._definition.params or {}):
             raise AttributeError(f"this env has no parameter {name!r}")
-        column = self._columns(name)[name]
+        column = self._lanes.get_params(name)[name]
         return tuple(column) if len(column) > 1 else (column[0],) * self.num_envs
 
     @property
@@ -193,16 +163,15 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         """If the env has an `action_mask`, calling this gives a row of bools for each lane."""
         if self._definition.action_mask is None:
             raise AttributeError("this env has no action_mask")
-        return lambda: self._each("action_masks")
+        return self._lanes.action_masks
 
     @property
     def state(self) -> Any:
-        """Every lane's state, as an array that may be written to. Not for lanes in workers."""
-        if isinstance(self._lanes, WorkerLanes):
-            raise ShmVecError("the state of lanes in workers is out of reach")
+        """Every lane's state, as a writable array. It is an error if the lanes are in workers."""
         return self._lanes.state
 
     def _facts(self) -> dict[str, Any]:
+        """Return what must be equal in the env that saves a checkpoint and one that loads it."""
         env = self._definition
         return {
             "kind": "lanes",
@@ -216,8 +185,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
     def state_dict(self, *, allow_new_episodes: bool = False) -> dict[str, Any]:
         """A picklable checkpoint of the lanes and their parameters. It is always exact."""
         self._check_ready("state_dict")
-        with self._lanes.turn:
-            lanes, tables = self._each("snapshot"), self._columns(*tables_of(self._definition))
+        lanes, tables = self._lanes.checkpoint()
         return _checkpoint.pack(self._facts(), lanes=lanes.tobytes(), tables=tables)
 
     def load_state_dict(self, state: dict[str, Any]) -> Any:
@@ -226,44 +194,29 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         # Older checkpoints hold a copy of each table in every lane's record.
         dtype = lane_dtype(self._definition, with_tables="tables" not in content)
         snapshot, tables = np.frombuffer(content["lanes"], dtype), content.get("tables", {})
-        with self._lanes.turn:
-            self._check_open()
-            obs = self._lanes.restore(snapshot)
-            for name in self._definition.params or {}:  # Restarts repeat these calls.
-                column = tables[name] if name in tables else snapshot["params"][name]
-                self._set_column(name, column)
-            self._is_ready = True
-            return obs
+        names = self._definition.params or {}
+        params = {x: tables[x] if x in tables else snapshot["params"][x] for x in names}
+        obs = self._lanes.restore(snapshot, params)
+        self._is_ready = True
+        return obs
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:
-        """Counters for each worker, whose block of lanes counts as one env. Empty without any."""
-        if isinstance(self._lanes, WorkerLanes):
-            return self._lanes.engine.stats()
-        return {"envs": [], "workers": []}
+        """Return counters, in which a worker's lanes are one env. Without workers, it has none."""
+        return self._lanes.stats()
 
     def report(self) -> Report:
         """Where the time has gone since the first step, and the change that would help most."""
-        if isinstance(self._lanes, WorkerLanes):
-            return report(self._lanes.engine, "lanes")
-        return report_of_lanes(self.num_envs, self._steps, self._usage)
+        return self._lanes.report()
 
     def __repr__(self) -> str:
-        where = "workers" if isinstance(self._lanes, WorkerLanes) else "this process"
-        return f"CompiledVectorEnv({counted(self.num_envs, 'lane')} in {where})"
+        return f"CompiledVectorEnv({counted(self.num_envs, 'lane')} in {self._lanes.place})"
 
     def close_extras(self, timeout: float | None = None, **_: Any) -> None:
-        """What `close` calls. `timeout` overrides `close_timeout`."""
+        """End the workers, if any. `close` calls this, and `timeout` overrides `close_timeout`."""
         self._is_ready = False
-        self._closed_at = caller()[0]
         self._lanes.close(timeout)
 
     def _check_ready(self, method: str) -> None:
-        self._check_open()
+        self._lanes.check_open()
         if not self._is_ready:
             raise ResetNeeded(f"call reset() before {method}()")
-
-    def _check_open(self) -> None:
-        if self.closed:
-            raise ClosedError(
-                f"this env was closed at {self._closed_at}", closed_at=self._closed_at
-            )

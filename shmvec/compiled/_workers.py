@@ -1,31 +1,40 @@
-"""Lanes in worker processes, with the engine's timeouts, diagnosis and restarts."""
+"""The trainer's side of lanes in workers. The engine guards, times and restarts each call."""
 
 from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import DONE, Batch, Engine, Hook, each_array, usable_cores
+from shmvec._face import Face
+from shmvec._report import Report, report
 from shmvec._rollout import Rollout, rollout
 from shmvec.compiled._batched import BatchedLanes, call, padded
 from shmvec.compiled._definition import Env
-from shmvec.compiled._lanes import Step
+from shmvec.compiled._infos import batched_infos
+from shmvec.compiled._lanes import LaneResults
 from shmvec.compiled._params import shortened
+from shmvec.errors import ShmVecError
 from shmvec.options import _Options
 
 
-class WorkerLanes:
+class WorkerLanes(Face):
     """Each worker has one block of lanes, which are the rows of one batched env.
 
     Blocks are equally wide, so the last may have rows of padding, which are dropped.
+    `TrainerLanes` has the same methods, for lanes without workers.
     """
 
+    place = "workers"
+    _kind = "lanes"
+
     def __init__(self, env: Env, count: int, mode: AutoresetMode, options: dict[str, Any]) -> None:
+        options = dict(options)
+        start_method = options.pop("start_method", None)
         if options.get("spare_envs"):
             raise ValueError("lanes reset themselves at once, so they have no use for spare_envs")
         wanted = _Options.parse(options).workers
@@ -35,23 +44,33 @@ class WorkerLanes:
         self._same_step = mode is AutoresetMode.SAME_STEP
         width = -(-count // (usable_cores() if isinstance(wanted, str) else wanted or 1))
         self._firsts = range(0, count, width)
-        self._extra = len(self._firsts) * width - count
+        self._sizes = [min(width, count - first) for first in self._firsts]
+        self._padding = width - self._sizes[-1]
         factories = [
-            functools.partial(BatchedLanes, env, min(width, count - x), mode, x, width)
-            for x in self._firsts
+            functools.partial(BatchedLanes, env, size, mode, first, width)
+            for first, size in zip(self._firsts, self._sizes, strict=True)
         ]
-        options = {**options, "workers": wanted and "per_env"}
-        self.engine = Engine(factories, options, mode, Hook(), batched=True)
+        options["workers"] = wanted and "per_env"
+        self._engine = Engine(
+            factories, options, mode, Hook(), batched=True, start_method=start_method
+        )
+
+    def check_open(self) -> None:
+        """Raise if the env is closed, or if this process is a fork of its owner."""
+        _ = self._engine.session
 
     @property
-    def turn(self) -> Any:
-        return self.engine.turn
+    def state(self) -> Any:
+        raise ShmVecError("the state of lanes in workers is out of reach")
+
+    def report(self) -> Report:
+        return report(self._engine, self._kind, self._sizes)
 
     def _trimmed(self, rows: Any) -> Any:
-        return each_array(lambda array: array[: self._count], rows) if self._extra else rows
+        return each_array(lambda array: array[: self._count], rows) if self._padding else rows
 
     def _by_block(self, value: Any) -> list[Any]:
-        """Split the arrays that have a row for each lane. All else goes to every block."""
+        """Return each block's part of `value`. Only arrays with a row for each lane are split."""
         if isinstance(value, np.ndarray) and len(value) == self._count:
             return np.split(value, self._firsts[1:])
         if isinstance(value, dict) and value:
@@ -61,60 +80,86 @@ class WorkerLanes:
             return list(zip(*map(self._by_block, value), strict=True))
         return [value] * len(self._firsts)
 
-    def each(self, method: str, *arguments: Any, keep_as: str | None = None) -> Any:
-        """Call a method of every block's `Lanes`, and join the arrays that they return."""
-        orders = enumerate(self._by_block((call, method, *arguments)))
-        results = self.engine.call(method, list(orders), keep_as)
-        return None if results[0] is None else np.concatenate(results)
+    def _calls(self, method: str, *arguments: Any) -> list[tuple[int, Any]]:
+        """Return the engine's calls that run a method of every block's `Lanes`."""
+        return list(enumerate(self._by_block((call, method, *arguments))))
+
+    def action_masks(self) -> Any:
+        return np.concatenate(self._engine.call("action_masks", self._calls("action_masks")))
+
+    def set_params(self, name: str, column: Any) -> None:
+        self._engine.call("set_attr", self._calls("set_params", name, column), keep_as=name)
 
     def get_params(self, *names: str) -> dict[str, Any]:
-        orders = enumerate(self._by_block((call, "get_params", *names)))
-        blocks = self.engine.call("get_attr", list(orders))
-        return {name: self._joined([block[name] for block in blocks]) for name in names}
+        return self._joined_params(self._engine.call("get_attr", self._calls("get_params", *names)))
+
+    def checkpoint(self) -> tuple[Any, dict[str, Any]]:
+        blocks = self._engine.call("state_dict", self._calls("checkpoint"))
+        snapshots, tables = zip(*blocks, strict=True)
+        return np.concatenate(snapshots), self._joined_params(tables)
+
+    def _joined_params(self, blocks: Any) -> dict[str, Any]:
+        return {name: self._joined([block[name] for block in blocks]) for name in blocks[0]}
 
     def _joined(self, columns: list[Any]) -> Any:
-        """One column from those of the blocks, each of which may have one row for all its lanes."""
+        """Join the blocks' columns, each of which may have a single row for all its lanes."""
         if all(len(x) == 1 for x in columns) and len(one := shortened(np.stack(columns))) == 1:
             return one[0]
-        sizes = np.diff([*self._firsts, self._count])
-        pairs = zip(columns, sizes, strict=True)
+        pairs = zip(columns, self._sizes, strict=True)
         return np.concatenate([np.broadcast_to(x, (size, *x.shape[1:])) for x, size in pairs])
 
     def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
         options = {"lanes": (lanes, seeds, seeded), "params": options}
         given = [own[chosen] for own, chosen in self._by_block((seeds, seeded))]
-        return self._reset(options, given, bool(lanes.all()))
+        arguments = self._reset_arguments(options, given)
+        return self._engine.reset(arguments, self._observations, is_whole=bool(lanes.all()))
 
-    def restore(self, snapshot: Any) -> Any:
-        return self._reset({"snapshot": snapshot}, self._by_block(snapshot["rng"]), True)
+    def restore(self, snapshot: Any, params: dict[str, Any]) -> Any:
+        arguments = self._reset_arguments({"snapshot": snapshot}, self._by_block(snapshot["rng"]))
 
-    def _reset(self, options: dict[str, Any], seeds: list[Any], is_whole: bool) -> Any:
-        """Each block gets one seed, made of its lanes' `seeds`. Restarts derive theirs from it."""
+        def load(session: Any) -> Any:
+            obs = session.exchange(type(session).send_reset, arguments, self._observations, [])
+            for name, column in params.items():  # The calls are kept, so a restart repeats them.
+                session.call(self._calls("set_params", name, column), name)
+            return obs
+
+        return self._engine.run("load_state_dict", load)
+
+    def _observations(self, batch: Batch) -> Any:
+        return self._trimmed(batch.obs)
+
+    def _reset_arguments(self, options: dict[str, Any], seeds: list[Any]) -> dict[int, Any]:
+        """Return the arguments of each block's `reset`.
+
+        A block's seed is a checksum of its lanes' `seeds`. The engine derives the seed for a
+        restart from it, so that a seeded run repeats even after a failure.
+        """
         arguments = dict(enumerate(self._by_block({"options": options})))
         for block, own in enumerate(seeds):
             if own.size:
                 arguments[block]["seed"] = zlib.crc32(own.tobytes())
-        return self.engine.reset(arguments, lambda x: self._trimmed(x.obs), is_whole=is_whole)
+        return arguments
 
-    def step(self, actions: Any) -> Step:
-        if self._extra:
-            actions = padded(actions, self._count + self._extra)
-        return self.engine.step(actions, self._step_result)
+    def step(self, actions: Any) -> LaneResults:
+        if self._padding:
+            actions = padded(actions, self._count + self._padding)
+        return self._engine.step(actions, self._step_result)
 
-    def _step_result(self, batch: Batch) -> Step:
+    def _step_result(self, batch: Batch) -> LaneResults:
         ended = self._same_step and batch.has_endings
         return self._step(batch, batch.obs, batch.rewards, batch.final_arrays() if ended else None)
 
-    def _step(self, batch: Batch, obs: Any, rewards: Any, final: Any) -> Step:
+    def _step(self, batch: Batch, obs: Any, rewards: Any, final: Any) -> LaneResults:
         infos, failures = [], []
         for first in self._firsts:
             if news := batch.info(first):
                 infos += [] if news["infos"] is None else [news["infos"]]
                 failures += [(first + x, why) for x, why in news["failures"]]
         arrays = obs, rewards, *batch.flags(), final, np.concatenate(infos) if infos else None
-        return Step._make([*(x if x is None else self._trimmed(x) for x in arrays), failures])
+        trimmed = [x if x is None else self._trimmed(x) for x in arrays]
+        return LaneResults._make([*trimmed, failures])
 
-    def rollout(self, policy: Any, steps: int, infos_of: Callable[[Step], Any]) -> Rollout:
+    def rollout(self, policy: Any, steps: int) -> Rollout:
         def infos(batch: Batch) -> Any:
             ended = [x for x in batch.rows if batch.marks[x] & DONE] if self._same_step else []
             final = each_array(lambda x: np.zeros_like(x[0]), whole.obs) if ended else None
@@ -122,9 +167,9 @@ class WorkerLanes:
                 each_array(
                     lambda x, y, i=lane: x.__setitem__(i, y), final, batch.final_observation(lane)
                 )
-            return infos_of(self._step(batch, None, None, final))
+            return batched_infos(self._step(batch, None, None, final))
 
-        whole, _ = self.engine.run("rollout", rollout, policy, steps, infos)
+        whole, _ = self._engine.run("rollout", rollout, policy, steps, infos)
         trim = functools.partial(each_array, lambda array: array[:, : self._count])
         arrays = whole.obs, whole.actions, whole.rewards, whole.terminated, whole.truncated
         obs, actions, rewards, terminated, truncated = map(trim, arrays)
@@ -133,4 +178,4 @@ class WorkerLanes:
         )
 
     def close(self, timeout: float | None = None) -> None:
-        self.engine.close(timeout)
+        self._engine.close(timeout)

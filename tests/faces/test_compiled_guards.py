@@ -1,6 +1,5 @@
 """Compiled envs give what plain Python gives or refuse: arithmetic, shapes, tables and episodes."""
 
-import dataclasses
 import math
 import pickle
 import tracemalloc
@@ -12,8 +11,7 @@ from gymnasium import spaces
 from numba.experimental import jitclass
 from numba.extending import overload, overload_method, register_jitable
 
-from shmvec import compiled
-from shmvec._engine import checkpoints
+from shmvec import _checkpoint, compiled
 from shmvec.compiled._definition import lane_dtype
 from tests.helpers import assert_same
 
@@ -42,22 +40,49 @@ def assert_both_raise(step, error, actions):
     assert_same(lanes.step([0, 0])[0][1], one.step(0)[0])
 
 
-@pytest.mark.filterwarnings("ignore:divide by zero")
-def test_a_division_by_zero_raises_in_both_forms():
+def test_an_integer_division_by_zero_raises_in_both_forms():
     def step(state, action, obs, rng):
         if action == 1:
             obs[0] = 7 // state.n
         elif action == 2:
             obs[0] = 7 % (action - 2)
         elif action == 3:
-            obs[0] = 1 / state.x
+            obs[0] = divmod(action, state.n)[1]
         elif action == 4:
-            obs[0] = state.short[0] / state.short[1]
-        obs[:2] = 1 / state.short
-        obs[2] = np.divide(1.0, state.x)
+            state.n //= state.n
+        elif action == 5:
+            state.n %= state.x > 0  # the dividing line
+        obs[0], obs[1], obs[2] = -7 // (state.n + 2), -7 % (action + 2), divmod(7, action + 3)[0]
         return 0.0, False
 
-    assert_both_raise(step, ZeroDivisionError, range(1, 5))
+    assert_both_raise(step, ZeroDivisionError, range(1, 6))
+    env = compiled.make_vec(define(step), 2)
+    env.reset()
+    with pytest.raises(ZeroDivisionError, match=r"(?s)lane 1 .*the dividing line"):
+        env.step([0, 5])
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_other_division_by_zero_is_infinite_or_nan_in_both_forms():
+    def step(state, action, obs, rng):
+        if action == 0:
+            obs[0], obs[1], obs[2] = 1 / state.x, -1 / state.n, state.x / math.sin(state.x)
+        elif action == 1:
+            obs[0], obs[1], obs[2] = 1 // state.short[0], -1.0 // state.n, 1 % state.x
+        elif action == 2:
+            obs[0], obs[1] = divmod(1.0, state.x)
+            obs[2] = action / (action - 2)
+        else:
+            obs[0], obs[1] = 1, -1
+            obs /= state.n
+        return 0.0, False
+
+    signed = [np.inf, -np.inf, np.nan]
+    expected = [signed, signed, [np.inf, np.nan, np.inf], signed]
+    one, lanes = compiled.make(define(step)), compiled.make_vec(define(step), 4)
+    one.reset(), lanes.reset()
+    np.testing.assert_array_equal(lanes.step(range(4))[0], expected)
+    np.testing.assert_array_equal([one.step(action)[0] for action in range(4)], expected)
 
 
 @register_jitable
@@ -196,27 +221,71 @@ def test_many_lanes_and_episodes_share_one_table():
 def test_a_checkpoint_with_a_table_in_each_lane_still_loads():
     env, lanes = compiled.make_vec(MARKET, 2), np.zeros(2, lane_dtype(MARKET))
     lanes["params"]["prices"] = PRICES * 2, PRICES * 3
-    env.load_state_dict(checkpoints.pack(env._facts(), lanes=lanes.tobytes()))
+    env.load_state_dict(_checkpoint.pack(env._facts(), lanes=lanes.tobytes()))
     assert env.step([0, 0])[1].tolist() == [4, 6]
 
 
-def test_a_table_is_read_only():
-    def replaces(state, action, obs, rng, params):
-        params.prices = np.zeros((10_000, 2))
-        return 0.0, False
+def _sets_an_item(state, action, obs, rng, params):
+    params.seen[0] += action
+    return params.seen[0], False
 
-    def changes(state, action, obs, rng, params):
-        params.prices[0, 0] = 1
-        return 0.0, False
 
-    for step in (replaces, changes):
-        definition = dataclasses.replace(MARKET, step=step)
-        with pytest.raises(compiled.CompileError, match=r"read-?only"):
-            compiled.make_vec(definition)
-        one = compiled.make(definition)
-        one.reset()
-        with pytest.raises(ValueError, match="read-only"):
-            one.step(0)
+def _sets_the_field(state, action, obs, rng, params):
+    params.seen = params.seen + action
+    return params.seen[0], False
+
+
+def _adds_in_place(state, action, obs, rng, params):
+    seen = params.seen
+    seen += action
+    return seen[0], False
+
+
+def _fills_a_view(state, action, obs, rng, params):
+    params.seen.ravel().fill(params.seen[0] + action)
+    return params.seen[0], False
+
+
+def _fills_a_diagonal(state, action, obs, rng, params):
+    np.fill_diagonal(params.seen.reshape(9, 11), params.seen[0] + action)
+    return params.seen[0], False
+
+
+def _writes_a_product(state, action, obs, rng, params):
+    np.outer(np.ones(9), np.full(11, params.seen[0] + action), params.seen.reshape(9, 11))
+    return params.seen[0], False
+
+
+def _writes_to_out(state, action, obs, rng, params):
+    np.clip(params.seen + action, 0.0, 9.0, params.seen)
+    return params.seen[0], False
+
+
+@pytest.mark.parametrize(
+    ("step", "options"),
+    [
+        (_sets_an_item, {"workers": 2}),
+        (_sets_the_field, {}),
+        (_adds_in_place, {}),
+        (_fills_a_view, {}),
+        (_fills_a_diagonal, {}),
+        (_writes_a_product, {}),
+        (_writes_to_out, {}),
+    ],
+)
+def test_an_env_that_writes_to_a_table_has_one_for_each_lane(step, options):
+    definition = define(step, params={"seen": np.zeros(99)})
+    with compiled.make_vec(definition, 3, **options) as env:
+        env.reset()
+        assert env.step([1, 2, 0])[1].tolist() == [1, 2, 0]
+        state = env.state_dict()
+        for _ in range(2):
+            assert env.step([1, 2, 0])[1].tolist() == [2, 4, 0]
+            env.load_state_dict(state)
+        assert [table[0] for table in env.get_attr("seen")] == [1, 2, 0]
+    one = compiled.make(definition)
+    one.reset()
+    assert [one.step(2)[1] for _ in range(2)] == [2, 4] and not definition.params["seen"].any()
 
 
 class _Remembers:

@@ -11,6 +11,7 @@ import types
 import gymnasium
 import numba
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
@@ -227,7 +228,7 @@ def test_lanes_equal_their_plain_python_form_in_the_trainer_and_in_workers(mode)
                     assert_same(env.load_state_dict(state), expected[0])
         with pytest.raises(shmvec.CheckpointError, match="step function"):
             compiled.make_vec(COUNT, 3, autoreset_mode=mode).load_state_dict(states[0])
-        assert "lanes" in here.report().placement and there.report().steps == 120
+        assert "lanes" in here.report().placement and there.report().steps == 90
 
 
 def test_the_example_passes_check_env_and_equals_its_numpy_twin():
@@ -259,6 +260,110 @@ def test_evaluate_plays_each_seed_alone_and_step_goes_on():
             obs, _, over, *_ = one.step(lean(obs[None])[0])
             steps += 1
         assert (length, episodes.returns[seed], episodes.capped[seed]) == (steps, steps, not over)
+
+
+class _TakesKeywords:
+    """Takes the last allowed action, and checks that only an episode's first step is a start."""
+
+    _shmvec_keywords = ("starts", "masks")
+
+    def __call__(self, obs, *, starts, masks):
+        assert starts.tolist() == (obs == 0).tolist()
+        return masks[:, 1].astype(int)
+
+
+def test_evaluate_gives_starts_and_masks_and_names_each_episodes_lane():
+    def step(state, action, obs, rng, params):
+        obs[0] = state[0] = state[0] + 1
+        return 1.0 * action, state[0] >= params.length
+
+    def every_other(state, mask):
+        mask[1] = state[0] % 2 == 0
+
+    definition = dataclasses.replace(COUNT, step=step, action_mask=every_other)
+    episodes = compiled.make_vec(definition, 2, length=[2, 5]).evaluate(_TakesKeywords(), range(3))
+    assert episodes.envs.tolist() == [0, 1, 0]
+    assert (episodes.lengths.tolist(), episodes.returns.tolist()) == ([2, 5, 2], [1, 3, 1])
+
+
+def test_evaluate_plays_a_masked_model_with_its_masks():
+    env = compiled.make_vec(KEY_DOOR, 2, max_episode_steps=9, autoreset_mode="SameStep")
+    model = MaskablePPO("MultiInputPolicy", as_vec_env(env), seed=0)
+    one = compiled.make(KEY_DOOR, max_episode_steps=9)
+    for seed, found in enumerate(env.evaluate(model, range(3)).returns):
+        obs, total, over = one.reset(seed=seed)[0], 0.0, False
+        while not over:
+            action = model.predict(obs, action_masks=one.action_masks(), deterministic=True)[0]
+            obs, reward, terminated, truncated, _ = one.step(action)
+            total, over = total + reward, terminated or truncated
+        assert found == total
+
+
+def test_padding_is_neither_counted_nor_shown_to_a_policy():
+    def policy(obs):
+        return np.zeros(len(obs), int), {"rows": np.full(len(obs), len(obs))}
+
+    with compiled.make_vec(COUNT, 5, workers=2) as env:
+        env.reset()
+        env.step([0] * 5)
+        assert env.rollout(policy, 2).extras["rows"].tolist() == [[3, 3, 3, 2, 2]] * 2
+        assert env.report().steps == 15
+        assert [block["steps"] for block in env.stats()["envs"]] == [3, 3]
+
+
+def test_start_method_is_taken():
+    with compiled.make_vec(COUNT, 2, start_method="spawn") as env:
+        env.reset()
+        assert env.step([0, 0])[0].tolist() == [1, 1]
+        assert "spawn_main" in " ".join(psutil.Process(env.stats()["workers"][0]["pid"]).cmdline())
+    with pytest.raises(ValueError, match="spoon"):
+        compiled.make_vec(COUNT, start_method="spoon")
+
+
+@pytest.mark.linux
+@pytest.mark.timeout(120, method="thread")
+@pytest.mark.parametrize("options", [{}, {"workers": 1}])
+def test_a_call_within_a_call_is_refused_and_so_is_one_after_close(options):
+    def slow(state, action, obs, rng):
+        for _ in range(50_000_000 * action):
+            state[0] += compiled.uniform(rng)
+        obs[0] = action
+        return 0.0, False
+
+    def handler(*_):
+        for call in calls:
+            with pytest.raises(shmvec.ShmVecError, match="middle of another call"):
+                call()
+            refused.append(call)
+
+    with compiled.make_vec(dataclasses.replace(COUNT, step=slow), **options) as env:
+        env.reset(), env.step([0])
+        refused = []
+        calls = [
+            env.reset,
+            env.state_dict,
+            functools.partial(env.step, [0]),
+            functools.partial(env.load_state_dict, env.state_dict()),
+            functools.partial(env.set_attr, "length", 1),
+            functools.partial(env.rollout, np.zeros_like, 1),
+            functools.partial(env.evaluate, np.zeros_like, [0]),
+        ]
+        with handling(signal.SIGALRM, handler):
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            assert env.step([1])[0] == 1
+        assert refused == calls
+    for call in calls:
+        with pytest.raises(shmvec.ClosedError, match=r"test_compiled_research.py:\d+"):
+            call()
+
+
+def test_a_policy_in_the_trainer_may_read_masks_but_not_step():
+    env = compiled.make_vec(KEY_DOOR, 3, max_episode_steps=7, autoreset_mode="SameStep")
+    env.reset(seed=0)
+    first = env.action_masks().argmax(axis=1)
+    assert_same(env.rollout(lambda _: env.action_masks().argmax(axis=1), 2).actions[0], first)
+    with pytest.raises(shmvec.ShmVecError, match="middle of another call"):
+        env.rollout(lambda _: env.step(first), 1)
 
 
 def test_rollouts_of_dict_observations_equal_steps(monkeypatch):

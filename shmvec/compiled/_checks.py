@@ -1,12 +1,18 @@
-"""A numba compiler that checks the shapes of arrays wherever numba's own writes to one unchecked.
+"""A numba compiler that adds checks which numba's own lacks.
 
 numba trusts the shapes in `a += b`, in a function's `out` and in `state.field = array`. A lane's
-arrays lie next to those of other lanes, so a wrong shape would read or write another lane. The
-checks are added once types are known, so code that works on single numbers gets none.
+arrays lie next to those of other lanes, so a wrong shape would read or write another lane. Nor
+does numba always refuse such a write to a read-only array.
+
+numba can also either raise for every division by zero or for none. Floats should give infinity or
+NaN, but an integer has no such value, and `7 // 0` would silently be 0.
+
+The checks are added once types are known, so arithmetic on single floats gets none.
 """
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,7 +24,8 @@ from numba.core.errors import TypingError
 _Value = tuple[Any, Any]
 """A numba type, and the LLVM value of that type."""
 _PLACE_OF_OUT = {np.clip: 3, np.round: 2, np.around: 2}
-"""These aren't ufuncs, and numba doesn't broadcast their first argument to `out`."""
+"""The position of `out` in functions that aren't ufuncs. Their input must have its very shape."""
+_INTEGER_DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
 
 
 def _check_broadcast(given: Any, out: Any) -> None:
@@ -40,6 +47,8 @@ def _assign(field: Any, value: Any) -> None:
 
 
 class _CheckedLower(lowering.Lower):  # type: ignore[misc,unused-ignore]
+    """Translates typed code to LLVM as numba does, with a check before each risky operation."""
+
     def lower_inst(self, inst: Any) -> Any:
         if isinstance(inst, ir.SetAttr) and self._is_array_field(inst.target, inst.attr):
             return self._assign_field(inst.target, inst.attr, inst.value)
@@ -49,14 +58,29 @@ class _CheckedLower(lowering.Lower):  # type: ignore[misc,unused-ignore]
 
     def lower_expr(self, resty: Any, expr: Any) -> Any:
         if expr.op == "inplace_binop" and isinstance(self.typeof(expr.lhs.name), types.Array):
+            self._check_writable(self.typeof(expr.lhs.name))
             self._check(_check_broadcast, self._value(expr.rhs), self._value(expr.lhs))
         elif expr.op == "call":
             self._check_call(expr)
+        elif expr.op in ("binop", "inplace_binop") and expr.fn in _INTEGER_DIVISIONS:
+            self._check_divisor(expr.lhs, expr.rhs)
         return super().lower_expr(resty, expr)
 
+    def _check_divisor(self, dividend: Any, divisor: Any) -> None:
+        kinds = self.typeof(dividend.name), self.typeof(divisor.name)
+        if all(isinstance(kind, types.Integer | types.Boolean) for kind in kinds):
+            with cgutils.if_zero(self.builder, self.loadvar(divisor.name)):
+                self.return_exception(ZeroDivisionError, ("integer division or modulo by zero",))
+
     def _check_call(self, call: Any) -> None:
+        """Check the divisor of `divmod`, and the shapes in a call that writes to an `out` array."""
         callee = self.typeof(call.func.name)
         function = getattr(callee, "typing_key", None)
+        if function is divmod and len(call.args) == 2:
+            self._check_divisor(*call.args)
+        if function is np.dot or function is np.outer:
+            for out in [*call.args[2:], *(x for name, x in call.kws if name == "out")]:
+                self._check_writable(self.typeof(out.name))
         is_method = isinstance(callee, types.BoundFunction)
         if is_method and isinstance(function, tuple) and function[-1] == "clip":
             function = np.clip
@@ -73,9 +97,15 @@ class _CheckedLower(lowering.Lower):  # type: ignore[misc,unused-ignore]
         outs = given[place:] + ([named.pop("out")] if "out" in named else [])
         operands = given[:place] + list(named.values())
         for out in outs:
+            self._check_writable(out[0])
             for operand in operands:
                 self._check(_check_broadcast, operand, out)
             self._check(_check_equal, outs[0] if is_ufunc else named.get("a", operands[0]), out)
+
+    def _check_writable(self, kind: Any) -> None:
+        """Refuse to compile a write to a read-only array, which may be a table that lanes share."""
+        if isinstance(kind, types.Array) and not kind.mutable:
+            raise TypingError("this array is read-only", loc=self.loc)
 
     def _check(self, check: Any, given: _Value, out: _Value) -> None:
         if given is not out and all(isinstance(kind, types.Array) for kind, _ in (given, out)):
@@ -89,8 +119,7 @@ class _CheckedLower(lowering.Lower):  # type: ignore[misc,unused-ignore]
     def _assign_field(self, record: Any, name: str, value: Any) -> None:
         """Assign as `record.name[:] = value` does, which numba checks and broadcasts."""
         kind, fields = self._value(record)
-        if not kind.typeof(name).mutable:
-            raise TypingError(f"the parameter {name} is a table, which is read-only", loc=self.loc)
+        self._check_writable(kind.typeof(name))
         get = self.context.get_getattr(kind, name)
         field = get(self.context, self.builder, kind, fields, name)
         self._call(_assign, (kind.typeof(name), field), self._value(value))
@@ -110,11 +139,11 @@ class _CheckedLowering(typed_passes.NativeLowering):  # type: ignore[misc,unused
 
 
 class CheckedCompiler(compiler.CompilerBase):  # type: ignore[misc,unused-ignore]
-    """numba's usual pipeline, with the last stage replaced."""
+    """numba's usual pipeline, with the stage that emits LLVM code replaced by the checked one."""
 
     def define_pipelines(self) -> list[Any]:
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         place = [stage for stage, _ in pipeline.passes].index(typed_passes.NativeLowering)
-        pipeline.passes[place] = _CheckedLowering, "lowering with checks of shapes"
+        pipeline.passes[place] = _CheckedLowering, "lowering with checks"
         pipeline.finalize()
         return [pipeline]
