@@ -90,4 +90,5 @@ def python_loops(env: Env, mode: AutoresetMode) -> Loops:
     functions = {name: taking_all(copier.function(x), name) for name, x in given.items()}
     loops = make_loops(env, mode, functions, _TOOLS)
     # Overflow is ignored because the lanes' generators wrap around.
-    return Loops(*(np.errstate(over="ignore")(loop) for loop in loops), shared_tables=())
+    reset, step, mask = (np.errstate(over="ignore")(loop) for loop in loops)
+    return Loops(reset, step, mask, shared_tables=())

@@ -257,7 +257,7 @@ def _writes_a_product(state, action, obs, rng, params):
 
 
 def _writes_to_out(state, action, obs, rng, params):
-    np.clip(params.seen + action, 0.0, 9.0, params.seen)
+    np.clip(params.seen + action, 0.0, 9.0, params.seen[:])
     return params.seen[0], False
 
 
