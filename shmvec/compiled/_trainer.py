@@ -60,7 +60,12 @@ class TrainerLanes:
         return self._run(self._lanes.reset, lanes, seeds, seeded, options)
 
     def step(self, actions: Any) -> LaneResults:
-        return self._run(self._timed_step, actions)
+        # This is `_run`, written out for speed. The vector env has checked that it is open.
+        with self._turn:
+            if self._in_call.locked():
+                raise wording.reentered()
+            with self._in_call:
+                return self._timed_step(actions)
 
     def _timed_step(self, actions: Any) -> LaneResults:
         start = perf_counter()
