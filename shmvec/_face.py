@@ -18,7 +18,7 @@ import numpy as np
 from shmvec import _checkpoint
 from shmvec._engine import Batch, Engine, IfPending, calls
 from shmvec._report import Report, placement, report
-from shmvec._rollout import Episodes, Frames, Rollout, evaluate, rollout
+from shmvec._rollout import Episodes, Frames, Rollout, SentRollout, background, evaluate
 from shmvec.errors import ShmVecError
 
 if TYPE_CHECKING:
@@ -208,16 +208,41 @@ class GymnasiumFace(Face):
 class Rollouts(Face):
     """Adds `rollout`, for the faces that step in lock-step."""
 
-    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
+    def rollout(self, policy: Callable[..., Any], steps: int) -> Rollout:
         """Take `steps` steps, with each worker running `policy` on its own rows.
 
         `policy(obs)` returns actions, or a tuple of them and a dict of further arrays. It must be
-        picklable. The result is what so many calls of `step` would give, and `step` can go on.
+        picklable. If it has a parameter `starts`, that gets a flag for each row that begins an
+        episode; one named `masks` gets the envs' `action_masks()`. The result is what so many calls
+        of `step` would give, and `step` can go on.
         """
-        return self._engine.run("rollout", self._rollout, policy, steps)
 
-    def _rollout(self, session: Any, policy: Any, steps: int) -> Rollout:
-        result, frames = rollout(session, policy, steps, self._infos)
+        def action(session: Any) -> Rollout:
+            return self._take_rollout(SentRollout(session, policy, steps))
+
+        return self._engine.run("rollout", action)
+
+    def rollout_async(self, policy: Callable[..., Any], steps: int) -> None:
+        """Start a `rollout` with the policy as it is now, and return at once.
+
+        Timeouts and restarts go on working. Until `rollout_wait` has returned the result, all calls
+        but `close`, `stats` and `report` are refused. With `workers=0`, this plays the rollout.
+        """
+        background.begin(self._engine, policy, steps)
+
+    def rollout_wait(self, timeout: float | None = None) -> Rollout:
+        """Wait for `rollout_async`, and return its result or raise its error.
+
+        Args:
+            timeout: Seconds until a `TimeoutError`. The rollout goes on, and you may wait again.
+        """
+        return background.finish(self._engine, timeout, self._take_rollout)
+
+    def _cancel_rollout(self) -> None:
+        background.cancel(self._engine)
+
+    def _take_rollout(self, sent: SentRollout) -> Rollout:
+        result, frames = sent.take(self._infos)
         self._after_rollout(frames)
         return result
 

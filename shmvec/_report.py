@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from shmvec._engine import Engine, Phase, Usage, memory_of
+from shmvec._engine import Engine, Phase, Usage, cpu_time_of, memory_of, usable_cores
 
 _SLOWEST = 3  # The report names so many envs.
 _CHEAP_STEP = 60e-6  # If a step of all envs takes fewer seconds, workers cost more than they save.
@@ -181,6 +181,15 @@ def _reason(engine: Engine, kind: str) -> str:
     return f"up to one for each core{apart}"
 
 
+def _could_overlap(engine: Engine, found: Report) -> bool:
+    """Whether both halves of the training take a while, and collecting leaves a core unused."""
+    usage, options = engine.session.usage, engine.options
+    if usage.has_overlapped or options.workers == 0 or not 0.15 < found.shares["trainer"] < 0.85:
+        return False
+    cores_in_use = sum(cpu_time_of(x.pid) for x in engine.processes) / usage.waited
+    return cores_in_use < usable_cores() - 0.9
+
+
 def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_step: float) -> str:
     """Choose the advice. `serial_step` is the time to step all envs one after another."""
     options, shares = engine.options, found.shares
@@ -198,6 +207,9 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
         return 'There are more workers than cores. If these envs can share, pass workers="cores".'
     if options.workers == 0 and serial_step > 4 * _CHEAP_STEP and len(envs) > 1:
         return "The envs step one after another. Leave out workers=0."
+    if has_rolled and _could_overlap(engine, found):
+        remedy = "Pass overlap=True" if kind == "sb3" else "Use rollout_async()"
+        return f"Workers idle during updates, and a core is free while they collect. {remedy}."
     if in_lock_step and shares["waiting"] > 0.3 and step_wait > _SLOW_STEP:
         remedy = (
             "shmvec.sb3.PPO"
@@ -207,7 +219,8 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
         return f"Most steps wait for the slowest worker. Use {remedy}, where none does."
     if in_lock_step and shares["trainer"] > 0.3 and options.workers != 0:
         remedy = "shmvec.sb3.PPO" if kind == "sb3" else "rollout()"
-        return f"Workers idle while the trainer runs. If that is the policy, use {remedy}."
+        more = " If it is gradient steps, use shmvec.sb3.SAC, TD3 or DQN." * (kind == "sb3")
+        return f"Workers idle while the trainer runs. If that is the policy, use {remedy}.{more}"
     if options.workers != 0 and serial_step < _CHEAP_STEP and shares["waiting"] > 0.3:
         return "These envs are too cheap to gain from processes. workers=0 drops the timeouts too."
     if in_lock_step and shares["waiting"] > 0.3:

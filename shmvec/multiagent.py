@@ -137,6 +137,8 @@ class _Agents(Batched):
         self.metadata = {**getattr(env, "metadata", {}), "shmvec_agents": agents}
         self.render_mode = getattr(env, "render_mode", None)
         self.absent = np.ones(self.width, bool)
+        self.starts = np.zeros(self.width, bool)
+        self._masks: dict[Any, Any] = {}
         layout = Layout.of(self.observation_space)
         self._nothing = layout.join([x.dtype and np.zeros(x.shape, x.dtype) for x in layout.leaves])
 
@@ -147,6 +149,8 @@ class _Agents(Batched):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
         arguments = calls.reset_arguments(self.parallel_env, {"seed": seed, "options": options})
         observations, infos = self.parallel_env.reset(**arguments)
+        self.absent = np.ones(self.width, bool)
+        self._note_masks(observations, infos)
         return self._observations(observations), self._infos(infos)
 
     def step(self, actions: Any) -> Rows:
@@ -159,6 +163,7 @@ class _Agents(Batched):
         if over:  # Every row ends with its env, so that no value is bootstrapped across episodes.
             terminated |= ~truncated
         numbers = np.array([np.asarray(rewards.get(x, 0)).item() for x in agents], np.float64)
+        self._note_masks(observations, infos)
         obs = self._observations(observations)
         return Rows(obs, numbers, terminated, truncated, self._infos(infos), over)
 
@@ -168,8 +173,28 @@ class _Agents(Batched):
             raise SpaceMismatchError(
                 f"agents {missing} have no observation, or aren't in possible_agents"
             )
-        self.absent = np.array([agent not in acting for agent in agents])
+        absent = np.array([agent not in acting for agent in agents])
+        self.starts = self.absent & ~absent
+        self.absent = absent
         return [observations.get(agent, self._nothing) for agent in agents]
+
+    def _note_masks(self, observations: Any, infos: Any) -> None:
+        """PettingZoo's convention is an "action_mask" in an agent's observation or info."""
+        for by_agent in (infos, observations):
+            for agent, given in by_agent.items():
+                if isinstance(given, dict) and "action_mask" in given:
+                    self._masks[agent] = given["action_mask"]
+
+    @property
+    def has_masks(self) -> bool:  # type: ignore[override]
+        return bool(self._masks)
+
+    def action_masks(self) -> Any:
+        """An agent that is absent, or has given no mask, may do anything."""
+        anything = np.ones(np.shape(next(iter(self._masks.values()))), bool)
+        pairs = zip(self._agents, self.absent, strict=True)  # type: ignore[arg-type]
+        masks = [anything if is_absent else self._masks.get(x, anything) for x, is_absent in pairs]
+        return np.array(masks, bool)
 
     def _infos(self, infos: Any) -> dict[int, Any]:
         return {row: infos[agent] for row, agent in enumerate(self._agents) if infos.get(agent)}

@@ -50,6 +50,10 @@ class Batched(abc.ABC):
     """False if each row has its own episodes. Such an env ends lost episodes itself."""
     absent: Array | None = None
     """The rows whose next action doesn't count."""
+    starts: Any
+    """For each row but the padding, whether its latest observation begins an episode."""
+    has_masks = False
+    """Whether `action_masks()` returns a mask for each row but the padding."""
 
     @property
     def over(self) -> Any:

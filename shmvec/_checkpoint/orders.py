@@ -76,6 +76,7 @@ def _save(block: Block, env: HostedEnv) -> dict[str, Any]:
         "obstacle": None,
         "doubts": [],
         "reset_due": env.state is State.RESET_DUE,
+        "episode_length": block.counters.episode_length(env.k),
         "was_reset": env.build is None or env.build.ending is not None,
         "block": block.indices,
         "seed": env.build and env.build.seed,
@@ -128,6 +129,9 @@ def _restore(block: Block, env: HostedEnv, order: SavedEnv, slot: int) -> None:
             scope.enter()
             scope.seeding.set_state(generators)
     block.set_state(env, state)
+    # A policy's `starts` comes from this count. Version 1 lacks it, and counts as mid-episode.
+    length = saved.get("episode_length", 1)
+    block.counters.episode_began[env.k] = block.counters.steps(env.k) - length
     env.latest = [row["obs"] for row in rows] if block.spec.batched else rows[0]["obs"]
     for k, row in enumerate(rows, env.k * len(rows)):
         _store(block.out, k, row, slot)

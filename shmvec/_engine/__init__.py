@@ -13,7 +13,7 @@ from shmvec._engine.wording import PendingErrors, needs_reset
 from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Layout, each_array
 from shmvec._memory.ring import ABSENT, DONE, TRUNCATED
-from shmvec._os import memory_of, usable_cores
+from shmvec._os import cpu_time_of, memory_of, usable_cores
 from shmvec._protocol.messages import Hook
 from shmvec._runners.lockstep import Usage
 
@@ -38,6 +38,7 @@ __all__ = [
     "Usage",
     "caller",
     "calls",
+    "cpu_time_of",
     "each_array",
     "memory_of",
     "needs_reset",

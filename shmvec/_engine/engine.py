@@ -45,7 +45,11 @@ class IfPending(enum.Enum):
 
     REFUSE = enum.auto()
     ALLOW = enum.auto()
+    """It runs beside a pending step. A pending rollout still refuses it."""
     CANCEL = enum.auto()
+    """It drops a pending step. A pending rollout still refuses it."""
+    FINISH = enum.auto()
+    """It belongs to the pending work, and so always runs."""
 
 
 _REFUSE = IfPending.REFUSE
@@ -99,7 +103,9 @@ class Engine:
             if self._in_call.locked():  # This thread has the turn, so the other call is its own.
                 raise wording.reentered()
             with self._in_call:
-                if self._pending is not None:
+                if self._pending is not None and if_pending is not IfPending.FINISH:
+                    if self._pending is Phase.ROLLOUT:
+                        raise wording.PendingErrors.already_pending(name, self._pending)
                     if if_pending is _REFUSE:
                         raise self._errors.already_pending(name, self._pending)
                     if if_pending is IfPending.CANCEL:
@@ -194,21 +200,30 @@ class Engine:
     # The same in two halves.
 
     def step_async(self, actions: Any) -> None:
-        self.run("step_async", self._begin, Phase.STEP, Session.send_step, actions)
+        self.begin(Phase.STEP, Session.send_step, actions)
 
     def reset_async(self, arguments: dict[int, dict[str, Any]]) -> None:
-        self.run("reset_async", self._begin, Phase.RESET, Session.send_reset, arguments)
+        self.begin(Phase.RESET, Session.send_reset, arguments)
 
     def call_async(self, calls: Calls) -> None:
-        self.run("call_async", self._begin, Phase.CALL, Session.send_calls, calls)
+        self.begin(Phase.CALL, Session.send_calls, calls)
 
-    def _begin(self, session: Session, phase: Phase, send: Any, argument: Any) -> None:
-        send(session, argument)
-        self._pending = phase
+    def begin(self, phase: Phase, send: Callable[[Session, Any], None], argument: Any) -> None:
+        """Call `send(session, argument)`. Its work is then pending until `end_pending`."""
+
+        def action(session: Session) -> None:
+            send(session, argument)
+            self._pending = phase
+
+        self.run(f"{phase.label}_async", action)
+
+    def end_pending(self) -> None:
+        self._pending = None
 
     def finish(self, phase: Phase, present: _Present[_Result], timeout: float | None) -> _Result:
         """Return the result of `step_async` or `reset_async`."""
-        return self.exchange("wait", self._wait, (phase, timeout), present, IfPending.ALLOW)
+        name = "step_wait" if phase is Phase.STEP else "reset_wait"
+        return self.exchange(name, self._wait, (phase, timeout), present, IfPending.ALLOW)
 
     def finish_call(self, timeout: float | None) -> list[Any]:
         def finish(session: Session) -> list[Any]:

@@ -101,6 +101,9 @@ class Scheduler:
         """Whether all envs have been reset, so that the ring has observations."""
         return self._has_started
 
+    def is_latest(self, order: Order) -> bool:
+        return self._latest is not None and self._latest.order is order
+
     def latest_flags(self) -> int:
         return self._latest.flags if self._latest else 0
 

@@ -6,6 +6,7 @@ import contextlib
 import pickle
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from shmvec.errors import EnvError, ShmVecError
@@ -31,6 +32,8 @@ class Notices:
 
     def __init__(self) -> None:
         self._told: set[str] = set()
+        self._held: list[str] = []
+        self._is_holding = False
 
     def has_given(self, topic: str) -> bool:
         return topic in self._told
@@ -38,7 +41,22 @@ class Notices:
     def give(self, topic: str, message: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
-            warnings.warn(message, stacklevel=caller()[1])
+            self._held.append(message)
+            if not self._is_holding:
+                self.release()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep warnings until `release`, since the user is not in a call that could show them."""
+        self._is_holding = True
+        try:
+            yield
+        finally:
+            self._is_holding = False
+
+    def release(self) -> None:
+        while self._held:
+            warnings.warn(self._held.pop(0), stacklevel=caller()[1])
 
 
 def caller() -> tuple[str, int]:

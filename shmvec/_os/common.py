@@ -70,6 +70,14 @@ def memory_of(pid: int) -> int:
         return 0
 
 
+def cpu_time_of(pid: int) -> float:
+    """Return the seconds that the process has spent on a core, or 0 if it is gone."""
+    try:
+        return float(sum(psutil.Process(pid).cpu_times()[:2]))
+    except (psutil.Error, OSError):
+        return 0.0
+
+
 def own_memory_of(pid: int) -> int:
     """Return the bytes that a process shares with no other, which is what one more would cost."""
     try:

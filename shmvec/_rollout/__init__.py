@@ -1,18 +1,21 @@
 """Sending a policy to the envs, for a whole rollout or for the episodes of an evaluation."""
 
 from shmvec._rollout.evaluation import Episodes, check_episodes, evaluate, show_progress
+from shmvec._rollout.keywords import NO_MASKS, keywords_of
 from shmvec._rollout.playing import decide
-from shmvec._rollout.rollouts import Frames, Lazy, Rollout, check_request, rollout
+from shmvec._rollout.rollouts import Frames, Lazy, Rollout, SentRollout, check_request
 
 __all__ = [
+    "NO_MASKS",
     "Episodes",
     "Frames",
     "Lazy",
     "Rollout",
+    "SentRollout",
     "check_episodes",
     "check_request",
     "decide",
     "evaluate",
-    "rollout",
+    "keywords_of",
     "show_progress",
 ]

@@ -15,11 +15,11 @@ from shmvec._blocks import calls
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv
 from shmvec._memory.counters import Phase
-from shmvec._memory.ring import Ring
 from shmvec._memory.serial import Parcel
 from shmvec._packing.generators import NUMPY, PYTHON, Seeding
-from shmvec._packing.scopes import new_classes
+from shmvec._packing.scopes import Scope, new_classes
 from shmvec._protocol.jobs import Order
+from shmvec._rollout.keywords import has_masks
 from shmvec._rollout.playing import by_row, decide, loading
 
 _MONITOR = "stable_baselines3.common.monitor.Monitor"
@@ -37,6 +37,8 @@ class PlayEpisode(Order):
     has_answers = True
 
     policy: Parcel
+    keywords: dict[str, bool]
+    """What `keywords_of` has found in the policy."""
     seed: int
     max_steps: int
 
@@ -44,35 +46,34 @@ class PlayEpisode(Order):
         for env in block.chosen(self.envs):
             try:
                 block.sharing.enter(env.index)
-                played = _play_episode(block, env, self, block.ring)
+                played = _play_episode(block, env, self)
                 pickled = block.serializer.dump_result(played, "the last info")
                 block.reply.answers[env.index] = pickled
             except BaseException as error:  # The newest stamp says which call has failed.
                 block.fault(env.index, error, counted=False)
 
 
-def _play_episode(
-    block: Block, env: HostedEnv, episode: PlayEpisode, ring: Ring
-) -> tuple[Any, ...]:
+def _play_episode(block: Block, env: HostedEnv, episode: PlayEpisode) -> tuple[Any, ...]:
     """Return (return, length, last info, whether the cap ended it).
 
     Nothing of it may depend on where it is played, or after which others. So the policy is a new
     copy, sees this env alone, and has generators that the episode's seed has set.
     """
     # Observations that are objects must be of the very classes that the policy knows.
-    classes = contextlib.nullcontext() if ring.spec.observation.has_objects else new_classes()
+    has_objects = block.ring.spec.observation.has_objects
+    classes = contextlib.nullcontext() if has_objects else new_classes()
     with loading(block, env.k), classes:
         policy = episode.policy.open("the policy")
-    with _seeded_generators(env, episode.seed):
-        return _Game(block, env, policy, ring).play(episode.seed, episode.max_steps)
+    with seeded_generators(env.scope, episode.seed):
+        return _Game(block, env, policy, episode).play()
 
 
 @contextlib.contextmanager
-def _seeded_generators(env: HostedEnv, seed: int) -> Iterator[None]:
-    """Seed the global generators. With `workers=0` they are the user's, and are put back."""
+def seeded_generators(scope: Scope | None, seed: int) -> Iterator[None]:
+    """Seed the global generators. Without a scope they are the trainer's, and are put back."""
     torch = sys.modules.get("torch")
     with contextlib.ExitStack() as undo:
-        if env.scope is None:
+        if scope is None:
             undo.callback(NUMPY.set_state, NUMPY.get_state(legacy=False))
             undo.callback(PYTHON.setstate, PYTHON.getstate())
             Seeding().seed(seed)
@@ -100,24 +101,24 @@ class _Game:
     above that may clip the rewards, and report each lost life as an ending.
     """
 
-    def __init__(self, block: Block, env: HostedEnv, policy: Any, ring: Ring) -> None:
+    def __init__(self, block: Block, env: HostedEnv, policy: Any, episode: PlayEpisode) -> None:
         self._block = block
         self._env = env
         self._policy = policy
-        self._spec = ring.spec
+        self._episode = episode
+        self._spec = block.ring.spec
         self._began = block.counters.began
-        self._keywords = getattr(policy, "_shmvec_keywords", ())
         self._monitor = next(iter(_wrappers(env.own, _MONITOR)), None)
         self._lives = _wrappers(env.own, _LIVES)
 
-    def play(self, seed: int, max_steps: int) -> tuple[Any, ...]:
+    def play(self) -> tuple[Any, ...]:
         self._abandon_game()
-        obs, starts = self._reset({"seed": seed}), True
+        obs, starts = self._reset({"seed": self._episode.seed}), True
         # The Monitor starts another list at each true reset, so this one is this episode's.
         scores = None if self._monitor is None else self._monitor.rewards
         total: Any = 0.0
         length, is_over = 0, False
-        while length < max_steps and not is_over:
+        while length < self._episode.max_steps and not is_over:
             obs, reward, terminated, truncated, info = self._step(self._decide(obs, starts))
             total = total + np.asarray(reward, np.float64).squeeze()
             length += 1
@@ -148,13 +149,14 @@ class _Game:
         seen, acted, env = self._spec.observation, self._spec.action, self._env
         parts = zip(seen.leaves, seen.split(obs, "observation"), strict=True)
         batch = seen.join([x.fit(y).astype(x.dtype)[None] if x.dtype else (y,) for x, y in parts])
-        keywords = {}
-        if "starts" in self._keywords:
+        wanted, keywords = self._episode.keywords, {}
+        if "starts" in wanted:
             keywords["starts"] = np.array([starts])
-        if "masks" in self._keywords and calls.has(env.own, "action_masks"):
+        if has_masks(env, wanted):
+            self._began[Phase.CALL][env.k] = perf_counter()
             keywords["masks"] = np.array([calls.method(env.own, "action_masks", (), {})])
         self._began[Phase.ROLLOUT][env.k] = perf_counter()
-        return by_row(decide(lambda x: self._policy(x, **keywords), batch, acted, 1), acted)[0]
+        return by_row(decide(self._policy, batch, acted, 1, **keywords), acted)[0]
 
     def _step(self, action: Any) -> Any:
         counters, k = self._block.counters, self._env.k

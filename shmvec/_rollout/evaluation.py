@@ -18,6 +18,7 @@ from shmvec._engine.session import Session
 from shmvec._memory.layout import Array
 from shmvec._memory.serial import Parcel, Serializer
 from shmvec._rollout.episodes import PlayEpisode
+from shmvec._rollout.keywords import keywords_of
 from shmvec._rollout.policies import Deep, Weighted
 from shmvec._rollout.rollouts import check_request
 from shmvec.errors import SerializationError, ShmVecError
@@ -64,8 +65,9 @@ def evaluate(
     seeds = check_episodes(policy, seeds, max_steps)
     parcel, scheduler = _seal(session, policy), session.scheduler
     envs = np.arange(len(seeds)) % session.num_envs
+    common: dict[str, Any] = {"policy": parcel, "keywords": keywords_of(policy), "max_steps": int(max_steps)}
     episodes = [
-        PlayEpisode(envs=[env], policy=parcel, seed=seed, max_steps=int(max_steps))
+        PlayEpisode(envs=[env], seed=seed, **common)
         for env, seed in zip(envs.tolist(), seeds, strict=True)
     ]
     reason = ShmVecError("evaluate() has played episodes of its own")

@@ -21,6 +21,7 @@ from shmvec._memory.ring import DONE, LOGGED_RECORDS, selector
 from shmvec._memory.serial import Parcel
 from shmvec._packing.generators import TORCH
 from shmvec._protocol.jobs import Order, Outcome
+from shmvec._rollout.keywords import KeywordReader
 from shmvec._rollout.log import LogWriter, PolicyOutput, RolloutLog, StepRecords
 from shmvec._rollout.policies import Outlined, Resident
 
@@ -40,9 +41,11 @@ _SEEDED_LATE = (
 )
 
 
-def decide(policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int) -> PolicyOutput:
+def decide(
+    policy: Callable[..., Any], obs: Any, layout: Layout, count: int, **keywords: Any
+) -> PolicyOutput:
     """Call the policy and check what it gives: actions, or a tuple of them and a dict of extras."""
-    actions, extras = policy(obs), {}
+    actions, extras = policy(obs, **keywords), {}
     is_pair = type(actions) is tuple and len(actions) == 2 and isinstance(actions[1], dict)
     if is_pair and not _ends_like(layout.tree, actions[1]):
         actions, extras = actions
@@ -59,10 +62,11 @@ def decide(policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int) -
 
 
 def _decide_without_padding(
-    padding: int, policy: Callable[[Any], Any], obs: Any, layout: Layout, count: int
+    padding: int, policy: Callable[..., Any], obs: Any, layout: Layout, count: int, **keywords: Any
 ) -> PolicyOutput:
     """Hide the last `padding` rows from the policy, and give them zeros as actions and extras."""
-    real = decide(policy, each_array(lambda x: x[:-padding], obs), layout, count - padding)
+    real_obs = each_array(lambda x: x[:-padding], obs)
+    real = decide(policy, real_obs, layout, count - padding, **keywords)
     arrays = [np.concatenate([x, np.zeros((padding, *x.shape[1:]), x.dtype)]) for x in real.arrays]
     return PolicyOutput(arrays, real.names)
 
@@ -98,6 +102,8 @@ class Roll(Order):
     is_collective = True
 
     policy: Parcel
+    keywords: dict[str, bool]
+    """What `keywords_of` has found in the policy."""
     steps: int
     first_slot: int
     """Where the latest observations are."""
@@ -130,9 +136,10 @@ class Roll(Order):
 
     def rest(self, envs: list[int], outcome: Outcome) -> Roll:
         rest = self.replace(envs=None if outcome.needs_new_process else envs, first_slot=self.slot)
-        if (log := outcome.output) is None:
-            return rest
-        return rest.replace(start=self.start + log.steps, pending=log.pending)
+        if (log := outcome.output) is not None:
+            rest = rest.replace(start=self.start + log.steps, pending=log.pending)
+        # If the failure came before the policy had decided, no env has taken that step yet.
+        return rest.replace(envs=None) if rest.pending is None else rest
 
     def in_first_slot(self) -> Roll:
         return self.replace(slot=0, first_slot=0)
@@ -224,10 +231,15 @@ class Roller:
         padding = block.chosen(None)[-1].own.padding if block.spec.batched else 0
         choose = functools.partial(_decide_without_padding, padding) if padding else decide
         self._forms_logged = 0
+        reader = KeywordReader(block, roll.keywords) if roll.keywords else None
         log, decision = None, roll.pending
         for step in range(roll.steps - roll.start):
-            enter_scope()
-            decision = decision or choose(policy, self._observe(arrays), actions, len(self._rows))
+            if decision is None:
+                if (keywords := reader.read() if reader else {}) is None:
+                    break
+                enter_scope()
+                obs = self._observe(arrays)
+                decision = choose(policy, obs, actions, len(self._rows), **keywords)
             if log is None:
                 steps = roll.steps - roll.start
                 log = self._log = LogWriter(block.host.output_file, steps, results, decision)

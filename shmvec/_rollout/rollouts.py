@@ -29,12 +29,13 @@ from shmvec._memory.ring import (
     selector,
 )
 from shmvec._memory.serial import Parcel, Serializer
+from shmvec._rollout.keywords import keywords_of
 from shmvec._rollout.log import RolloutLog, StepRecords
 from shmvec._rollout.playing import Roll
 from shmvec._rollout.policies import Outlined, Sender
 from shmvec.errors import ShmVecError
 
-_SURE_TO_FIT = 16 << 20  # Asking the system takes a millisecond.
+_SURE_TO_FIT = 16 << 20  # Up to this, free memory isn't looked up, which takes a millisecond.
 _SAME_NUMBERS = (
     "the policy has a random generator inside an object that is pickled in its own way, so every "
     "worker gets the same numbers from it. Keep it in an attribute of an ordinary object, or draw "
@@ -68,11 +69,11 @@ class Rollout:
 
 
 class Lazy(Sequence[Any]):
-    """Each item is made when it is first asked for."""
+    """A sequence whose items are made when they are first asked for."""
 
     def __init__(self, make: Callable[[int], Any], count: int) -> None:
         self.make = make
-        """Keeps nothing, which spares the garbage collector."""
+        """Makes an item without keeping it, which spares the garbage collector."""
         self._make = functools.cache(make)
         self._indices = range(count)
 
@@ -100,40 +101,51 @@ def check_request(policy: Any, steps: Any, step_bytes: int) -> None:
         )
 
 
-def rollout(
-    session: Session, policy: Any, steps: int, infos_of: Callable[[Batch], Any]
-) -> tuple[Rollout, Frames]:
-    scheduler, results, spec = session.scheduler, session.results, session.results.ring.spec
-    action_bytes = sum(leaf.size for leaf in spec.action.leaves) * ACTION_ITEM_BYTES
-    # It is held twice at the most: as the workers' logs, and put together.
-    check_request(policy, steps, 2 * (spec.slot_bytes + spec.rows * (action_bytes + 20)))
-    if spec.action.has_objects:
-        raise ShmVecError("a rollout needs an action space that is made of arrays")
-    scheduler.wait()
-    if not scheduler.has_started():
-        raise ShmVecError("call reset() before rollout()")
-    first_slot = session.latest_observations()
-    first = [array.copy() for array in results.ring.slots[first_slot]]
-    objects = results.objects(results.all_rows)
-    parcel = _seal(session, policy)
-    roll = Roll(policy=parcel, steps=int(steps), first_slot=first_slot, slot=session.slots.choose())
-    scheduler.submit(roll)
-    scheduler.wait()
-    if (logs := scheduler.take_answers()) is None:
-        raise ShmVecError("the rollout was interrupted")
-    frames = Frames(spec, results.records, roll.steps, first, logs)
-    rewards = results.choose_rewards(frames.marks, frames.rewards, frames.reward_vectors)
-    count = len(spec.action.leaves)
-    result = Rollout(
-        obs=spec.observation.merge(frames.obs, frames.objects(objects)),
-        actions=spec.action.join(frames.decisions[:count]),
-        rewards=rewards,
-        terminated=frames.marks & TERMINATED != 0,
-        truncated=frames.marks & TRUNCATED != 0,
-        infos=Lazy(lambda step: infos_of(frames.batch(step)), roll.steps),
-        extras=dict(zip(frames.names, frames.decisions[count:], strict=True)),
-    )
-    return result, frames
+class SentRollout:
+    """A rollout that the workers have been given. Making one sends it."""
+
+    def __init__(self, session: Session, policy: Any, steps: int) -> None:
+        scheduler, results, spec = session.scheduler, session.results, session.results.ring.spec
+        action_bytes = sum(leaf.size for leaf in spec.action.leaves) * ACTION_ITEM_BYTES
+        # It is held twice at the most: as the workers' logs, and put together.
+        check_request(policy, steps, 2 * (spec.slot_bytes + spec.rows * (action_bytes + 20)))
+        if spec.action.has_objects:
+            raise ShmVecError("a rollout needs an action space that is made of arrays")
+        scheduler.wait()
+        if not scheduler.has_started():
+            raise ShmVecError("call reset() before rollout()")
+        first_slot = session.latest_observations()
+        self._scheduler = scheduler
+        self._results = results
+        self._first_arrays = [array.copy() for array in results.ring.slots[first_slot]]
+        self._first_objects = results.objects(results.all_rows)
+        self.order = Roll(
+            policy=_seal(session, policy),
+            keywords=keywords_of(policy),
+            steps=int(steps),
+            first_slot=first_slot,
+            slot=session.slots.choose(),
+        )
+        scheduler.submit(self.order)
+
+    def take(self, infos_of: Callable[[Batch], Any]) -> tuple[Rollout, Frames]:
+        """Wait for the workers, and put their logs together."""
+        results, spec, steps = self._results, self._results.ring.spec, self.order.steps
+        self._scheduler.wait()
+        if (logs := self._scheduler.take_answers()) is None:
+            raise ShmVecError("the rollout was interrupted")
+        frames = Frames(spec, results.records, steps, self._first_arrays, logs)
+        count = len(spec.action.leaves)
+        result = Rollout(
+            obs=spec.observation.merge(frames.obs, frames.objects(self._first_objects)),
+            actions=spec.action.join(frames.decisions[:count]),
+            rewards=results.choose_rewards(frames.marks, frames.rewards, frames.reward_vectors),
+            terminated=frames.marks & TERMINATED != 0,
+            truncated=frames.marks & TRUNCATED != 0,
+            infos=Lazy(lambda step: infos_of(frames.batch(step)), steps),
+            extras=dict(zip(frames.names, frames.decisions[count:], strict=True)),
+        )
+        return result, frames
 
 
 def _seal(session: Session, policy: Any) -> Parcel:
@@ -195,7 +207,7 @@ class Frames:
                 records.learn(entry.forms, {})
 
     def objects(self, first: list[Any]) -> list[Any]:
-        """For each leaf that isn't an array: by step, a tuple with an item for each row."""
+        """Return the observation leaves that aren't arrays, each indexed by step and row."""
         if not first:
             return []
         steps = [first]
@@ -205,7 +217,7 @@ class Frames:
         return list(zip(*(zip(*rows, strict=True) for rows in steps), strict=True))
 
     def last_reset_infos(self) -> dict[int, Any]:
-        """By row, for those that were reset within a step."""
+        """Return the info of each row's latest reset within a step, if it had one."""
         ended = self.marks & (TERMINATED | TRUNCATED) != 0
         last_steps = len(ended) - 1 - ended[::-1].argmax(axis=0)
         records = functools.cache(functools.partial(self.records, kind=Record.RESET_INFO))

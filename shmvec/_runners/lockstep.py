@@ -203,11 +203,13 @@ class Spinner:
 class Usage:
     """How long the trainer has waited for its envs since their first reset."""
 
-    __slots__ = ("began", "phases", "waited")
+    __slots__ = ("began", "has_overlapped", "phases", "waited")
 
     def __init__(self) -> None:
         self.began: float | None = None
         self.waited = 0.0
+        self.has_overlapped = False
+        """Whether a rollout has run while the trainer did something else."""
         self.phases: set[Phase] = set()
         """The kinds of job that have been sent, apart from steps on the fast path."""
 

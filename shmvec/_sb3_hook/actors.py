@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+
+from shmvec._blocks import identity
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "Tanh": lambda x: np.tanh(x, out=x),
@@ -20,6 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 }
 """By the name of torch's class, with its default settings. They may overwrite `x`."""
 _NOISE_ITEMS = 2048
+_FORBIDDEN = np.float32(-1e8)  # The logit that sb3-contrib gives a masked action.
 
 
 @dataclasses.dataclass
@@ -41,13 +43,20 @@ class Normalizer:
 
 @dataclasses.dataclass
 class Actor:
-    """It returns the actions for the envs, and for a Box also the "raw" ones that it drew."""
+    """A policy for `rollout`. Its extras have the "masks", and for a Box the "raw" actions that
+    it drew before clipping them.
+    """
 
     action_space: Any
     normalize: Normalizer | None
     seed: Any
-    """An array, like all that changes from one rollout to the next, so workers keep their copy."""
+    """An array of ints. Each worker derives its own random numbers from it."""
     deterministic: bool
+    is_masked: bool
+
+    @property
+    def _shmvec_keywords(self) -> tuple[str, ...]:
+        return ("masks",) if self.is_masked else ()
 
     def _shmvec_begin(self, first_row: int, step: int) -> None:
         self._start([*self.seed.tolist(), first_row, step])
@@ -58,8 +67,8 @@ class Actor:
     def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def __call__(self, obs: Any) -> Any:
-        extras: dict[str, Any] = {}
+    def __call__(self, obs: Any, masks: Any = None) -> Any:
+        extras = {} if masks is None else {"masks": masks.reshape(len(masks), -1).astype(bool)}
         actions = self._draw(self.normalize(obs) if self.normalize else obs, extras)
         space = self.action_space
         if not isinstance(space, spaces.Box):
@@ -111,7 +120,10 @@ class NumpyActor(Actor):
         self._noise: list[Any] = []
 
     def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
-        x = extras["output"] = self.mlp(obs)
+        x = self.mlp(obs)
+        if self.is_masked:
+            x = np.where(extras["masks"], x, _FORBIDDEN)
+        extras["output"] = x
         if not self.deterministic:
             steps = 1 + _NOISE_ITEMS // x.size
             self._noise = self._noise or list(self._more_noise((steps, *x.shape)))
@@ -137,8 +149,9 @@ class NumpyActor(Actor):
         total = 0
         for part, chosen in zip(self._parts(output), actions.T, strict=True):
             logits = np.ascontiguousarray(part.T)  # Sums along short rows are slow.
-            logits = logits - logits.max(0)
-            total += logits[chosen, np.arange(len(chosen))] - np.log(np.exp(logits).sum(0))
+            top = logits.max(0)
+            normalizer = top + np.log(np.exp(logits - top).sum(0))
+            total += logits[chosen, np.arange(len(chosen))] - normalizer
         return total
 
     def _more_noise(self, shape: tuple[int, ...]) -> Any:
@@ -152,13 +165,14 @@ class NumpyActor(Actor):
 
 @dataclasses.dataclass
 class TorchActor(Actor):
+    """It also returns the "log_prob" of each action."""
+
     policy: Any
-    trainer: int
 
     def _start(self, entropy: list[int]) -> None:
         import torch
 
-        if os.getpid() != self.trainer:  # With `workers=0` the trainer's own stream goes on.
+        if identity.in_worker:  # With `workers=0` the trainer's own stream goes on.
             torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
@@ -168,8 +182,11 @@ class TorchActor(Actor):
         inputs = (
             {k: torch.as_tensor(x) for k, x in obs.items()} if is_dict else torch.as_tensor(obs)
         )
+        more = {"action_masks": extras["masks"]} if self.is_masked else {}
         with torch.no_grad():
-            return self.policy(inputs, deterministic=self.deterministic)[0].numpy()
+            actions, _, log_prob = self.policy(inputs, deterministic=self.deterministic, **more)
+        extras["log_prob"] = log_prob.numpy()
+        return actions.numpy()
 
 
 @dataclasses.dataclass
@@ -221,24 +238,13 @@ class Predictor:
     needs_masks: bool
 
     _state = None
-    _has_begun = False
 
     @property
     def _shmvec_keywords(self) -> tuple[str, ...]:
-        """What an evaluation is to pass beside the observations."""
+        """What it needs beside the observations."""
         return ("starts", "masks") if self.needs_masks else ("starts",)
 
-    def __call__(self, obs: Any, *, starts: Any = None, masks: Any = None) -> Any:
-        """Without `starts`, every row's episode begins at the first call."""
-        if self.needs_masks and masks is None:
-            raise ValueError(
-                "this model needs action masks, and evaluate() can get none from this env. To play "
-                "without them, pass `lambda obs: model.predict(obs, deterministic=True)[0]`."
-            )
-        if starts is None:
-            rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
-            starts = np.full(rows, not self._has_begun)
-        self._has_begun = True
+    def __call__(self, obs: Any, *, starts: Any, masks: Any = None) -> Any:
         for wrapper in self.wrappers:
             obs = wrapper(obs, starts) if isinstance(wrapper, FrameStack) else wrapper(obs)
         more = {"action_masks": masks} if self.needs_masks else {}

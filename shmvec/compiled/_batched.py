@@ -38,6 +38,7 @@ class BatchedLanes(Batched):
         self.action_space = env.action_space
         self.lanes = Lanes(env, count, mode)
         self.lanes.first_lane = first_lane
+        self.has_masks = self.lanes.has_masks
         self._fresh = True
         self._checked = ActionCheck(env.action_space, count).checked
         # Compile now, so that it counts against start_timeout and not against the first step.
@@ -84,6 +85,13 @@ class BatchedLanes(Batched):
     @property
     def over(self) -> Any:
         return self._padded(self.lanes.are_due)
+
+    @property
+    def starts(self) -> Any:
+        return self.lanes.starts
+
+    def action_masks(self) -> Any:
+        return self.lanes.action_masks()
 
     def close(self) -> None:
         pass

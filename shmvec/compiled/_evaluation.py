@@ -23,22 +23,18 @@ import cloudpickle
 import numpy as np
 
 from shmvec._engine import Layout, each_array
-from shmvec._rollout import Episodes, decide, show_progress
-from shmvec._rollout.episodes import _seeded_generators
+from shmvec._rollout import Episodes, decide, keywords_of, show_progress
+from shmvec._rollout.episodes import seeded_generators
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._infos import info_of
 from shmvec.compiled._lanes import Lanes
-
-_IN_TRAINER: Any = types.SimpleNamespace(scope=None)
-"""Tells `_seeded_generators` that the global generators are the user's, and must be put back."""
 
 
 def evaluate_here(
     lanes: Lanes, space: Any, policy: Any, seeds: Any, max_steps: int, *, progress: bool
 ) -> Episodes:
     """Play episode `j` with `seeds[j]`, on a copy of lane `j % len(lanes)`."""
-    keywords = getattr(policy, "_shmvec_keywords", ())
-    player = _EpisodePlayer(lanes, space, keywords, seeds, max_steps, progress)
+    player = _EpisodePlayer(lanes, space, keywords_of(policy), seeds, max_steps, progress)
     try:
         pickled = _Pickled(policy)
     except Exception:  # Its state can't be watched, but it may still be possible to copy it.
@@ -46,13 +42,13 @@ def evaluate_here(
     else:
         new_policy = pickled.load
         # A real error is raised again when its episode is played alone.
-        with _seeded_generators(_IN_TRAINER, 0), contextlib.suppress(Exception):
+        with seeded_generators(None, 0), contextlib.suppress(Exception):
             watched = _Watched(new_policy(), player.actions_of)
             player.play(np.arange(len(seeds)), watched.act)
             watched.check_state()
             return player.found
     for episode, seed in enumerate(seeds.tolist()):
-        with _seeded_generators(_IN_TRAINER, seed):
+        with seeded_generators(None, seed):
             player.play(np.array([episode]), functools.partial(player.actions_of, new_policy()))
     return player.found
 
@@ -79,16 +75,7 @@ class _EpisodePlayer:
     def actions_of(self, policy: Any, inputs: dict[str, Any], count: int) -> Any:
         """Call the policy. `inputs` holds the observations under "obs", and its keywords."""
         keywords = {name: value for name, value in inputs.items() if name != "obs"}
-        bound = functools.partial(policy, **keywords)
-        return decide(bound, inputs["obs"], self._layout, count).arrays[0]
-
-    def _inputs(self, lanes: Lanes, obs: Any, *, is_first_step: bool) -> dict[str, Any]:
-        inputs = {"obs": obs}
-        if "starts" in self._keywords:
-            inputs["starts"] = np.full(len(lanes.obs), is_first_step)
-        if "masks" in self._keywords and lanes.has_masks:
-            inputs["masks"] = lanes.action_masks()
-        return inputs
+        return decide(policy, inputs["obs"], self._layout, count, **keywords).arrays[0]
 
     def play(self, playing: Any, act: Callable[[Any, int], Any]) -> None:
         """Play these consecutive episodes together. Those that finish leave the batch."""
@@ -99,7 +86,7 @@ class _EpisodePlayer:
         everyone, check = np.ones(len(playing), bool), ActionCheck(self._space, len(playing))
         obs = lanes.reset(everyone, self._seeds[playing], everyone)
         for length in range(1, self._limit + 1):
-            inputs = self._inputs(lanes, obs, is_first_step=length == 1)
+            inputs = {"obs": obs, **lanes.keywords(self._keywords)}
             step = lanes.step(check.checked(act(inputs, len(playing))))
             found.returns[playing] += step.rewards
             obs, ended = step.obs, step.terminated | step.truncated

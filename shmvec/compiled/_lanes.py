@@ -13,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import needs_reset
+from shmvec._rollout import NO_MASKS
 from shmvec.compiled._definition import Env, info_dtype, lane_dtype, mask_size, tables_of
 from shmvec.compiled._division import DIVISION_FILES
 from shmvec.compiled._kernels import entry_point, loops_for
@@ -119,6 +120,20 @@ class Lanes:
     def are_due(self) -> Any:
         """A mask of the lanes whose episode has ended, and whose next step resets them."""
         return self._ages == RESET_DUE
+
+    @property
+    def starts(self) -> Any:
+        """For each lane, whether its observation is the first of an episode."""
+        return self._ages == 0
+
+    def keywords(self, wanted: dict[str, bool]) -> dict[str, Any]:
+        """Return the `starts` and `masks` for a policy, as far as `keywords_of` found it to ask."""
+        keywords = {"starts": self.starts} if "starts" in wanted else {}
+        if "masks" in wanted and self.has_masks:
+            keywords["masks"] = self.action_masks()
+        elif wanted.get("masks"):
+            raise ValueError(NO_MASKS)
+        return keywords
 
     def set_params(self, name: str, column: Any) -> None:
         self.params.set(name, column)

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import Layout, Usage, caller, each_array, wording
+from shmvec._engine import Layout, PendingErrors, Phase, Usage, caller, each_array, wording
 from shmvec._report import Report, report_of_lanes
-from shmvec._rollout import Lazy, Rollout, check_request, decide
+from shmvec._rollout import Lazy, Rollout, check_request, decide, keywords_of
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._definition import Env
 from shmvec.compiled._infos import batched_infos
 from shmvec.compiled._lanes import LaneResults, Lanes
+from shmvec.errors import ShmVecError
 
 _Result = TypeVar("_Result")
 
@@ -36,16 +37,23 @@ class TrainerLanes:
         self._closed_at: str | None = None
         self._usage = Usage()
         self._steps = 0
+        self._pending: Rollout | Exception | None = None
 
     def _run(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         """Return `action(*arguments)`. Threads take turns, and a call within a call is refused."""
         with self._turn:
             if self._closed_at is not None:
                 raise wording.closed(self._closed_at)
-            if self._in_call.locked():  # This thread has the turn, so the other call is its own.
-                raise wording.reentered()
+            if self._in_call.locked():
+                raise self._refusal()
             with self._in_call:
                 return action(*arguments)
+
+    def _refusal(self) -> Exception:
+        """This thread has the turn, so the call that is under way is its own."""
+        if self._pending is None:
+            return wording.reentered()
+        return ShmVecError("wait for the pending rollout with rollout_wait() first")
 
     def _run_between_steps(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         """Like `_run`, but a rollout's policy may make this call too, since no step is running."""
@@ -63,7 +71,7 @@ class TrainerLanes:
         # This is `_run`, written out for speed. The vector env has checked that it is open.
         with self._turn:
             if self._in_call.locked():
-                raise wording.reentered()
+                raise self._refusal()
             with self._in_call:
                 return self._timed_step(actions)
 
@@ -78,18 +86,49 @@ class TrainerLanes:
     def rollout(self, policy: Any, steps: int) -> Rollout:
         return self._run(self._rollout, policy, steps)
 
+    def rollout_async(self, policy: Any, steps: int) -> None:
+        """There is nobody to play it meanwhile, so this plays it, and keeps the outcome."""
+        check_request(policy, steps, 0)
+
+        def play() -> Rollout | Exception:
+            try:
+                return self._rollout(policy, steps)
+            except Exception as error:
+                return error
+
+        with self._turn:
+            self._pending = self._run(play)
+            self._in_call.acquire()  # That refuses other calls, at no cost to a step.
+
+    def rollout_wait(self, timeout: float | None = None) -> Rollout:
+        with self._turn:
+            self.check_open()
+            if (outcome := self._pending) is None:
+                raise PendingErrors.nothing_pending(Phase.ROLLOUT)
+            self._cancel_rollout()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _cancel_rollout(self) -> None:
+        self._in_call = threading.Lock()
+        self._pending = None
+
     def _rollout(self, policy: Any, steps: int) -> Rollout:
         lanes, count, layout = self._lanes, self._count, Layout.of(self._action_space)
         step_bytes = lanes.obs.nbytes + count * (layout.leaves[0].size * 8 + 10)
         check_request(policy, steps, 3 * step_bytes)
         checked = ActionCheck(self._action_space, count).checked
         getattr(policy, "_shmvec_begin", lambda *_: None)(0, 0)
+        wanted = keywords_of(policy)
         first, decisions, results = lanes.present(lanes.obs), [], []
         for _ in range(steps):
             self.check_open()  # The policy or a signal handler may have closed the env.
+            keywords = lanes.keywords(wanted) if wanted else {}
             try:
                 self._is_in_policy = True
-                decisions.append(decide(policy, lanes.present(lanes.obs), layout, count))
+                obs = lanes.present(lanes.obs)
+                decisions.append(decide(policy, obs, layout, count, **keywords))
             finally:
                 self._is_in_policy = False
             results.append(self._timed_step(checked(decisions[-1].arrays[0])))

@@ -123,10 +123,22 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         step = self._lanes.step(self._checked(actions))
         return step[0], step[1], step[2], step[3], batched_infos(step)
 
-    def rollout(self, policy: Callable[[Any], Any], steps: int) -> Rollout:
+    def rollout(self, policy: Callable[..., Any], steps: int) -> Rollout:
         """Take `steps` steps with `policy(obs)`. Workers, if any, run it on their own lanes."""
         self._check_ready("rollout")
         return self._lanes.rollout(policy, steps)
+
+    def rollout_async(self, policy: Callable[..., Any], steps: int) -> None:
+        """Start a `rollout`, whose result `rollout_wait` returns. Without workers, it runs now."""
+        self._check_ready("rollout_async")
+        self._lanes.rollout_async(policy, steps)
+
+    def rollout_wait(self, timeout: float | None = None) -> Rollout:
+        """Wait for `rollout_async`. After a `TimeoutError` it goes on, and you may wait again."""
+        return self._lanes.rollout_wait(timeout)
+
+    def _cancel_rollout(self) -> None:
+        self._lanes._cancel_rollout()
 
     def evaluate(
         self, policy: Any, seeds: Iterable[int], *, max_steps: int = 100_000, progress: bool = False

@@ -10,9 +10,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import DONE, Batch, Engine, Hook, each_array, usable_cores
-from shmvec._face import Face
+from shmvec._face import Rollouts
 from shmvec._report import Report, report
-from shmvec._rollout import Rollout, rollout
+from shmvec._rollout import Rollout, SentRollout
 from shmvec.compiled._batched import BatchedLanes, call, padded
 from shmvec.compiled._definition import Env
 from shmvec.compiled._infos import batched_infos
@@ -22,7 +22,7 @@ from shmvec.errors import ShmVecError
 from shmvec.options import _Options
 
 
-class WorkerLanes(Face):
+class WorkerLanes(Rollouts):
     """Each worker has one block of lanes, which are the rows of one batched env.
 
     Blocks are equally wide, so the last may have rows of padding, which are dropped.
@@ -159,7 +159,7 @@ class WorkerLanes(Face):
         trimmed = [x if x is None else self._trimmed(x) for x in arrays]
         return LaneResults._make([*trimmed, failures])
 
-    def rollout(self, policy: Any, steps: int) -> Rollout:
+    def _take_rollout(self, sent: SentRollout) -> Rollout:
         def infos(batch: Batch) -> Any:
             ended = [x for x in batch.rows if batch.marks[x] & DONE] if self._same_step else []
             final = each_array(lambda x: np.zeros_like(x[0]), whole.obs) if ended else None
@@ -169,7 +169,7 @@ class WorkerLanes(Face):
                 )
             return batched_infos(self._step(batch, None, None, final))
 
-        whole, _ = self._engine.run("rollout", rollout, policy, steps, infos)
+        whole, _ = sent.take(infos)
         trim = functools.partial(each_array, lambda array: array[:, : self._count])
         arrays = whole.obs, whole.actions, whole.rewards, whole.terminated, whole.truncated
         obs, actions, rewards, terminated, truncated = map(trim, arrays)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
+import sys
 import weakref
 from typing import Any
 
@@ -51,13 +51,15 @@ def frozen(wrapper: VecNormalize | None) -> Normalizer | None:
     return Normalizer(moments, wrapper.clip_obs)
 
 
-def actor_for(policy: Any, normalize: Normalizer | None, seed: Any) -> Actor:
-    """With no `seed`, it takes the likeliest actions."""
+def actor_for(policy: Any, normalize: Normalizer | None, seed: Any, *, is_masked: bool) -> Actor:
+    """Copy the policy for the workers. With no `seed`, the copy takes the likeliest actions."""
     space = copy.copy(policy.action_space)
+    if _is_maskable(policy) and isinstance(space, spaces.MultiBinary):
+        space = spaces.MultiDiscrete(np.full(space.shape, 2))  # It has two logits for each bit.
     space._np_random = None  # Actors don't use the space's generator, which is slow to pickle.
-    common = space, normalize, seed, seed is None
+    common = space, normalize, seed, seed is None, is_masked
     if (mlp := numpy_mlp(policy)) is None:
-        return TorchActor(*common, for_travel(policy), os.getpid())
+        return TorchActor(*common, for_travel(policy))
     is_box = isinstance(space, spaces.Box)
     return NumpyActor(*common, mlp, np.exp(_array(policy.log_std)) if is_box else None)
 
@@ -134,9 +136,14 @@ def numpy_mlp(policy: Any, *, critic: bool = False) -> Mlp | None:
 
 def _is_as_sb3_made_it(policy: Any) -> bool:
     """Whether it has SB3's own class and distribution, no hook, and no replaced method."""
-    if type(policy) not in _PLAIN_POLICIES or policy.use_sde or policy.squash_output:
+    if _is_maskable(policy):
+        module = sys.modules["sb3_contrib.common.maskable.distributions"]
+        plain_distribution: Any = type(module.make_masked_proba_distribution(policy.action_space))
+    elif type(policy) in _PLAIN_POLICIES and not policy.use_sde:
+        plain_distribution = _PLAIN_DISTRIBUTIONS.get(type(policy.action_space))
+    else:
         return False
-    if type(policy.action_dist) is not _PLAIN_DISTRIBUTIONS.get(type(policy.action_space)):
+    if policy.squash_output or type(policy.action_dist) is not plain_distribution:
         return False
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return False
@@ -146,6 +153,14 @@ def _is_as_sb3_made_it(policy: Any) -> bool:
             return False
         modules += [x for x in module._modules.values() if x is not None]
     return not any(map(_has_replaced_method, [policy.action_dist, *modules]))
+
+
+def _is_maskable(policy: Any) -> bool:
+    """Whether the policy has one of sb3-contrib's own masked classes, and not a subclass."""
+    if (module := sys.modules.get("sb3_contrib.common.maskable.policies")) is None:
+        return False
+    kinds = module.MaskableActorCriticPolicy, module.MaskableMultiInputActorCriticPolicy
+    return type(policy) in kinds
 
 
 def _has_replaced_method(value: Any) -> bool:

@@ -63,6 +63,18 @@ class Adapter(_Innermost):
         return obs, rewards, terminated | truncated, infos
 
     def rollout(self, policy: Any, steps: int) -> Rollout:
+        return self._with_sb3s_infos(self.vector_env.rollout(policy, steps))
+
+    def rollout_async(self, policy: Any, steps: int) -> None:
+        self.vector_env.rollout_async(policy, steps)
+
+    def rollout_wait(self, timeout: float | None = None) -> Rollout:
+        return self._with_sb3s_infos(self.vector_env.rollout_wait(timeout))
+
+    def _cancel_rollout(self) -> None:
+        self.vector_env._cancel_rollout()
+
+    def _with_sb3s_infos(self, raw: Rollout) -> Rollout:
         def infos(step: int) -> Lazy:
             batched = raw.infos[step]
             ended = self._endings(
@@ -77,7 +89,7 @@ class Adapter(_Innermost):
 
             return Lazy(info, self.num_envs)
 
-        raw: Rollout = self.vector_env.rollout(policy, steps)
+        steps = len(raw.rewards)
         counted = [infos(step) for step in range(steps)]
         return dataclasses.replace(raw, infos=Lazy(counted.__getitem__, steps))
 

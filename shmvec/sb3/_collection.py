@@ -1,123 +1,42 @@
-"""SB3's `collect_rollouts`, with the stepping done in the workers."""
+"""One rollout of an on-policy algorithm, played in the workers.
+
+The result is then put through the callbacks and into the buffer, as SB3's own loop would have.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import functools
-import logging
 import types
 import warnings
-import weakref
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import stable_baselines3
 import torch
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import obs_as_tensor
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from shmvec._engine import caller, each_array
-from shmvec._rollout import Lazy
+from shmvec._rollout import Lazy, Rollout
 from shmvec._sb3_hook.actors import NumpyActor
 from shmvec.sb3._actors import actor_for, agrees_with_torch, frozen, numpy_mlp
-from shmvec.sb3._adapter import Adapter
-from shmvec.sb3._payoff import why_workers_lose
-from shmvec.sb3._vec_env import ShmVecEnv
-from shmvec.sb3._watch import watching
-from shmvec.sb3._wrapped import chain
+from shmvec.sb3._lookahead import Lookahead, is_news
+from shmvec.sb3._watch import has_callback, watching
+from shmvec.sb3._wrapped import chain, has_workers
 
-LOG = logging.getLogger("shmvec")
-_BATCH_ROWS = 1024  # More would leave the cache.
-# What each model's user has been told of. It isn't kept on the model, which is saved whole.
-_told: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
-
-
-class WorkerRollouts:
-    """A mixin for on-policy algorithms: `class TRPO(WorkerRollouts, sb3_contrib.TRPO)`.
-
-    On a `ShmVecEnv`, under `VecNormalize` and `VecMonitor` or not, workers run the policy for a
-    whole rollout. Callbacks get each step afterwards. What it can't do exactly is left to SB3's own
-    loop, with one warning. So is what the workers would do more slowly, with one line in the log.
-    """
-
-    def collect_rollouts(
-        self: Any,
-        env: VecEnv,
-        callback: BaseCallback,
-        rollout_buffer: RolloutBuffer,
-        n_rollout_steps: int,
-        *more: Any,
-        **keywords: Any,
-    ) -> bool:
-        """Fill `rollout_buffer`, as `learn` asks. Return False if a callback stopped training."""
-        own: Any = super().collect_rollouts  # type: ignore[misc]
-        obstacle = _obstacle(self, env, rollout_buffer, own)
-        reason = obstacle or why_workers_lose(self.policy, chain(env)[0], n_rollout_steps)
-        if reason is None:
-            collection = _Collection(self, env, rollout_buffer, n_rollout_steps)
-            if collection.is_exact():
-                return collection.run(callback)
-            reason = obstacle = "this policy gives other results in numpy than in torch"
-        if _is_news(self, reason):
-            message = f"collecting rollouts with SB3's own loop, because {reason}"
-            if obstacle:
-                warnings.warn(message, stacklevel=caller()[1])
-            else:
-                LOG.info(message)
-        return bool(own(env, callback, rollout_buffer, n_rollout_steps, *more, **keywords))
-
-
-class PPO(WorkerRollouts, stable_baselines3.PPO):  # type: ignore[misc,unused-ignore]
-    """SB3's PPO, whose rollouts on a `ShmVecEnv` are collected in the workers."""
-
-
-class A2C(WorkerRollouts, stable_baselines3.A2C):  # type: ignore[misc,unused-ignore]
-    """SB3's A2C, whose rollouts on a `ShmVecEnv` are collected in the workers if `n_steps` >= 8."""
+_BATCH_ROWS = 1024  # A larger batch would not fit in the CPU's cache.
 
 
 @functools.cache
 def _blas() -> Any:
-    """numpy's threads. Once used they spin for 0.1 s, on cores that torch and the workers need."""
+    """Control numpy's threads, which after any use spin for 0.1 s on the workers' cores."""
     import threadpoolctl  # It sets an environment variable, so only those who need it get it.
 
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
-
-
-def _is_news(model: Any, topic: str) -> bool:
-    """Return True the first time that it is asked for this model and topic."""
-    told = _told.setdefault(model, set())
-    is_news = topic not in told
-    told.add(topic)
-    return is_news
-
-
-def _obstacle(model: Any, env: VecEnv, buffer: RolloutBuffer, own_loop: Any) -> str | None:
-    inner, *wrappers = chain(env)
-    kinds = [type(wrapper) for wrapper in wrappers]
-    if isinstance(inner, Adapter):
-        if not hasattr(type(inner.vector_env), "rollout"):
-            return f"a {type(inner.vector_env).__name__} has no rollout()"
-    elif not isinstance(inner, ShmVecEnv):
-        return f"the env is a {type(inner).__name__}, not a ShmVecEnv"
-    elif not inner._has_own_halves or type(inner).step is not ShmVecEnv.step:
-        return f"{type(inner).__name__} has a step of its own"
-    for kind in kinds:
-        if kind not in (VecNormalize, VecMonitor) or kinds.count(kind) > 1:
-            return f"workers can't apply {kind.__name__}"
-    if type(buffer) not in (RolloutBuffer, DictRolloutBuffer):
-        return f"it can't fill a {type(buffer).__name__}"
-    if own_loop.__func__ is not OnPolicyAlgorithm.collect_rollouts:
-        return f"{type(model).__name__} inherits a collect_rollouts of its own"
-    if model.use_sde:
-        return "gSDE draws its noise in the trainer"
-    if model.policy.squash_output:
-        return "the policy squashes its actions"
-    return None
 
 
 def _as_one_batch(array: Any) -> Any:
@@ -132,47 +51,92 @@ def _by_step(obs: Any) -> list[Any]:
     return list(obs.unbind() if isinstance(obs, torch.Tensor) else obs)
 
 
-class _Collection:
-    """Of one rollout. Arrays begin with (step, env)."""
+class Collection:
+    """One rollout on its way into the buffer. Its arrays begin with (step, env)."""
 
-    def __init__(self, model: Any, env: VecEnv, buffer: RolloutBuffer, steps: int) -> None:
+    def __init__(self, model: Any, env: VecEnv, buffer: RolloutBuffer, *, is_masked: bool) -> None:
+        self.env = env
+        self.buffer = buffer
         self._model = model
-        self._env = env
-        self._buffer = buffer
-        self._steps = steps
+        self._is_masked = is_masked
         self._inner, *self._wrappers = chain(env)
         self._normalizer = next((x for x in self._wrappers if type(x) is VecNormalize), None)
 
     def is_exact(self) -> bool:
-        """Whether the workers would act as the policy does. Only a numpy actor could differ."""
-        policy = self._model.policy
-        policy.set_training_mode(False)
+        """Make the actor, and return whether it acts as the policy does, which numpy may not."""
         self._make_actor()
         if not isinstance(self._actor, NumpyActor):
             return True
+        policy, obs = self._model.policy, self._model._last_obs
         with _blas().limit(limits=1):
-            return agrees_with_torch(policy, self._actor, self._critic, self._model._last_obs)
+            return agrees_with_torch(policy, self._actor, self._critic, obs)
 
-    def run(self, callback: BaseCallback) -> bool:
-        model, buffer = self._model, self._buffer
-        has_callback = type(callback) is not ConvertCallback or callback.callback is not None
-        buffer.reset()
+    def run(self, steps: int, callback: BaseCallback) -> bool:
+        """Collect with the current policy. Return False if a callback has stopped the training."""
+        self.buffer.reset()
         callback.on_rollout_start()
-        if has_callback:  # It may just have changed the policy or the normalization.
+        if has_callback(callback):  # It may just have changed the policy or the normalization.
             self._make_actor()
-        with _blas().limit(limits=1):  # The critic runs in this process, and the actor may too.
-            self._roll()
+        with _blas().limit(limits=1):  # With `workers=0` the actor runs in this process.
+            raw = self._inner.rollout(self._seeded_actor(), steps)
+        return self._take_in(raw, callback)
+
+    def begin(self, ahead: Lookahead, steps: int) -> None:
+        """Have the workers collect during the update. `finish` takes the result."""
+        ahead.plan = self._seeded_actor(), steps
+        if has_workers(self._inner) and not ahead.must_hold():
+            ahead.is_sent = True
+            self._inner.rollout_async(*ahead.plan)
+
+    def finish(self, ahead: Lookahead, callback: BaseCallback) -> bool:
+        """Like `run`, with the actor that `begin` has made. Values come from the current critic."""
+        self._actor = ahead.plan[0]
+        self._model.policy.set_training_mode(False)
+        self._make_critic()
+        with _blas().limit(limits=1):
+            raw = self._inner.rollout_wait() if ahead.is_sent else self._inner.rollout(*ahead.plan)
+        ahead.plan = None
+        ahead.is_sent = False
+        self.buffer.reset()
+        tell = functools.partial(self._warn_of_late_use, "on_rollout_start", "on_rollout_end")
+        with self._watching(callback, tell):
+            callback.on_rollout_start()
+        return self._take_in(raw, callback)
+
+    def _make_actor(self) -> None:
+        policy, normalize = self._model.policy, frozen(self._normalizer)
+        policy.set_training_mode(False)
+        no_seed_yet = np.zeros(2, np.int64)
+        self._actor: Any = actor_for(policy, normalize, no_seed_yet, is_masked=self._is_masked)
+        self._make_critic()
+
+    def _make_critic(self) -> None:
+        """On a CPU, numpy takes a third of torch's time. Without this copy, torch is used."""
+        policy = self._model.policy
+        is_numpy = policy.device.type == "cpu" and isinstance(self._actor, NumpyActor)
+        self._critic: Any = numpy_mlp(policy, critic=True) if is_numpy else None
+
+    def _seeded_actor(self) -> Any:
+        self._actor.seed = torch.randint(2**31, (2,)).numpy()
+        return self._actor
+
+    def _watching(self, callback: BaseCallback, tell: Any) -> Any:
+        return watching(self._inner, tell) if has_callback(callback) else contextlib.nullcontext()
+
+    def _take_in(self, raw: Rollout, callback: BaseCallback) -> bool:
+        """Show each step to the callbacks, and fill the buffer."""
+        model, is_watched = self._model, has_callback(callback)
+        self._unpack(raw)
+        with _blas().limit(limits=1):
             self._evaluate()
-        self._first_starts = model._last_episode_starts
-        if has_callback:
+        if is_watched:
             self._store(self._rewards)
         all_infos = map(self._infos, range(self._steps))
-        watch = watching(self._inner, self._note_use) if has_callback else contextlib.nullcontext()
         try:
-            with watch:
+            with self._watching(callback, self._note_use):
                 for step, infos in enumerate(all_infos):
-                    model.num_timesteps += self._env.num_envs
-                    if has_callback:
+                    model.num_timesteps += self.env.num_envs
+                    if is_watched:
                         self._show(step)
                     callback.update_locals(self._locals(step, infos, callback))
                     if not callback.on_step():
@@ -181,7 +145,7 @@ class _Collection:
                     self._note_time_limits(step, infos)
             self._fill()
         finally:  # The envs have got to the end, wherever the callbacks stopped.
-            collections.deque(all_infos, 0)  # For VecMonitor.
+            collections.deque(all_infos, 0)  # VecMonitor has to count the remaining steps.
             model._last_obs = each_array(lambda x: x[-1].copy(), self._obs)
             model._last_episode_starts = self._dones[-1].copy()
             self._update_statistics()
@@ -189,27 +153,21 @@ class _Collection:
         callback.on_rollout_end()
         return True
 
-    def _make_actor(self) -> None:
-        policy = self._model.policy
-        self._normalize = frozen(self._normalizer)
-        self._actor: Any = actor_for(policy, self._normalize, np.zeros(2, np.int64))
-        is_numpy = policy.device.type == "cpu" and isinstance(self._actor, NumpyActor)
-        self._critic: Any = numpy_mlp(policy, critic=True) if is_numpy else None
-
-    def _roll(self) -> None:
-        self._actor.seed = torch.randint(2**31, (2,)).numpy()
-        raw: Any = self._inner.rollout(self._actor, self._steps)
+    def _unpack(self, raw: Any) -> None:
         self._raw = raw
+        self._steps = len(raw.rewards)
+        self._normalize = self._actor.normalize
         self._obs = self._normalize(raw.obs) if self._normalize else raw.obs
         self._actions = raw.extras.get("raw", raw.actions)
         self._dones = raw.terminated | raw.truncated
+        self._first_starts = self._model._last_episode_starts
         scale = self._normalizer.normalize_reward if self._normalizer else np.copy
         self._rewards = scale(raw.rewards)
         self._time_limits: list[tuple[int, int, Any]] = []
 
     def _show(self, step: int) -> None:
         """Set what a callback can read in the trainer to what SB3's loop has at this step."""
-        self._shown = self._buffer.pos = step
+        self._shown = self.buffer.pos = step
         self._model._last_obs = self._step_obs[step]
         self._model._last_episode_starts = self._dones[step - 1] if step else self._first_starts
         if self._normalizer is not None:
@@ -218,64 +176,49 @@ class _Collection:
 
     def _note_use(self, name: str) -> None:
         """A callback has used the env. That is exact only at the step where the envs really are."""
-        if self._shown < self._steps - 1 and _is_news(self._model, "a late callback"):
+        if self._shown < self._steps - 1:
+            in_time = "on_rollout_end" if self._model.overlap else "on_rollout_start"
+            self._warn_of_late_use("on_step", in_time, name)
+
+    def _warn_of_late_use(self, hook: str, in_time: str, name: str) -> None:
+        if is_news(self._model, f"a late callback in {hook}"):
             warnings.warn(
-                f"a callback used the training env's {name} in on_step, but the workers have "
+                f"a callback used the training env's {name} in {hook}, but the workers have "
                 "already played the whole rollout. It reads the state at the rollout's end, and "
-                "what it changes takes effect only from there. Read the step from "
-                "self.locals['infos'], use the env in on_rollout_start or on_rollout_end, or "
-                "train with SB3's own class.",
+                "what it changes takes effect only from there. Read a step from "
+                f"self.locals['infos'], use the env in {in_time}, or train with SB3's own class.",
                 stacklevel=caller()[1],
             )
 
     def _evaluate(self) -> None:
-        """Values and log-probabilities, in few large batches."""
-        model, count = self._model, self._env.num_envs
-        self._inputs = obs_as_tensor(self._obs, model.device)
-        if self._critic:
-            values, log_probs = map(torch.as_tensor, self._in_numpy())
+        """Compute the values, and the log-probabilities under the actor that chose the actions."""
+        device, count, extras = self._model.device, self.env.num_envs, self._raw.extras
+        if isinstance(self._actor, NumpyActor):
+            output, actions = map(_as_one_batch, (extras["output"], self._actions))
+            log_probs = self._actor.log_probs(output, actions).astype(np.float32)
         else:
-            values, log_probs = self._in_torch()
-        self._all_values = values.reshape(-1, count, 1)
+            log_probs = extras["log_prob"]
         self._all_log_probs = log_probs.reshape(-1, count)
-        self._values = self._all_values.unbind()
-        self._log_probs = self._all_log_probs.unbind()
-        self._step_inputs = _by_step(self._inputs)
+        self._all_values = self._values_of(each_array(_as_one_batch, self._obs)).reshape(-1, count)
+        # Callbacks get tensors, as in SB3's loop.
+        self._values = torch.as_tensor(self._all_values[..., None], device=device).unbind()
+        self._log_probs = torch.as_tensor(self._all_log_probs, device=device).unbind()
+        self._step_inputs = _by_step(obs_as_tensor(self._obs, device))
         self._step_obs = _by_step(self._obs)
 
-    def _in_numpy(self) -> tuple[Any, Any]:
-        """On a CPU this takes a third of torch's time, and the actor needn't run again."""
-        arrays = self._obs, self._raw.extras["output"], self._actions
-        obs, output, actions = (each_array(_as_one_batch, x) for x in arrays)
-        return self._values_of(obs), self._actor.log_probs(output, actions).astype(np.float32)
-
     def _values_of(self, obs: Any) -> Any:
-        if not self._critic:
-            policy = self._model.policy
-            with torch.no_grad():
-                return policy.predict_values(policy.obs_to_tensor(obs)[0]).cpu().numpy()
+        critic = self._critic or self._values_in_torch
         count = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
         batches = (slice(x, x + _BATCH_ROWS) for x in range(0, count, _BATCH_ROWS))
-        return np.concatenate([self._critic(each_array(itemgetter(x), obs)) for x in batches])
+        return np.concatenate([critic(each_array(itemgetter(x), obs)) for x in batches])
 
     @torch.no_grad()
-    def _in_torch(self) -> tuple[Any, Any]:
+    def _values_in_torch(self, obs: Any) -> Any:
         policy = self._model.policy
-        actions = torch.as_tensor(self._actions, device=policy.device).flatten(0, 1)
-        flat = each_array(lambda x: x.flatten(0, 1), self._inputs)
-        values, log_probs = [], []
-        for start in range(0, len(actions), _BATCH_ROWS):
-            rows = slice(start, min(start + _BATCH_ROWS, len(actions)))
-            chosen = actions[rows].flatten(1) if actions.ndim > 1 else actions[rows]
-            obs = each_array(lambda x, rows=rows: x[rows], flat)
-            value, log_prob, _ = policy.evaluate_actions(obs, chosen)
-            values.append(value)
-            log_probs.append(log_prob)
-        values.append(policy.predict_values(each_array(lambda x: x[-1], self._inputs)))
-        return torch.cat(values), torch.cat(log_probs)
+        return policy.predict_values(obs_as_tensor(obs, policy.device)).cpu().numpy()
 
     def _infos(self, step: int) -> Any:
-        """As they would have come out of the wrappers."""
+        """Return a step's infos as they would have come out of the vec wrappers."""
         infos = self._raw.infos.make(step)
         dones, rewards = self._dones[step], self._raw.rewards[step]
         for wrapper in self._wrappers:
@@ -296,9 +239,9 @@ class _Collection:
     def _locals(self, step: int, infos: list[Any], callback: BaseCallback) -> dict[str, Any]:
         return {
             "self": self._model,
-            "env": self._env,
+            "env": self.env,
             "callback": callback,
-            "rollout_buffer": self._buffer,
+            "rollout_buffer": self.buffer,
             "n_rollout_steps": self._steps,
             "n_steps": step,
             "obs_tensor": self._step_inputs[step],
@@ -310,10 +253,11 @@ class _Collection:
             "rewards": self._rewards[step],
             "dones": self._dones[step],
             "infos": infos,
+            **({"action_masks": self._raw.extras["masks"][step]} if self._is_masked else {}),
         }
 
     def _note_episodes(self, infos: Any, dones: Any) -> None:
-        if isinstance(infos, Lazy):  # An adapter's. With thousands of rows, most are never made.
+        if isinstance(infos, Lazy):  # An adapter may have thousands of rows, so skip most.
             ended = dones.nonzero()[0]
             infos, dones = list(map(infos.make, ended.tolist())), dones[ended]
         self._model._update_info_buffer(infos, dones)
@@ -324,7 +268,7 @@ class _Collection:
                 self._time_limits.append((step, env, infos[env]["terminal_observation"]))
 
     def _fill(self) -> None:
-        model, buffer = self._model, self._buffer
+        model, buffer = self._model, self.buffer
         rewards = self._rewards.copy()
         if self._time_limits:
             steps, envs, last = zip(*self._time_limits, strict=True)
@@ -337,7 +281,7 @@ class _Collection:
         buffer.compute_returns_and_advantage(self._values[-1], self._dones[-1])
 
     def _store(self, rewards: Any) -> None:
-        buffer = self._buffer
+        buffer = self.buffer
         observations: Any = buffer.observations
         pairs = [(observations, self._obs)]
         if isinstance(observations, dict):
@@ -348,8 +292,10 @@ class _Collection:
         buffer.rewards[:] = rewards
         buffer.episode_starts[0] = self._first_starts
         buffer.episode_starts[1:] = self._dones[:-1]
-        buffer.values[:] = self._all_values[:-1, :, 0].cpu().numpy()
-        buffer.log_probs[:] = self._all_log_probs.cpu().numpy()
+        buffer.values[:] = self._all_values[:-1]
+        buffer.log_probs[:] = self._all_log_probs
+        if self._is_masked:
+            buffer.action_masks[:] = self._raw.extras["masks"]  # type: ignore[attr-defined]
 
     def _update_statistics(self) -> None:
         wrapper, raw = self._normalizer, self._raw

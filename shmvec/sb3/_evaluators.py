@@ -39,7 +39,8 @@ def evaluator_for(model: Any) -> Any:
             return Predictor(_without_training_state(model), wrappers, needs_masks)
         model = model.policy
     if [type(x) for x in wrappers] in ([], [Normalizer]) and numpy_mlp(model) is not None:
-        actor: Any = actor_for(model, wrappers[0] if wrappers else None, None)
+        normalize = wrappers[0] if wrappers else None
+        actor: Any = actor_for(model, normalize, None, is_masked=needs_masks)
         is_patched = model.predict.__module__ != BasePolicy.__module__
         if not is_patched and agrees_with_torch(
             model, actor, None, _zeros(model.observation_space)

@@ -1,4 +1,4 @@
-"""Noticing that a callback uses the envs, which by then are at the end of the rollout."""
+"""Noticing that a callback uses the envs, which have by then gone further than in SB3's loop."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
 from shmvec.sb3._adapter import Adapter
 
@@ -15,6 +17,11 @@ _METHODS = (
     *("get_images", "render", "state_dict", "load_state_dict"),
     *("reset", "step", "step_async", "rollout", "evaluate"),
 )
+
+
+def has_callback(callback: BaseCallback) -> bool:
+    """Without a callback of the user's, `learn` makes an empty one."""
+    return type(callback) is not ConvertCallback or callback.callback is not None
 
 
 class _WatchedInfos(list[Any]):

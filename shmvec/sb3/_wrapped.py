@@ -8,14 +8,25 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 
 def chain(env: Any) -> list[Any]:
-    """The env, then its wrappers from the inside out."""
+    """Return the env, then its wrappers from the inside out."""
     return [*chain(env.venv), env] if isinstance(env, VecEnvWrapper) else [env]
+
+
+def face_of(inner: Any) -> Any:
+    """Return the shmvec env that `as_vec_env` has adapted, or else the env itself."""
+    return vars(inner).get("vector_env", inner)
+
+
+def has_workers(inner: Any) -> bool:
+    face = face_of(inner)
+    engine = getattr(getattr(face, "_lanes", face), "_engine", None)
+    return engine is not None and engine.options.workers != 0
 
 
 class _Innermost(VecEnv):
     def getattr_depth_check(self, name: str, already_found: bool) -> str | None:
         """What a vec wrapper asks before it hands out one of this env's attributes."""
-        if name in ("rollout", "evaluate"):
+        if name in ("rollout", "rollout_async", "rollout_wait", "evaluate"):
             if already_found:  # A wrapper has its own.
                 return None
             raise AttributeError(

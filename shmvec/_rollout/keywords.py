@@ -1,0 +1,119 @@
+"""What a policy can ask for beside the observations: `starts` and `masks`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from shmvec._blocks import calls, rebuilding
+from shmvec._blocks.block import Block
+from shmvec._blocks.env import HostedEnv
+from shmvec._memory.counters import Phase
+from shmvec._memory.serial import Sealed
+from shmvec._protocol.messages import Call
+
+_MASKS_CALL = calls.method, "action_masks", (), {}
+NO_MASKS = (
+    "the policy needs action masks, and this env has no action_masks(). To play a masked model "
+    "without them, pass `lambda obs: model.predict(obs, deterministic=True)[0]`."
+)
+
+
+def keywords_of(policy: Any) -> dict[str, bool]:
+    """Return those of `starts` and `masks` that the policy names, and whether it needs each.
+
+    A parameter that already has a value of the user's, as in `partial(policy, masks=table)`, is
+    left alone.
+    """
+    if (declared := getattr(policy, "_shmvec_keywords", None)) is not None:
+        return dict.fromkeys(declared, True)
+    is_torch_module = hasattr(policy, "forward") and hasattr(policy, "named_parameters")
+    try:
+        _, *parameters = inspect.signature(
+            policy.forward if is_torch_module else policy
+        ).parameters.values()
+    except (ValueError, TypeError):  # A function in C may have no signature.
+        return {}
+    return {
+        x.name: x.default is x.empty
+        for x in parameters
+        if x.name in ("starts", "masks")
+        and x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)
+        and (x.default is x.empty or x.default is None or x.default is False)
+    }
+
+
+def has_masks(env: HostedEnv, wanted: dict[str, bool]) -> bool:
+    """Whether the policy gets this env's masks. It is an error if it needs them, and can't."""
+    if "masks" not in wanted:
+        return False
+    is_plain = not hasattr(env.own, "has_masks")
+    found = calls.has(env.own, "action_masks") if is_plain else env.own.has_masks
+    if wanted["masks"] and not found:
+        raise ValueError(NO_MASKS)
+    return bool(found)
+
+
+class KeywordReader:
+    """Reads the keywords for each step of one rollout from the envs of a block."""
+
+    def __init__(self, block: Block, wanted: dict[str, bool]) -> None:
+        self._block = block
+        self._envs: Sequence[HostedEnv] = block.chosen(None)
+        self._wants_starts = "starts" in wanted
+        self._mask_owners = []
+        for env in self._envs if "masks" in wanted else ():
+            block.sharing.enter(env.index)
+            if has_masks(env, wanted):
+                layers = calls.layers(env.own)
+                self._mask_owners.append(next(x for x in layers if hasattr(x, "action_masks")))
+        if 0 < len(self._mask_owners) < len(self._envs):
+            raise ValueError("the policy takes action masks, and only some envs have them")
+
+    def read(self) -> dict[str, Any] | None:
+        """Return None if an env has failed, which the block's reply then says."""
+        keywords = {}
+        if self._wants_starts:
+            keywords["starts"] = self._starts()
+        if self._mask_owners:
+            if (masks := self._masks()) is None:
+                return None
+            keywords["masks"] = masks
+        return keywords
+
+    def _starts(self) -> Any:
+        if self._block.spec.batched:
+            return np.concatenate([env.own.starts for env in self._envs])
+        length_of = self._block.counters.episode_length
+        return np.array([length_of(env.k) == 0 for env in self._envs])
+
+    def _masks(self) -> Any:
+        block, masks = self._block, []
+        began, switches = block.counters.began[Phase.CALL], block.sharing.switches
+        for env, owner in zip(self._envs, self._mask_owners, strict=True):
+            began[env.k] = perf_counter()
+            try:
+                if switches:
+                    env.scope.enter()
+                if env.build is not None and not env.has_episode:  # It has just been rebuilt.
+                    rebuilding.begin_episode(env, block.reply.notices)
+                if env.recorder is not None and not block.spec.batched:
+                    env.recorder.note_call(_recorded_call())
+                masks.append(owner.action_masks())
+            except BaseException as error:
+                block.fault(env.index, error, Phase.CALL)
+                return None
+        block.counters.began[Phase.ROLLOUT][0] = perf_counter()
+        return np.concatenate(masks) if block.spec.batched else np.array(masks)
+
+
+@functools.cache
+def _recorded_call() -> Call:
+    """A replay repeats the call, since `action_masks` may change the env."""
+    return Call(Sealed(pickle.dumps(_MASKS_CALL)))

@@ -1,0 +1,74 @@
+"""Keeping the envs busy during an update, inside SB3's own `learn`.
+
+`learn` takes turns between `collect_rollouts` and `train`. To overlap the two, `collect_rollouts`
+ends by deciding how the envs are to go on, and sending that to them. The next call takes the
+result. So SB3's update runs unchanged, and what the envs do meanwhile lags by one update.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from shmvec._engine import caller
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# What each model's user has been told. It isn't kept on the model, which is saved whole.
+_told: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class Lookahead:
+    """What one `collect_rollouts` leaves for the next."""
+
+    plan: Any = None
+    """The actor for the next rollout, or the actions for the next step. It can be pickled."""
+    is_sent: bool = False
+    """The envs are working on the plan."""
+    must_hold: Callable[[], bool] = bool
+    """If this returns True, the plan is sent only after the update. The results are the same, but
+    the envs are idle between the two, so they can be saved.
+    """
+
+
+class LooksAhead:
+    """The base of the algorithms whose envs may work during `train`."""
+
+    _lookahead: Lookahead | None = None
+    """None outside `learn`, where nothing may be left running."""
+
+    def learn(self, total_timesteps: int, *arguments: Any, **keywords: Any) -> Self:
+        """Train as SB3's `learn` does. Nothing is left running when this returns or raises."""
+        ahead = self._lookahead = self._lookahead or Lookahead()
+        try:
+            super().learn(total_timesteps, *arguments, **keywords)  # type: ignore[misc]
+        finally:
+            del self._lookahead
+            if ahead.is_sent:
+                self._end_early(ahead)
+        return self
+
+    def _end_early(self, ahead: Lookahead) -> None:
+        """The update has raised an exception while the envs were working."""
+        raise NotImplementedError
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_lookahead"]  # type: ignore[misc]
+
+
+def is_news(model: Any, topic: str) -> bool:
+    """Return True the first time that it is asked for this model and topic."""
+    told = _told.setdefault(model, set())
+    is_new = topic not in told
+    told.add(topic)
+    return is_new
+
+
+def warn_once(model: Any, message: str) -> None:
+    if is_news(model, message):
+        warnings.warn(message, stacklevel=caller()[1])

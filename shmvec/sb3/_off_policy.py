@@ -1,0 +1,114 @@
+"""Off-policy algorithms whose envs take their next step during the gradient steps."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import stable_baselines3
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import RolloutReturn
+from stable_baselines3.common.vec_env import VecEnv
+
+from shmvec.sb3._lookahead import Lookahead, LooksAhead, warn_once
+from shmvec.sb3._vec_env import ShmVecEnv
+from shmvec.sb3._watch import has_callback, watching
+from shmvec.sb3._wrapped import chain
+
+_LATE_CALLBACK = (
+    "a callback used the training env in on_rollout_start, but the envs have already taken the "
+    "rollout's first step. It reads the state after that step, and what it changes takes effect "
+    "only from there. Use the env in on_step or on_rollout_end, or train with SB3's own class."
+)
+
+
+class _StepsAhead(LooksAhead):
+    """SB3's loop runs as ever, except that the first step of each rollout was begun before it."""
+
+    def collect_rollouts(
+        self: Any, env: VecEnv, callback: BaseCallback, *arguments: Any, **keywords: Any
+    ) -> RolloutReturn:
+        """Collect as SB3 does, and then begin the next step if an update follows."""
+        own_loop: Any = super().collect_rollouts  # type: ignore[misc]
+        ahead = self._lookahead or Lookahead()
+        with contextlib.ExitStack() as watch:
+            stepped = env
+            if ahead.plan is not None:
+                stepped = _FirstStepBegun(env, ahead, watch)
+                if has_callback(callback):
+                    inner = chain(env)[0]
+                    watch.enter_context(watching(inner, lambda _: warn_once(self, _LATE_CALLBACK)))
+            result: RolloutReturn = own_loop(stepped, callback, *arguments, **keywords)
+        has_more = result.continue_training and self.num_timesteps < self._total_timesteps
+        will_update = self.num_timesteps > self.learning_starts and self.gradient_steps != 0
+        if has_more and will_update and self._lookahead is not None:
+            self._begin_step(env, ahead)
+        return result
+
+    def _begin_step(self: Any, env: VecEnv, ahead: Lookahead) -> None:
+        if (obstacle := _obstacle(env)) is not None:
+            warn_once(self, f"the envs wait during gradient steps, as in SB3, because {obstacle}")
+            return
+        ahead.plan = self._sample_action(self.learning_starts, self.action_noise, env.num_envs)
+        if not ahead.must_hold():
+            env.step_async(ahead.plan[0])
+            ahead.is_sent = True
+
+    def _sample_action(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._lookahead is not None and self._lookahead.plan is not None:
+            return self._lookahead.plan
+        return super()._sample_action(*arguments, **keywords)  # type: ignore[misc]
+
+    def _end_early(self: Any, ahead: Lookahead) -> None:
+        """Store the step that was begun, so that the buffer has no gap if training goes on."""
+        if chain(self.env)[0].waiting:
+            obs, rewards, dones, infos = self.env.step_wait()
+            self.num_timesteps += self.env.num_envs
+            self._update_info_buffer(infos, dones)
+            self._store_transition(self.replay_buffer, ahead.plan[1], obs, rewards, dones, infos)
+
+
+class _FirstStepBegun:
+    """Stands in for a vec env in SB3's loop, and answers its first `step` with the plan's."""
+
+    def __init__(self, env: VecEnv, ahead: Lookahead, watch: contextlib.ExitStack) -> None:
+        self._env = env
+        self._ahead = ahead
+        self._watch = watch
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """SB3 asserts that it has a `VecEnv`, and callbacks get this object among the locals."""
+        return type(self._env)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, actions: Any) -> Any:
+        self._watch.close()
+        was_sent = self._ahead.is_sent
+        self._ahead.plan = None
+        self._ahead.is_sent = False
+        return self._env.step_wait() if was_sent else self._env.step(actions)
+
+
+def _obstacle(env: VecEnv) -> str | None:
+    inner, *wrappers = chain(env)
+    if not isinstance(inner, ShmVecEnv):
+        return f"the env is a {type(inner).__name__}, not a ShmVecEnv"
+    for layer, plain in [(inner, ShmVecEnv), *((x, VecEnv) for x in wrappers)]:
+        if getattr(layer.step, "__func__", None) is not plain.step:
+            return f"{type(layer).__name__} has a step of its own"
+    return None
+
+
+class SAC(_StepsAhead, stable_baselines3.SAC):  # type: ignore[misc,unused-ignore]
+    """SB3's SAC. The envs of a `ShmVecEnv` take their next step during its gradient steps."""
+
+
+class TD3(_StepsAhead, stable_baselines3.TD3):  # type: ignore[misc,unused-ignore]
+    """SB3's TD3. The envs of a `ShmVecEnv` take their next step during its gradient steps."""
+
+
+class DQN(_StepsAhead, stable_baselines3.DQN):  # type: ignore[misc,unused-ignore]
+    """SB3's DQN. The envs of a `ShmVecEnv` take their next step during its gradient steps."""
