@@ -20,7 +20,8 @@ from benchmarks import envs, peers
 from benchmarks.running import fill_docs
 from benchmarks.suite import CARTPOLE, CHEETAH
 from docs.examples.coroutines import play_all
-from shmvec.bench._contenders import built, factory_for, sb3_stepper
+from shmvec._naming import factory_for
+from shmvec.bench._contenders import built, sb3_stepper
 from shmvec.bench._method import race
 
 

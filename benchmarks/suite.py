@@ -20,9 +20,9 @@ import shmvec
 from benchmarks import envs, peers
 from benchmarks.running import Case, Makers, command_line, fill_docs, rounded, run_cases
 from docs.examples.key_door import KEY_DOOR, NumpyKeyDoor
+from shmvec._naming import factory_for
 from shmvec.bench._contenders import (
     builders,
-    factory_for,
     gymnasium_stepper,
     pool_stepper,
     sb3_stepper,

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from shmvec._blocks.identity import env_index
+from shmvec._check import check
 from shmvec.errors import (
     CheckpointError,
     ClosedError,
@@ -33,6 +34,7 @@ __all__ = [
     "ShmVectorEnv",
     "SpaceMismatchError",
     "WorkerDiedError",
+    "check",
     "env_index",
     "make_vec",
 ]

@@ -18,7 +18,15 @@ import numpy as np
 from shmvec import _checkpoint
 from shmvec._engine import Batch, Engine, IfPending, calls
 from shmvec._report import Report, placement, report
-from shmvec._rollout import Episodes, Frames, Rollout, SentRollout, background, evaluate
+from shmvec._rollout import (
+    EpisodeOptions,
+    Episodes,
+    Frames,
+    Rollout,
+    SentRollout,
+    background,
+    evaluate,
+)
 from shmvec.errors import ShmVecError
 
 if TYPE_CHECKING:
@@ -257,15 +265,23 @@ class Evaluations(Rollouts):
     """Adds `evaluate`, for the faces whose envs have one row each."""
 
     def evaluate(
-        self, policy: Any, seeds: Iterable[int], *, max_steps: int = 100_000, progress: bool = False
+        self,
+        policy: Any,
+        seeds: Iterable[int],
+        options: EpisodeOptions = None,
+        *,
+        max_steps: int = 100_000,
+        progress: bool = False,
     ) -> Episodes:
         """Play one episode for each seed, of `max_steps` at most. A `reset()` must follow.
 
         `policy` is as for `rollout`, or an SB3 model, which acts deterministically and with the vec
         wrappers of its own env. Env `j % num_envs` plays episode `j`, so the result doesn't depend
         on the number of workers. Under SB3's `Monitor`, episodes and scores are the Monitor's.
+
+        `options` go to each episode's `reset`: one dict for all, or a list with one for each seed.
         """
-        arguments = as_policy(policy), seeds, max_steps, progress
+        arguments = as_policy(policy), seeds, options, max_steps, progress
         return self._engine.run("evaluate", evaluate, *arguments, if_pending=IfPending.CANCEL)
 
 

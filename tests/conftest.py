@@ -1,8 +1,8 @@
 import collections
-import itertools
 import os
 import signal
 import sys
+import zlib
 
 import psutil
 import pytest
@@ -37,17 +37,26 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    """On Windows each worker takes seconds to start, so the faces take turns at the tests."""
+    """The faces share one engine, so each case of a test with a `face` runs on just one of them.
+
+    The cases of a test go to the faces in turn. A test of what a face does by itself is marked
+    `every_face`, and then its first case runs on all.
+    """
+    cases = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in items:
+        given = dict(getattr(getattr(item, "callspec", None), "params", {}))
+        if given.pop("face", None) is not None:
+            cases[item.function][repr(given)].append(item)
+    repeated = set()
+    for function, by_case in cases.items():
+        first_turn = zlib.crc32(function.__name__.encode())
+        for number, on_each_face in enumerate(by_case.values()):
+            if number or not on_each_face[0].get_closest_marker("every_face"):
+                kept = on_each_face[(first_turn + number) % len(on_each_face)]
+                repeated.update(item for item in on_each_face if item is not kept)
+    items[:] = [item for item in items if item not in repeated]
     if sys.platform == "win32":
-        turns = itertools.cycle(FACES)
-        faces = collections.defaultdict(turns.__next__)
-
-        def has_turn(item):
-            given = dict(getattr(getattr(item, "callspec", None), "params", {}))
-            face = given.pop("face", None)
-            return face is None or face is faces[item.function, repr(given)]
-
-        items[:] = [x for x in items if not x.get_closest_marker("linux") and has_turn(x)]
+        items[:] = [item for item in items if not item.get_closest_marker("linux")]
 
 
 @pytest.fixture(autouse=True)

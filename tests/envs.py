@@ -328,3 +328,58 @@ def by_rule(obs):
     """Each row's action depends on that row alone."""
     rows = obs["image"] if isinstance(obs, dict) else obs
     return (rows.reshape(len(rows), -1).astype(float).sum(axis=1) * 1000).astype(int) % 2
+
+
+class Gated(gymnasium.Env):
+    """It allows other actions at each step, and gives 1 for an allowed one and -9 for any other."""
+
+    def __init__(self, action_space=None):
+        self.action_space = action_space or spaces.Discrete(4)
+        self.observation_space = spaces.Box(-1, 1, (2,))
+        is_binary = isinstance(self.action_space, spaces.MultiBinary)
+        self.sizes = [2, 2] if is_binary else getattr(self.action_space, "nvec", [4])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def observe(self):
+        self.forbidden = self.np_random.integers(self.sizes)
+        return self.np_random.uniform(-1, 1, 2).astype(np.float32)
+
+    def action_masks(self):
+        pairs = zip(self.sizes, self.forbidden, strict=True)
+        return np.concatenate([np.arange(size) != x for size, x in pairs])
+
+    def step(self, action):
+        reward = -9.0 if (action == self.forbidden).any() else 1.0
+        self.t += 1
+        return self.observe(), reward, self.t == 5, False, {}
+
+
+class Goal(gymnasium.Env):
+    """A point that is to reach a goal, in the form that HER needs."""
+
+    def __init__(self):
+        self.action_space = spaces.Box(-1, 1, (1,))
+        keys = "observation", "achieved_goal", "desired_goal"
+        self.observation_space = spaces.Dict({key: spaces.Box(-9, 9, (1,)) for key in keys})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.uniform(-1, 1, (2, 1)).astype(np.float32)
+        self.t = 0
+        return self.observe(), {}
+
+    def observe(self):
+        return {"observation": self.place, "achieved_goal": self.place, "desired_goal": self.goal}
+
+    def step(self, action):
+        self.place = self.place + action
+        self.t += 1
+        reward = float(self.compute_reward(self.place, self.goal, {}))
+        return self.observe(), reward, False, self.t == 5, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)

@@ -106,3 +106,7 @@ def handling(number, handler):
 
 def python_of(page):
     return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+
+
+def weights_of(model):
+    return {name: x.tolist() for name, x in model.policy.state_dict().items()}

@@ -29,10 +29,19 @@ MODULES = {
 }
 # Classes that are returned, but not exported.
 RETURNED = {
-    "shmvec": ["shmvec._rollout:Rollout", "shmvec._rollout:Episodes", "shmvec._report:Report"],
+    "shmvec": [
+        "shmvec._rollout:Rollout",
+        "shmvec._rollout:Episodes",
+        "shmvec._report:Report",
+        "shmvec._check:Findings",
+    ],
     "shmvec.compiled": ["shmvec.compiled._vector:CompiledVectorEnv"],
 }
-COMMANDS = {"bench": "shmvec.bench.__main__:_parser", "replay": "shmvec.replay:_main"}
+COMMANDS = {
+    "bench": "shmvec.bench.__main__:_parser",
+    "check": "shmvec.check:_parser",
+    "replay": "shmvec.replay:_main",
+}
 SPECIAL = ("__init__", "__enter__", "__exit__", "__len__")
 SECTIONS = [*MODULES, "options", *COMMANDS]
 

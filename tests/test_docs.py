@@ -11,6 +11,7 @@ APART = ("clusters.md", "recipes.md")
 RUNNABLE = [page for page in PAGES if python_of(page) and page.name not in APART]
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("example", ["sb3_ppo.py", "pool_ppo.py"])
 def test_ppo_learns_cartpole(example):
     result = run_python(ROOT / "docs/examples" / example, env={"OMP_NUM_THREADS": "1"})
@@ -18,6 +19,7 @@ def test_ppo_learns_cartpole(example):
     assert float(result.stdout.split()[-1]) > 475
 
 
+@pytest.mark.learning
 def test_ppo_learns_the_key_and_the_door():
     result = run_python(ROOT / "docs/examples/key_door.py", env={"OMP_NUM_THREADS": "1"})
     assert float(result.stdout.split()[-1]) > 0.8, result.stderr

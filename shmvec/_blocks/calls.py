@@ -61,6 +61,10 @@ def method(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return env.get_wrapper_attr(name)(*args, **kwargs)
 
 
+ACTION_MASKS: tuple[Any, ...] = method, "action_masks", (), {}
+"""The call that returns an env's masks."""
+
+
 def call_or_get(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     found = env.get_wrapper_attr(name)
     return found(*args, **kwargs) if callable(found) else found

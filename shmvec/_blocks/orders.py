@@ -14,6 +14,7 @@ from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv
 from shmvec._memory.counters import Phase
 from shmvec._memory.serial import Parcel
+from shmvec._os import Inheritance
 from shmvec._protocol.jobs import Order
 from shmvec._protocol.messages import Call, History
 
@@ -45,6 +46,16 @@ class Cancel(_Setup):
     """Drop all earlier jobs and failures, and replace the workers that are gone."""
 
     cancels_earlier: bool = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SurviveSignals(_Setup):
+    """Have the worker ignore the signals that the trainer has come to handle since its start."""
+
+    inheritance: Inheritance
+
+    def run(self, block: Block) -> None:
+        self.inheritance.ignore_handled()
 
 
 class Step(Order):

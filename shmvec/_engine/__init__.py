@@ -6,10 +6,10 @@ Faces use only what is named here.
 from shmvec._blocks import calls
 from shmvec._blocks.batched import Batched, Rows
 from shmvec._engine.batch import ENDED, WITH_INFO, WITH_NEWS, Batch
-from shmvec._engine.engine import Engine, IfPending
+from shmvec._engine.engine import Engine, IfPending, shield_workers
 from shmvec._engine.pool import MisuseError, Pool
 from shmvec._engine.user import caller
-from shmvec._engine.wording import PendingErrors, needs_reset
+from shmvec._engine.wording import PendingErrors, closed, needs_reset, reentered
 from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Layout, each_array
 from shmvec._memory.ring import ABSENT, DONE, TRUNCATED
@@ -38,9 +38,12 @@ __all__ = [
     "Usage",
     "caller",
     "calls",
+    "closed",
     "cpu_time_of",
     "each_array",
     "memory_of",
     "needs_reset",
+    "reentered",
+    "shield_workers",
     "usable_cores",
 ]

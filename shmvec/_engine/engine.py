@@ -341,6 +341,17 @@ def _close_dropped(backend: Backend, timeout: float | None) -> None:
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
+def shield_workers() -> None:
+    """Have the workers of every open env survive the signals that the trainer now handles.
+
+    A job scheduler signals every process, and the trainer can save only envs that are alive.
+    """
+    for engine in list(_engines):
+        is_local = engine.options.workers != 0 and engine.options.nodes is None
+        if is_local and engine._session is not None and engine.pending is None:
+            engine.run("learn", Session.shield_workers)
+
+
 def _in_fork() -> None:
     for engine in list(_engines):
         engine._disown()

@@ -20,6 +20,7 @@ from shmvec._blocks.orders import (
     Reset,
     ResetArguments,
     Step,
+    SurviveSignals,
 )
 from shmvec._engine import startup, wording
 from shmvec._engine.batch import Batch, Results
@@ -223,6 +224,15 @@ class Session:
         self.ask(RepeatObservations(slot=(slot := self.slots.scratch())))
         self.take_answers(range(self.num_envs))
         return slot
+
+    def shield_workers(self) -> None:
+        inheritance = self.settings.trainer.inheritance
+        inheritance.note_handlers()  # Workers that start later get this object too.
+        everyone = range(self.num_envs)
+        if self.scheduler.failure is None:
+            self.scheduler.wait_for(everyone)
+            self.scheduler.submit(SurviveSignals(inheritance=inheritance))
+            self.scheduler.wait_for(everyone)
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:
         stats: dict[str, list[dict[str, Any]]] = {"envs": [], "workers": []}

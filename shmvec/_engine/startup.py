@@ -49,6 +49,7 @@ def prepare(
     max_concurrency: int | None = None,
     batched: bool = False,
     actions_by_env: bool = False,
+    cores: int | None = None,
 ) -> tuple[Settings, list[Parcel]]:
     """Check what the user has given. Return the settings, and the factories ready to be sent."""
     options = _Options.parse(keywords)
@@ -74,6 +75,7 @@ def prepare(
     settings = Settings(options, context.capture(serializer), block, start_method, count, variables)
     settings.max_concurrency = max_concurrency
     settings.actions_by_env = actions_by_env
+    settings.cores = cores
     return settings, _seal_factories(factories, settings, serializer)
 
 

@@ -172,7 +172,7 @@ class PendingErrors:
 
     @staticmethod
     def already_pending(method: str, phase: Phase) -> Exception:
-        if method in ("step", "step_async"):
+        if phase is Phase.STEP and method in ("step", "step_async"):
             return ShmVecError("a step is already pending: call step_wait() or reset() first")
         return ShmVecError(f"wait for the pending {phase.label} before {method}()")
 

@@ -71,6 +71,20 @@ def is_object(value: Any, path: Path, constants: ConstantWriter) -> bool:
         return False
 
 
+def has_pickled_part(value: Any, constants: ConstantWriter) -> bool:
+    """Return whether the value, or anything inside it, has to be pickled."""
+
+    def holds_object(form: Form) -> bool:
+        if type(form) is tuple and form[0] in _CONTAINERS:
+            return any(map(holds_object, form[2]))
+        return bool(form == OBJECT)
+
+    try:
+        return holds_object(form_of(value, constants))
+    except NoFormError:
+        return True
+
+
 class _FormFinder:
     """Walks through one value. It remembers the mutable parts that it meets, to find aliases."""
 

@@ -1,12 +1,20 @@
 """Sending a policy to the envs, for a whole rollout or for the episodes of an evaluation."""
 
-from shmvec._rollout.evaluation import Episodes, check_episodes, evaluate, show_progress
+from shmvec._rollout.evaluation import (
+    EpisodeOptions,
+    Episodes,
+    check_episodes,
+    evaluate,
+    options_by_episode,
+    show_progress,
+)
 from shmvec._rollout.keywords import NO_MASKS, keywords_of
 from shmvec._rollout.playing import decide
 from shmvec._rollout.rollouts import Frames, Lazy, Rollout, SentRollout, check_request
 
 __all__ = [
     "NO_MASKS",
+    "EpisodeOptions",
     "Episodes",
     "Frames",
     "Lazy",
@@ -17,5 +25,6 @@ __all__ = [
     "decide",
     "evaluate",
     "keywords_of",
+    "options_by_episode",
     "show_progress",
 ]

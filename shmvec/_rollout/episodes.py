@@ -40,6 +40,7 @@ class PlayEpisode(Order):
     keywords: dict[str, bool]
     """What `keywords_of` has found in the policy."""
     seed: int
+    options: Parcel | None
     max_steps: int
 
     def run(self, block: Block) -> None:
@@ -76,9 +77,10 @@ def seeded_generators(scope: Scope | None, seed: int) -> Iterator[None]:
         if scope is None:
             undo.callback(NUMPY.set_state, NUMPY.get_state(legacy=False))
             undo.callback(PYTHON.setstate, PYTHON.getstate())
-            Seeding().seed(seed)
             if torch is not None:
                 undo.callback(torch.set_rng_state, torch.get_rng_state())
+            Seeding().seed(seed)
+            if torch is not None:
                 torch.default_generator.manual_seed(seed % 2**63)
         elif torch is not None:  # The env's reset seeds the other two.
             torch.manual_seed(seed % 2**63)
@@ -113,7 +115,10 @@ class _Game:
 
     def play(self) -> tuple[Any, ...]:
         self._abandon_game()
-        obs, starts = self._reset({"seed": self._episode.seed}), True
+        arguments: dict[str, Any] = {"seed": self._episode.seed}
+        if self._episode.options is not None:
+            arguments["options"] = self._episode.options.open("the options")
+        obs, starts = self._reset(arguments), True
         # The Monitor starts another list at each true reset, so this one is this episode's.
         scores = None if self._monitor is None else self._monitor.rewards
         total: Any = 0.0

@@ -7,7 +7,7 @@ import dataclasses
 import numbers
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,9 @@ from shmvec._rollout.keywords import keywords_of
 from shmvec._rollout.policies import Deep, Weighted
 from shmvec._rollout.rollouts import check_request
 from shmvec.errors import SerializationError, ShmVecError
+
+EpisodeOptions = Mapping[str, Any] | Iterable[Mapping[str, Any] | None] | None
+_BAR_WIDTH = 30
 
 
 @dataclasses.dataclass
@@ -55,20 +58,39 @@ def check_episodes(policy: Any, seeds: Iterable[int], max_steps: int) -> list[in
     return listed
 
 
+def options_by_episode(options: EpisodeOptions, count: int) -> list[Mapping[str, Any] | None]:
+    if options is None or isinstance(options, Mapping):
+        return [options] * count
+    listed = list(options) if isinstance(options, Iterable) else [options]
+    if not all(x is None or isinstance(x, Mapping) for x in listed):
+        raise TypeError(f"options must be a dict, or a list of dicts, not {options!r:.60}")
+    if len(listed) != count:
+        raise ValueError(f"there are {count} seeds, but options for {len(listed)} episodes")
+    return listed
+
+
 def show_progress(done: int, count: int) -> None:
-    print(f"\r{done} of {count} episodes", end="\n" * (done == count), file=sys.stderr, flush=True)
+    bar = ("#" * (_BAR_WIDTH * done // count)).ljust(_BAR_WIDTH, "-")
+    end = "\n" if done == count else ""
+    print(f"\r[{bar}] {done} of {count} episodes", end=end, file=sys.stderr, flush=True)
 
 
 def evaluate(
-    session: Session, policy: Any, seeds: Iterable[int], max_steps: int, progress: bool
+    session: Session,
+    policy: Any,
+    seeds: Iterable[int],
+    options: EpisodeOptions,
+    max_steps: int,
+    progress: bool,
 ) -> Episodes:
     seeds = check_episodes(policy, seeds, max_steps)
+    all_options = _seal_options(session, options_by_episode(options, len(seeds)))
     parcel, scheduler = _seal(session, policy), session.scheduler
     envs = np.arange(len(seeds)) % session.num_envs
-    common: dict[str, Any] = {"policy": parcel, "keywords": keywords_of(policy), "max_steps": int(max_steps)}
+    common: dict[str, Any] = {"keywords": keywords_of(policy), "max_steps": int(max_steps)}
     episodes = [
-        PlayEpisode(envs=[env], seed=seed, **common)
-        for env, seed in zip(envs.tolist(), seeds, strict=True)
+        PlayEpisode(envs=[env], policy=parcel, seed=seed, options=own, **common)
+        for env, seed, own in zip(envs.tolist(), seeds, all_options, strict=True)
     ]
     reason = ShmVecError("evaluate() has played episodes of its own")
     try:
@@ -81,6 +103,17 @@ def evaluate(
         raise
     returns, lengths, infos, capped = zip(*played, strict=True)
     return Episodes(np.array(returns), np.array(lengths), list(infos), np.array(capped), envs)
+
+
+def _seal_options(session: Session, options: list[Any]) -> list[Parcel | None]:
+    """Each episode opens a copy of its own, since an env may change the dict that it gets."""
+    sealed: dict[int, Parcel | None] = {id(None): None}
+    for each in options:
+        if id(each) not in sealed and session.options.workers == 0:
+            sealed[id(each)] = Deep(each)
+        elif id(each) not in sealed:
+            sealed[id(each)] = session.seal(each, "the options", None, "evaluate")
+    return [sealed[id(each)] for each in options]
 
 
 def _seal(session: Session, policy: Any) -> Parcel:
@@ -110,6 +143,8 @@ def _play(
         queues[env].append(number)
     free = [queues[block.start] for block in scheduler.blocks]
     played: dict[int, Any] = {}
+    if progress:
+        show_progress(0, len(episodes))
     while len(played) < len(episodes):
         for queue in filter(None, free):
             scheduler.submit(episodes[queue[0]], pooled=True)

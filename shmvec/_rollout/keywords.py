@@ -18,7 +18,6 @@ from shmvec._memory.counters import Phase
 from shmvec._memory.serial import Sealed
 from shmvec._protocol.messages import Call
 
-_MASKS_CALL = calls.method, "action_masks", (), {}
 NO_MASKS = (
     "the policy needs action masks, and this env has no action_masks(). To play a masked model "
     "without them, pass `lambda obs: model.predict(obs, deterministic=True)[0]`."
@@ -116,4 +115,4 @@ class KeywordReader:
 @functools.cache
 def _recorded_call() -> Call:
     """A replay repeats the call, since `action_masks` may change the env."""
-    return Call(Sealed(pickle.dumps(_MASKS_CALL)))
+    return Call(Sealed(pickle.dumps(calls.ACTION_MASKS)))

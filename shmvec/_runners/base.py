@@ -66,6 +66,8 @@ class Settings:
     factories: Sequence[Callable[[], Any]] = ()
     """The factories, which workers inherit unpickled if the start method is "fork"."""
     max_concurrency: int | None = None
+    cores: int | None = None
+    """If given, envs are divided among workers as on a machine with so many cores."""
     actions_by_env: bool = False
     """Whether a batch of actions has one item per env, as in SB3, instead of one array per leaf."""
 

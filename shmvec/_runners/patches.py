@@ -134,6 +134,10 @@ class PatchCheck:
             if not labels:
                 del self._suspects[name]
 
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
+
     def notices(self) -> dict[str, str]:
         """Return a warning about the modules that have been imported since the last call."""
         if not self._suspects:

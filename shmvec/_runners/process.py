@@ -215,7 +215,7 @@ class ProcessBackend(Backend):
         )
 
     def shares(self, num_envs: int) -> list[tuple[range, int]]:
-        return [(range(num_envs), _os.usable_cores())]
+        return [(range(num_envs), self.settings.cores or _os.usable_cores())]
 
     def add_runner(self, envs: range) -> Runner:
         runner = ProcessRunner(envs, self)

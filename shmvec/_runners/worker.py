@@ -36,6 +36,7 @@ from shmvec._memory.channel import (
     WITH_EXTRAS,
     Channel,
 )
+from shmvec._memory.counters import Phase
 from shmvec._memory.ring import Ring
 from shmvec._packing.registry import adopt_registry
 from shmvec._packing.scopes import Scopes
@@ -174,6 +175,8 @@ class _Worker:
             self._on_core(self._home, _os.yield_core)
         serve(block, request.order, request.builds, ring, word, self._after_building)
         if self._patch_check is not None:  # An env may import a module as late as in a reset.
+            if self._patch_check.has_suspects:  # Reading source must not count as a slow step.
+                channel.counters.began[Phase.START][0] = perf_counter()
             self._reply.notices.update(self._patch_check.notices())
         return block
 

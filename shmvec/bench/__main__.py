@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
 import math
 import os
 import sys
@@ -14,8 +13,9 @@ from typing import Any, NoReturn
 
 import shmvec
 from shmvec import _os
+from shmvec._naming import Factory, add_env_arguments, factory_for
 from shmvec.bench import _output, _startup
-from shmvec.bench._contenders import HAS_SB3, Factory, builders, built, factory_for
+from shmvec.bench._contenders import HAS_SB3, builders, built
 from shmvec.bench._method import progress, race
 from shmvec.bench._policy import HAS_TORCH
 from shmvec.bench._tune import tune
@@ -45,18 +45,6 @@ def _workers(text: str) -> Any:
     return 0 if text == "0" else _positive(int)(text)
 
 
-def _keywords(text: str) -> dict[str, Any]:
-    try:
-        keywords = json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
-    if not isinstance(keywords, dict):
-        raise argparse.ArgumentTypeError(
-            f'expected an object, such as {{"g": 9.8}}, found {text!r}'
-        )
-    return keywords
-
-
 def _new_file(text: str) -> Path:
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -67,14 +55,13 @@ def _new_file(text: str) -> Path:
 def _parser() -> _Parser:
     parser = _Parser(prog="python -m shmvec.bench", description=__doc__)
     add = parser.add_argument
-    add("env", nargs="?", default="CartPole-v1", help="a Gymnasium id or module:callable")
+    add_env_arguments(parser, default="CartPole-v1")
     add(
         "--num-envs",
         type=_positive(int),
         metavar="N",
         help="default: 64 CartPoles, or 8 of a named env",
     )
-    add("--env-kwargs", type=_keywords, default={}, metavar="JSON", help="keywords for the env")
     add("--policy", action="store_true", help="run a small torch network between steps")
     add("--workers", type=_workers, default="auto", help="an int, auto, cores or per_env")
     add("--rounds", type=_positive(int), default=11, help="how often each contender is timed")

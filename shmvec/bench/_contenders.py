@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import importlib.util
 import multiprocessing
-import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,31 +15,15 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import shmvec
+from shmvec._naming import Factory
 from shmvec.bench._bare import BareLoop
 from shmvec.bench._limit import Limit
 from shmvec.bench._method import BARE, LIMIT, Contender, Stepper, progress
 from shmvec.bench._policy import Policy
 
-Factory = Callable[[], Any]
 HAS_SB3 = importlib.util.find_spec("stable_baselines3") is not None
 _QUICKEST = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
 _BATCHES = 64
-
-
-def factory_for(name: str, /, **keywords: Any) -> Factory:
-    """Return a factory for `name`, which is a Gymnasium id, `module:id` or `module:callable`."""
-    module, _, rest = name.rpartition(":")
-    if module:
-        importlib.import_module(module)
-        if rest not in gymnasium.registry and rest.replace(".", "_").isidentifier():
-            return functools.partial(_call, name, **keywords)
-    elif name.startswith("ALE/") and importlib.util.find_spec("ale_py"):
-        return factory_for(f"ale_py:{name}", **keywords)
-    return functools.partial(gymnasium.make, name, **keywords)
-
-
-def _call(name: str, /, **keywords: Any) -> Any:
-    return pkgutil.resolve_name(name)(**keywords)
 
 
 def gymnasium_stepper(env: Any) -> Stepper:

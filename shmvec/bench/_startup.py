@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 import shmvec
-from shmvec.bench._contenders import factory_for
+from shmvec._naming import factory_for
 from shmvec.bench._method import progress
 
 _ENVS = 8

@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 import shmvec
+from shmvec._naming import Factory
 from shmvec._os import usable_cores
 from shmvec._replay.tape import fingerprint
 from shmvec.bench._contenders import (
     HAS_SB3,
-    Factory,
     builders,
     built,
     pool_stepper,

@@ -17,7 +17,7 @@ import random
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -30,11 +30,20 @@ from shmvec.compiled._infos import info_of
 from shmvec.compiled._lanes import Lanes
 
 
-def evaluate_here(
-    lanes: Lanes, space: Any, policy: Any, seeds: Any, max_steps: int, *, progress: bool
-) -> Episodes:
-    """Play episode `j` with `seeds[j]`, on a copy of lane `j % len(lanes)`."""
-    player = _EpisodePlayer(lanes, space, keywords_of(policy), seeds, max_steps, progress)
+class Plan(NamedTuple):
+    """The episodes to play."""
+
+    seeds: Any
+    options: list[Any]
+    """For each episode, the parameters that its reset gets in place of the lane's, if any."""
+    max_steps: int
+    shows_progress: bool
+
+
+def evaluate_here(lanes: Lanes, space: Any, policy: Any, plan: Plan) -> Episodes:
+    """Play episode `j` on a copy of lane `j % len(lanes)`."""
+    seeds = plan.seeds
+    player = _EpisodePlayer(lanes, space, keywords_of(policy), plan)
     try:
         pickled = _Pickled(policy)
     except Exception:  # Its state can't be watched, but it may still be possible to copy it.
@@ -56,18 +65,14 @@ def evaluate_here(
 class _EpisodePlayer:
     """Plays episodes, and collects their results in `found`."""
 
-    def __init__(
-        self, lanes: Lanes, space: Any, keywords: Any, seeds: Any, limit: int, progress: bool
-    ) -> None:
+    def __init__(self, lanes: Lanes, space: Any, keywords: Any, plan: Plan) -> None:
         """`keywords` names what the policy takes beside the observations: "starts" or "masks"."""
         self._lanes = lanes
         self._space = space
         self._layout = Layout.of(space)
         self._keywords = keywords
-        self._seeds = seeds
-        self._limit = limit
-        self._progress = progress
-        count = len(seeds)
+        self._seeds, self._options, self._limit, self._progress = plan
+        count = len(plan.seeds)
         lengths, capped = np.zeros(count, int), np.zeros(count, bool)
         envs = np.arange(count) % len(lanes.obs)
         self.found = Episodes(np.zeros(count), lengths, [{}] * count, capped, envs)
@@ -77,6 +82,15 @@ class _EpisodePlayer:
         keywords = {name: value for name, value in inputs.items() if name != "obs"}
         return decide(policy, inputs["obs"], self._layout, count, **keywords).arrays[0]
 
+    def _columns(self, lanes: Lanes, playing: Any) -> dict[str, Any]:
+        """Return each parameter that some episode's options name, with a value for every lane."""
+        options = [self._options[episode] or {} for episode in playing.tolist()]
+        columns = {}
+        for name, own in lanes.get_params(*{name for each in options for name in each}).items():
+            rows = [x[name][0] if name in x else own[i % len(own)] for i, x in enumerate(options)]
+            columns[name] = np.stack(rows)
+        return columns
+
     def play(self, playing: Any, act: Callable[[Any, int], Any]) -> None:
         """Play these consecutive episodes together. Those that finish leave the batch."""
         found, done = self.found, int(playing[0])
@@ -84,7 +98,7 @@ class _EpisodePlayer:
         lanes.first_lane = done
         found.returns[playing] = 0
         everyone, check = np.ones(len(playing), bool), ActionCheck(self._space, len(playing))
-        obs = lanes.reset(everyone, self._seeds[playing], everyone)
+        obs = lanes.reset(everyone, self._seeds[playing], everyone, self._columns(lanes, playing))
         for length in range(1, self._limit + 1):
             inputs = {"obs": obs, **lanes.keywords(self._keywords)}
             step = lanes.step(check.checked(act(inputs, len(playing))))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import Layout, PendingErrors, Phase, Usage, caller, each_array, wording
+from shmvec._engine import Layout, PendingErrors, Phase, Usage, caller, closed, each_array, reentered
 from shmvec._report import Report, report_of_lanes
 from shmvec._rollout import Lazy, Rollout, check_request, decide, keywords_of
 from shmvec.compiled._actions import ActionCheck
@@ -43,7 +43,7 @@ class TrainerLanes:
         """Return `action(*arguments)`. Threads take turns, and a call within a call is refused."""
         with self._turn:
             if self._closed_at is not None:
-                raise wording.closed(self._closed_at)
+                raise closed(self._closed_at)
             if self._in_call.locked():
                 raise self._refusal()
             with self._in_call:
@@ -52,7 +52,7 @@ class TrainerLanes:
     def _refusal(self) -> Exception:
         """This thread has the turn, so the call that is under way is its own."""
         if self._pending is None:
-            return wording.reentered()
+            return reentered()
         return ShmVecError("wait for the pending rollout with rollout_wait() first")
 
     def _run_between_steps(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -62,7 +62,7 @@ class TrainerLanes:
 
     def check_open(self) -> None:
         if self._closed_at is not None:
-            raise wording.closed(self._closed_at)
+            raise closed(self._closed_at)
 
     def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
         return self._run(self._lanes.reset, lanes, seeds, seeded, options)

@@ -16,12 +16,12 @@ from gymnasium.vector.utils import batch_space
 from shmvec import _checkpoint
 from shmvec._face import Closing, Seed, as_policy, split_reset_mask, spread_seed
 from shmvec._report import Report, counted
-from shmvec._rollout import Episodes, Rollout, check_episodes
+from shmvec._rollout import EpisodeOptions, Episodes, Rollout, check_episodes, options_by_episode
 from shmvec.compiled import _params
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._classic import definition_of
 from shmvec.compiled._definition import Env, lane_dtype
-from shmvec.compiled._evaluation import evaluate_here
+from shmvec.compiled._evaluation import Plan, evaluate_here
 from shmvec.compiled._infos import batched_infos
 from shmvec.compiled._kernels import frozen
 from shmvec.compiled._lanes import Lanes
@@ -141,13 +141,20 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         self._lanes._cancel_rollout()
 
     def evaluate(
-        self, policy: Any, seeds: Iterable[int], *, max_steps: int = 100_000, progress: bool = False
+        self,
+        policy: Any,
+        seeds: Iterable[int],
+        options: EpisodeOptions = None,
+        *,
+        max_steps: int = 100_000,
+        progress: bool = False,
     ) -> Episodes:
         """Play one episode for each seed, of `max_steps` at most, with a function or an SB3 model.
 
         The episodes are played in this process, on lanes of their own, so `step` can go on
         afterwards. Each has the result that it would have alone, with a new copy of the policy.
-        Episode `j` has the parameters of lane `j % num_envs`.
+        Episode `j` has the parameters of lane `j % num_envs`. `options`, one dict or one for each
+        seed, replace parameters for the reset alone, as in `reset`.
         """
         policy = as_policy(policy)
         given = np.array([x % 2**64 for x in check_episodes(policy, seeds, max_steps)], np.uint64)
@@ -155,8 +162,12 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         lanes = Lanes(self._definition, self.num_envs, self.autoreset_mode)
         for name, column in params.items():
             lanes.set_params(name, column)
-        space = self.single_action_space
-        return evaluate_here(lanes, space, policy, given, int(max_steps), progress=progress)
+        for_resets = [
+            each and _params.columns(self._definition, each, 1, ValueError)
+            for each in options_by_episode(options, len(given))
+        ]
+        episodes = Plan(given, for_resets, int(max_steps), progress)
+        return evaluate_here(lanes, self.single_action_space, policy, episodes)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Change a parameter, to one value for all lanes or one for each. Nothing is recompiled."""

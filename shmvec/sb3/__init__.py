@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
 from shmvec.sb3._adapter import as_vec_env
 from shmvec.sb3._off_policy import DQN, SAC, TD3
 from shmvec.sb3._on_policy import A2C, PPO, WorkerRollouts
+from shmvec.sb3._resuming import learn_or_resume
 from shmvec.sb3._stats import StatsCallback
 from shmvec.sb3._vec_env import ShmVecEnv
 
@@ -26,6 +27,7 @@ __all__ = [
     "StatsCallback",
     "WorkerRollouts",
     "as_vec_env",
+    "learn_or_resume",
 ]
 if importlib.util.find_spec("sb3_contrib") is not None:
     __all__ += ["MaskablePPO"]

@@ -54,6 +54,8 @@ def _by_step(obs: Any) -> list[Any]:
 class Collection:
     """One rollout on its way into the buffer. Its arrays begin with (step, env)."""
 
+    _actor: Any
+
     def __init__(self, model: Any, env: VecEnv, buffer: RolloutBuffer, *, is_masked: bool) -> None:
         self.env = env
         self.buffer = buffer
@@ -107,7 +109,7 @@ class Collection:
         policy, normalize = self._model.policy, frozen(self._normalizer)
         policy.set_training_mode(False)
         no_seed_yet = np.zeros(2, np.int64)
-        self._actor: Any = actor_for(policy, normalize, no_seed_yet, is_masked=self._is_masked)
+        self._actor = actor_for(policy, normalize, no_seed_yet, is_masked=self._is_masked)
         self._make_critic()
 
     def _make_critic(self) -> None:
@@ -226,7 +228,7 @@ class Collection:
                 rewards = self._rewards[step]
                 for env in dones.nonzero()[0].tolist() if self._normalize else ():
                     last = infos[env]["terminal_observation"]
-                    infos[env]["terminal_observation"] = self._normalize(last)  # type: ignore[misc]
+                    infos[env]["terminal_observation"] = self._normalize(last)
                 continue
             result = None, rewards, dones, infos
             below, wrapper.venv = wrapper.venv, types.SimpleNamespace(step_wait=lambda x=result: x)

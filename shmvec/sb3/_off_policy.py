@@ -32,7 +32,7 @@ class _StepsAhead(LooksAhead):
         own_loop: Any = super().collect_rollouts  # type: ignore[misc]
         ahead = self._lookahead or Lookahead()
         with contextlib.ExitStack() as watch:
-            stepped = env
+            stepped: Any = env
             if ahead.plan is not None:
                 stepped = _FirstStepBegun(env, ahead, watch)
                 if has_callback(callback):
@@ -96,8 +96,8 @@ def _obstacle(env: VecEnv) -> str | None:
     inner, *wrappers = chain(env)
     if not isinstance(inner, ShmVecEnv):
         return f"the env is a {type(inner).__name__}, not a ShmVecEnv"
-    for layer, plain in [(inner, ShmVecEnv), *((x, VecEnv) for x in wrappers)]:
-        if getattr(layer.step, "__func__", None) is not plain.step:
+    for layer in (inner, *wrappers):
+        if getattr(layer.step, "__func__", None) not in (ShmVecEnv.step, VecEnv.step):
             return f"{type(layer).__name__} has a step of its own"
     return None
 

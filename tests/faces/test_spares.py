@@ -32,6 +32,7 @@ def play(driver, steps=14):
     return [driver.step() for _ in range(steps)]
 
 
+@pytest.mark.every_face
 def test_copies_take_turns_and_a_seeded_run_repeats(face):
     driver = face([Named] * 2, spare_envs=2)
     steps = play(driver)

@@ -26,6 +26,7 @@ def instants(stride, action, where=FOLDER):
 
 
 @pytest.mark.parametrize("call", ["reset", "step", "call", "set_attr"])
+@pytest.mark.every_face
 def test_the_next_call_works_and_is_not_answered_late(face, call):
     driver = face(envs.counters(2, length=10**9), workers=2)
     first = driver.reset().copy()

@@ -28,6 +28,7 @@ def fail(fns, folder, actions=lambda env: env.action_space.sample(), **options):
     return (caught.value.__cause__ or caught.value).replay_file
 
 
+@pytest.mark.every_face
 def test_every_face_leaves_a_report_and_a_file_that_reproduces(face, tmp_path):
     driver = face(
         counters(fault=envs.raise_key_error, at=3), failure_dir=tmp_path, on_failure="restart"

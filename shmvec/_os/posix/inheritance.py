@@ -33,7 +33,7 @@ class Inheritance:
             limits={limit: resource.getrlimit(limit) for limit in _LIMITS},
             umask=_umask(),
             priority=os.getpriority(os.PRIO_PROCESS, 0),
-            handled=[number for number in WARNINGS if signal.getsignal(number) != signal.SIG_DFL],
+            handled=_handled(),
         )
 
     def adopt(self) -> None:
@@ -46,6 +46,20 @@ class Inheritance:
                 resource.setrlimit(limit, values)
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, 0, self.priority)
+
+    def note_handlers(self) -> None:
+        """Called in the trainer, which may have set handlers since `capture`."""
+        self.handled = _handled()
+
+    def ignore_handled(self) -> None:
+        """Called in a running worker. A handler that an env has set is left alone."""
+        for number in self.handled:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, ignore)
+
+
+def _handled() -> list[int]:
+    return [number for number in WARNINGS if signal.getsignal(number) != signal.SIG_DFL]
 
 
 def _umask() -> int:

@@ -44,6 +44,12 @@ class Inheritance:
     def adopt(self) -> None:
         pass
 
+    def note_handlers(self) -> None:
+        pass
+
+    def ignore_handled(self) -> None:
+        pass
+
 
 class IdleThreads:
     """Parks nothing, since torch uses Intel's OpenMP here, whose threads are left alone."""
