@@ -17,15 +17,18 @@ validation:
 nav:
   - index.md
   - Using shmvec:
+      - guide.md
       - moving.md
       - options.md
       - sharing.md
       - troubleshooting.md
       - control.md
+      - resuming.md
       - checkpoints.md
       - recipes.md
   - Going further:
       - rollouts.md
+      - overlap.md
       - evaluation.md
       - spares.md
       - pool.md

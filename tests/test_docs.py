@@ -1,13 +1,18 @@
 """The examples run, and so does each page's Python, as one script."""
 
+import io
+import os
 import re
+import signal
+import zipfile
 
 import pytest
+import torch
 
-from tests.helpers import ROOT, python_of, run_python, script
+from tests.helpers import ROOT, python_of, run_python, script, start_python, wait_until
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-APART = ("clusters.md", "recipes.md")
+APART = ("clusters.md", "guide.md", "recipes.md")
 RUNNABLE = [page for page in PAGES if python_of(page) and page.name not in APART]
 
 
@@ -23,6 +28,32 @@ def test_ppo_learns_cartpole(example):
 def test_ppo_learns_the_key_and_the_door():
     result = run_python(ROOT / "docs/examples/key_door.py", env={"OMP_NUM_THREADS": "1"})
     assert float(result.stdout.split()[-1]) > 0.8, result.stderr
+
+
+@pytest.mark.learning
+def test_the_guides_job_ends_with_the_same_weights_if_it_is_killed_twice(tmp_path):
+    def weights_in(folder):
+        with zipfile.ZipFile(folder / "run.zip") as archive:
+            return torch.load(io.BytesIO(archive.read("torch.pt")))["parameters"]["policy"]
+
+    def saved_at():
+        return (cut / "run.zip").exists() and (cut / "run.zip").stat().st_mtime_ns
+
+    job, settings = ROOT / "docs/examples/job.py", {"env": {"OMP_NUM_THREADS": "1"}}
+    assert job.read_text().split('"""\n\n')[1] in (ROOT / "docs/guide.md").read_text()
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    for folder in (whole, cut):
+        folder.mkdir()
+    expected = run_python(job, cwd=whole, **settings).stdout.splitlines()[-4:]
+    for number, code in ((signal.SIGKILL, -9), (signal.SIGTERM, 75)):
+        before = saved_at()
+        with start_python(job, cwd=cut, start_new_session=True, **settings) as process:
+            assert wait_until(lambda before=before: saved_at() != before, 120)
+            os.killpg(process.pid, number)
+            assert process.wait() == code
+    assert run_python(job, cwd=cut, **settings).stdout.splitlines()[-4:] == expected
+    assert all(float(line.split()[-1]) > 500 for line in expected)
+    torch.testing.assert_close(weights_in(cut), weights_in(whole), rtol=0, atol=0)
 
 
 def test_each_coroutine_gets_its_own_envs_results():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import shmvec
-from tests.helpers import ROOT, assert_same, run_python, script
+from tests.helpers import ROOT, assert_same, run_python, script, wait_until
 
 RECIPES = (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
 
@@ -26,14 +26,15 @@ def test_a_recipe_runs(recipe, tmp_path):
         assert result.returncode == 0, result.stderr
         return
     # In place of SLURM: srun runs its command, and the job is sent its warning.
-    shutil.copy(ROOT / "docs/examples/preemptible.py", tmp_path)
+    shutil.copy(ROOT / "docs/examples/job.py", tmp_path)
     stand_ins = f'srun() {{ shift; "{sys.executable}" "$@" & echo $!; wait $!; }}; '
     stand_ins += 'scontrol() { echo "$@"; }'
     command = ["bash", "-c", f"{stand_ins}; SLURM_JOB_ID=7\n{code}"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
-        pid, _ = job.stdout.readline(), job.stdout.readline()
+        pid = job.stdout.readline()
+        assert wait_until((tmp_path / "run.zip").exists, 120)
         os.kill(int(pid), signal.SIGTERM)
-        assert job.stdout.read().endswith("requeue 7\n") and (tmp_path / "7.pkl").exists()
+        assert job.stdout.read().endswith("requeue 7\n")
 
 
 class Walk(gymnasium.Env):

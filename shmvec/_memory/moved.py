@@ -1,13 +1,13 @@
 """Pickles in stored files name private modules. This table says where those names have moved.
 
-Whoever moves a module or an object that a replay file or a checkpoint may name adds a line here.
+Whoever moves a module or an object that a stored file may name adds a line here.
 """
 
 from __future__ import annotations
 
 import io
 import pickle
-from typing import Any
+from typing import IO, Any
 
 MOVED = {
     "shmvec._blocks.saving": "shmvec._checkpoint.saving",
@@ -24,8 +24,8 @@ MOVED = {
 class StoredFileUnpickler(pickle.Unpickler):
     """Loads a stored pickle, and looks for each class or function where it is now."""
 
-    def __init__(self, data: bytes) -> None:
-        super().__init__(io.BytesIO(data))
+    def __init__(self, data: bytes | IO[bytes]) -> None:
+        super().__init__(io.BytesIO(data) if isinstance(data, bytes) else data)
 
     def find_class(self, module: str, name: str) -> Any:
         if moved := MOVED.get(f"{module}.{name}"):

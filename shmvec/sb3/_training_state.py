@@ -26,6 +26,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecEnv
 
+from shmvec._checkpoint import StoredFileUnpickler
 from shmvec._engine import caller
 from shmvec.errors import CheckpointError
 from shmvec.sb3._on_policy import WorkerRollouts
@@ -255,7 +256,7 @@ class _NamingPickler(cloudpickle.Pickler):  # type: ignore[misc,unused-ignore]
         return self.names.get(id(value))
 
 
-class _NamingUnpickler(pickle.Unpickler):
+class _NamingUnpickler(StoredFileUnpickler):
     live: dict[str, Any]
 
     def persistent_load(self, name: str) -> Any:

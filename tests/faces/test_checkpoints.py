@@ -238,18 +238,6 @@ def test_a_scripts_own_classes_resume_in_a_new_program(tmp_path):
     assert [x.stdout for x in results] == ["[1]\n"] * 2, results
 
 
-@pytest.mark.linux
-def test_a_job_that_is_told_to_end_resumes_with_the_same_trajectories(tmp_path):
-    example, settings = ROOT / "docs/examples/preemptible.py", {"env": {"OMP_NUM_THREADS": "1"}}
-    whole = run_python(example, tmp_path / "whole", **settings).stdout.splitlines()
-    with start_python(example, tmp_path / "cut", **settings) as job:
-        first = job.stdout.readline()
-        job.send_signal(signal.SIGTERM)
-        lines = (first + job.stdout.read()).splitlines()
-    assert 0 < len(lines) < len(whole)
-    assert lines + run_python(example, tmp_path / "cut", **settings).stdout.splitlines() == whole
-
-
 @pytest.mark.parametrize("name", ["envs", "lanes"])
 def test_a_stored_checkpoint_of_every_version_still_loads(name):
     """Each file also holds the next observations, as the release that wrote it gave them."""
