@@ -44,6 +44,13 @@ def workers_left(trainer):
     return left
 
 
+def parent_of(worker):
+    """Return a worker's template, or the trainer. An orphan's parent isn't ours to signal."""
+    parent, trainer = psutil.Process(worker.pid).parent(), psutil.Process()
+    assert trainer in (parent, *parent.parents())
+    return parent
+
+
 def semaphore_names():
     return {name for name in os.listdir("/dev/shm") if name.startswith("sem.sv")}
 

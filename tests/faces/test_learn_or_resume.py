@@ -21,7 +21,7 @@ import shmvec.sb3
 from shmvec import CheckpointError, ShmVecEnv
 from shmvec.sb3 import learn_or_resume
 from tests import envs
-from tests.helpers import ROOT, handling, weights_of
+from tests.helpers import parent_of, ROOT, handling, weights_of
 
 pytestmark = pytest.mark.linux
 PENDULUM = functools.partial(gymnasium.make, "Pendulum-v1", max_episode_steps=7)
@@ -83,9 +83,9 @@ class Preempts(BaseCallback):
 
     def _on_step(self):
         if self.num_timesteps == self.steps:
-            workers = [process.pid for process in self.training_env.unwrapped.processes]
-            for pid in (*workers, psutil.Process(workers[0]).ppid(), os.getpid()):
-                os.kill(pid, self.number)
+            workers = self.training_env.unwrapped.processes
+            for process in (*workers, parent_of(workers[0]), psutil.Process()):
+                os.kill(process.pid, self.number)
         return True
 
 

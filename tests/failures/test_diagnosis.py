@@ -13,7 +13,7 @@ import pytest
 import shmvec
 from tests import envs
 from tests.envs import counters
-from tests.helpers import is_gone, script, start_python, wait_until
+from tests.helpers import parent_of, is_gone, script, start_python, wait_until
 
 LINUX = pytest.mark.linux
 
@@ -239,7 +239,7 @@ def test_dill_carries_what_cloudpickle_cannot(face):
 def test_workers_are_rebuilt_after_their_template_is_killed():
     with shmvec.ShmVectorEnv(counters()) as env:
         env.reset()
-        template = psutil.Process(env.processes[0].pid).parent()
+        template = parent_of(env.processes[0])
         template.kill()
         assert wait_until(lambda: is_gone(template.pid))
         with pytest.raises(shmvec.WorkerDiedError, match="template"):

@@ -15,7 +15,7 @@ import pytest
 import shmvec
 from shmvec import _os
 from tests import envs
-from tests.helpers import handling, run_python, script, wait_until
+from tests.helpers import parent_of, handling, run_python, script, wait_until
 
 
 @pytest.mark.linux
@@ -133,7 +133,7 @@ def test_a_job_that_handles_its_schedulers_warning_goes_on(name, start_method):
     with handling(number, lambda *_: None), shmvec.ShmVecEnv(envs.counters(2), start_method) as env:
         env.reset()
         workers = [psutil.Process(process.pid) for process in env.processes]
-        for process in {*workers, workers[0].parent()}:
+        for process in {*workers, parent_of(workers[0])}:
             process.send_signal(number)
         for _ in range(3):
             obs = env.step([0, 0])[0]
@@ -145,7 +145,7 @@ def test_a_stopped_template_breaks_no_time_limit():
     fns = envs.counters(fault=envs.hang_in_python)
     with shmvec.ShmVectorEnv(fns, step_timeout=0.3, on_failure="restart", start_timeout=5) as env:
         env.reset()
-        template = psutil.Process(env.processes[0].pid).parent()
+        template = parent_of(env.processes[0])
         template.suspend()
         try:
             assert env.step([0] * 4)[3].tolist() == [False, False, True, False]
