@@ -10,7 +10,16 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from shmvec._engine import Layout, PendingErrors, Phase, Usage, caller, closed, each_array, reentered
+from shmvec._engine import (
+    Layout,
+    PendingErrors,
+    Phase,
+    Usage,
+    caller,
+    closed,
+    each_array,
+    reentered,
+)
 from shmvec._report import Report, report_of_lanes
 from shmvec._rollout import Lazy, Rollout, check_request, decide, keywords_of
 from shmvec.compiled._actions import ActionCheck

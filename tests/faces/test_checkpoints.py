@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import signal
 import socket
 import zlib
 
@@ -16,7 +15,7 @@ from mpe2 import simple_reference_v3
 
 import shmvec
 from tests import envs
-from tests.helpers import ROOT, assert_same, run_python, script, start_python
+from tests.helpers import ROOT, assert_same, run_python, script
 
 
 def normalized(name, **keywords):

@@ -21,7 +21,7 @@ import shmvec.sb3
 from shmvec import CheckpointError, ShmVecEnv
 from shmvec.sb3 import learn_or_resume
 from tests import envs
-from tests.helpers import parent_of, ROOT, handling, weights_of
+from tests.helpers import ROOT, handling, parent_of, weights_of
 
 pytestmark = pytest.mark.linux
 PENDULUM = functools.partial(gymnasium.make, "Pendulum-v1", max_episode_steps=7)

@@ -13,7 +13,7 @@ import pytest
 import shmvec
 from tests import envs
 from tests.envs import counters
-from tests.helpers import parent_of, is_gone, script, start_python, wait_until
+from tests.helpers import is_gone, parent_of, script, start_python, wait_until
 
 LINUX = pytest.mark.linux
 

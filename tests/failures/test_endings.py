@@ -15,7 +15,7 @@ import pytest
 import shmvec
 from shmvec import _os
 from tests import envs
-from tests.helpers import parent_of, handling, run_python, script, wait_until
+from tests.helpers import handling, parent_of, run_python, script, wait_until
 
 
 @pytest.mark.linux
