@@ -183,6 +183,10 @@ def test_sb3_has_the_private_names_that_shmvec_uses():
     model = sb3.PPO("MlpPolicy", "CartPole-v1", device="cpu")
     assert parameters(model._update_info_buffer) == ["infos", "dones"]
     assert {"_last_obs", "_last_episode_starts"} <= vars(model).keys()
+    assert "env" in model._excluded_save_params()
+    assert parameters(sb3.SAC._sample_action)[1:] == ["learning_starts", "action_noise", "n_envs"]
+    stored = ["replay_buffer", "buffer_action", "new_obs", "reward", "dones", "infos"]
+    assert parameters(sb3.SAC._store_transition)[1:] == stored
     env = model.get_env()
     env.seed(3)
     env.set_options({"low": 0})

@@ -12,7 +12,7 @@ import torch
 from tests.helpers import ROOT, python_of, run_python, script, start_python, wait_until
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-APART = ("clusters.md", "guide.md", "recipes.md")
+APART = ("clusters.md", "recipes.md")
 RUNNABLE = [page for page in PAGES if python_of(page) and page.name not in APART]
 
 
@@ -73,3 +73,11 @@ def test_a_pages_code_runs(page, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_design_page_names_only_tests_and_files_that_exist():
+    page = (ROOT / "docs/design.md").read_text()
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert [x for x in re.findall(r"`(test_\w+)`", page) if f"def {x}(" not in tests] == []
+    files = re.findall(r"`([\w/]+\.py)`", page)
+    assert [x for x in files if not ((ROOT / x).exists() or (ROOT / "shmvec" / x).exists())] == []
