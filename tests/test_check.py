@@ -44,7 +44,7 @@ class TellsTheTime(envs.Counter):
 @pytest.mark.parametrize(
     ("factory", "answers", "words"),
     [
-        (functools.partial(gymnasium.make, "CartPole-v1"), (True, True, True), ["so cheap"]),
+        (functools.partial(gymnasium.make, "CartPole-v1"), (True, True, True), ["A step takes"]),
         (envs.Gated, (True, True, True), []),
         (OwnGlobal, (True, True, True), []),
         (envs.Unseedable, (False, False, False), ["At step 1, env 0's observation[2]"]),

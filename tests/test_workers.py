@@ -41,20 +41,21 @@ def test_workers_split_envs_as_evenly_as_they_can():
     assert len(blocks(envs.counters(9), workers="cores")) == min(usable_cores(), 9)
 
 
-def test_auto_packs_only_what_is_known_to_be_safe(tmp_path):
+def test_auto_packs_all_but_the_envs_that_must_stay_apart():
     class Custom(gymnasium.Wrapper):
         def __init__(self):
             super().__init__(CARTPOLE())
-            with open(tmp_path / "builds", "a") as builds:
-                builds.write("x")
 
     class Declared(envs.Counter):
         metadata = {"shmvec_packable": True}
 
-    assert len(blocks([CARTPOLE] * 6)) == len(blocks([Declared] * 6)) == min(usable_cores(), 6)
-    assert len(blocks([Custom] * 5)) == 5
-    assert [2] in blocks([CARTPOLE] * 2 + [Custom] + [CARTPOLE] * 5)
-    assert (tmp_path / "builds").read_text() == "x" * 6
+    class Apart(Custom):
+        metadata = {"shmvec_packable": False}
+
+    for factory in (CARTPOLE, Custom, Declared):
+        assert len(blocks([factory] * 6)) == min(usable_cores(), 6)
+    assert len(blocks([Apart] * 5)) == 5
+    assert [2] in blocks([CARTPOLE] * 2 + [Apart] + [CARTPOLE] * 5)
 
 
 @pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])

@@ -138,7 +138,7 @@ def test_numpy_draws_from_the_policys_own_distribution(observation, action, acti
     policy.action_net.weight.data *= 100
     observation.seed(0)
     obs = np.stack([observation.sample()] * 20_000)
-    actor = actor_for(policy, None, np.zeros(2, int))
+    actor = actor_for(policy, None, np.zeros(2, int), is_masked=False)
     actor._shmvec_begin(0, 0)
     found = np.concatenate([actor._draw(part, {}) for part in np.split(obs, 100)])
     expected = policy.predict(obs)[0]

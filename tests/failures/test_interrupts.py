@@ -61,9 +61,8 @@ def test_an_interrupted_construction_leaves_no_worker(context):
 
     built = []
     build()
-    where = tuple(
-        f"{FOLDER}/{x}" for x in ("_engine", "_os/posix/launch", "_runners/h", "_runners/p")
-    )
+    files = "_engine", "_os/posix/launch", "_runners/handle", "_runners/process"
+    where = tuple(f"{FOLDER}/{x}" for x in files)
     for came in instants(101, build, where):
         while built:
             built.pop().close()

@@ -82,6 +82,19 @@ def _plain_pickle(value: Any) -> bytes | None:
     return None
 
 
+def _have_equal_content(first: Any, second: Any) -> bool:
+    """Compare pickles without back references, which depend on what Python happens to intern."""
+    files = io.BytesIO(), io.BytesIO()
+    try:
+        for value, file in zip((first, second), files, strict=True):
+            pickler = pickle.Pickler(file, 4)
+            pickler.fast = True
+            pickler.dump(value)
+    except Exception:  # One of them can't be pickled, or contains itself.
+        return False
+    return files[0].getvalue() == files[1].getvalue()
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, anchors: list[Any], around: Surroundings, owners: list[Any]) -> None:
         self.file = io.BytesIO()
@@ -190,7 +203,9 @@ class StateUnpickler(moved.StoredFileUnpickler):
         if sort == "refilled":
             return own if is_free and contents.form_of(own) == detail else contents.blank(*detail)
         if sort == "opaque" and detail is not None:
-            return own if is_free and _plain_pickle(own) == detail else moved.unpickle(detail)
+            saved = moved.unpickle(detail)
+            is_equal = is_free and (_plain_pickle(own) == detail or _have_equal_content(own, saved))
+            return own if is_equal else saved
         if own is None and key[0] == "globals":
             return vars(_module(key[1]))
         if own is None and (own := find_by_name(key) if is_code(key) else None) is None:
