@@ -25,7 +25,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from gymnasium.spaces import Text
+from gymnasium.spaces import Space, Text
 from gymnasium.utils import EzPickle
 
 from shmvec._checkpoint.saving import contents, views
@@ -87,6 +87,8 @@ def _have_equal_content(first: Any, second: Any) -> bool:
     files = io.BytesIO(), io.BytesIO()
     try:
         for value, file in zip((first, second), files, strict=True):
+            if isinstance(value, Space):
+                repr(value)  # A Box stores the text of its bounds once it has been printed.
             pickler = pickle.Pickler(file, 4)
             pickler.fast = True
             pickler.dump(value)
