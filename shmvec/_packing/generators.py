@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from shmvec import _os
+from shmvec._packing import libraries
 
 NUMPY: Any = np.random.mtrand._rand  # type: ignore[attr-defined,unused-ignore]
 PYTHON: Any = random.random.__self__  # type: ignore[attr-defined,unused-ignore]
@@ -151,7 +152,9 @@ def watch_seeding(on_seed: Callable[[str], None], *, ran_script: bool) -> None:
         for name in names:
             setter = getattr(module, name)
             watchers[id(setter)] = _watcher(setter, module, functools.partial(on_seed, generator))
-    modules = list(sys.modules.values()) if ran_script else [np.random, random]
+    modules: list[Any] = [np.random, random]
+    if ran_script:  # Libraries are skipped, as reading all their globals would take 0.1 s.
+        modules += [x for name, x in list(sys.modules.items()) if not libraries.is_library(name)]
     for module in modules:
         if type(module) is types.ModuleType:
             names_and_values = list(vars(module).items())
