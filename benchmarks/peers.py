@@ -165,6 +165,23 @@ class Learning(LongRollouts):
         self.model.learn(1, reset_num_timesteps=False)
 
 
+class Training:
+    """Whole calls of `learn`, each long enough for collecting and updating to overlap."""
+
+    def __init__(self, model: Any, steps: int) -> None:
+        self.model = model.learn(256)
+        self.steps = steps
+
+    def rate(self, seconds: float) -> float:
+        """Train for the given steps, however long that takes."""
+        before, start = self.model.num_timesteps, time.perf_counter()
+        self.model.learn(self.steps, reset_num_timesteps=False)
+        return (self.model.num_timesteps - before) / (time.perf_counter() - start)
+
+    def close(self) -> None:
+        self.model.env.close()
+
+
 @dataclasses.dataclass
 class Recital:
     """A policy that costs nothing, because it returns prepared batches of actions in turn."""

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 import torch
 from sb3_contrib import MaskablePPO
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
@@ -70,6 +70,22 @@ def in_workers(factory: Any, count: int, measure: Any) -> Makers:
     if env_id := {CARTPOLE: "CartPole-v1", CHEETAH: "HalfCheetah-v5"}.get(factory):
         makers["PPO on EnvPool"] = lambda: measure(PPO, peers.envpool_for_sb3(env_id, count))
     return makers | {"PPO on DummyVecEnv": lambda: make(PPO, DummyVecEnv)}
+
+
+def overlapping(algorithm: Any, factory: Any) -> Makers:
+    is_ppo = algorithm is PPO
+    settings = {"n_steps": 32} if is_ppo else {"learning_starts": 64, "buffer_size": 10_000}
+
+    def make(chosen: Any, kind: Any, **keywords: Any) -> peers.Training:
+        env = make_vec_env(factory, 8, vec_env_cls=kind, vec_env_kwargs=keywords)
+        return peers.Training(chosen("MlpPolicy", env, seed=0, **settings), 2048 if is_ppo else 400)
+
+    ours = functools.partial(shmvec.sb3.PPO, overlap=True) if is_ppo else shmvec.sb3.SAC
+    return {
+        "SB3's on SubprocVecEnv": lambda: make(algorithm, SubprocVecEnv, start_method="fork"),
+        "no overlap": lambda: make(shmvec.sb3.PPO if is_ppo else SAC, shmvec.ShmVecEnv),
+        "overlapping": lambda: make(ours, shmvec.ShmVecEnv),
+    }
 
 
 def whole_rollouts(factory: Any, count: int) -> Makers:
@@ -148,6 +164,7 @@ def cases() -> list[Case]:
         )
 
     pong, shm = factory_for("ALE/Pong-v5"), "ShmVecEnv"
+    remote = functools.partial(envs.Waiting, 0.005, 0.005)
     puffer_images = peers.pufferlib(envs.Image, 16, keep=True)
     return [
         Case("stepping", "8 CartPoles", shm, lambda: cartpoles(8)),
@@ -229,6 +246,19 @@ def cases() -> list[Case]:
             for part, measure in (
                 ("collecting", peers.LongRollouts),
                 ("all of learn()", peers.Learning),
+            )
+        ),
+        *(
+            Case(
+                "overlap",
+                f"{algorithm.__name__}, 8 {name}",
+                "overlapping",
+                functools.partial(overlapping, algorithm, factory),
+            )
+            for algorithm, factory, name in (
+                (PPO, remote, "envs that wait 5 ms"),
+                (SAC, remote, "envs that wait 5 ms"),
+                (PPO, factory_for("Ant-v5"), "Ants"),
             )
         ),
         Case("whole", "64 CartPoles", "rollout()", lambda: whole_rollouts(CARTPOLE, 64)),

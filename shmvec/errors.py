@@ -14,7 +14,7 @@ class ShmVecError(Exception):
 
     Attributes:
         env_index: Which env failed.
-        phase: "start", "reset", "step" or "call"; or "rollout" if a rollout's policy failed.
+        phase: "start", "reset", "step" or "call"; or "rollout" or "evaluate" if a policy failed.
         cause: What went wrong.
         hint: What to try.
         stack: The env's traceback, or where it hung or crashed.

@@ -4,6 +4,7 @@ import signal
 import sys
 import zlib
 
+import cloudpickle
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +27,13 @@ if sys.platform == "win32":  # These need simulators or programs that only Linux
         "*/test_julia.py",
         "*/test_vector.py",
     ]
+
+
+def pytest_itemcollected(item):
+    """Envs of a test module that imports SB3 travel by value, so workers need no torch."""
+    source = item.path.read_text()
+    if "from stable_baselines3" in source or "import torch" in source:
+        cloudpickle.register_pickle_by_value(item.module)
 
 
 def pytest_generate_tests(metafunc):

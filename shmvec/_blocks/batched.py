@@ -84,7 +84,8 @@ class BatchedBlock(Block):
                 with self.calling(env.index, Phase.START):
                     last = [obs for obs, *_ in build.ending.open("the last observation")]
                     lost = last, build.rows_over, build.failure
-                    env.build = dataclasses.replace(build, failure=None)  # They tell it.
+                    # The env reports the failure itself, so `begin_episode` must not add it again.
+                    env.build = dataclasses.replace(build, failure=None)
                     env.latest, _ = self.begin_episode(env, {"options": {"lost": lost}})
 
     def attach(self, ring: Ring) -> None:

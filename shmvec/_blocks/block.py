@@ -314,7 +314,7 @@ class Block(abc.ABC):
         return None if index is None else index + self.host.shift
 
     def _check_up(self, steps: int) -> None:
-        """Warn of an episode that may never end, and look again when another could be one."""
+        """Warn if an episode has run very long, and work out when the next check is due."""
         self.sharing.audit(Phase.STEP, self.reply.notices)
         self._steps_to_checkup -= steps
         if self._steps_to_checkup > 0:

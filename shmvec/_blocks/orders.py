@@ -147,7 +147,7 @@ class CallEach(Order):
 
 
 def _call_once(block: Block, env: HostedEnv, function: Any, arguments: list[Any]) -> Any:
-    """No other copy of the env gets this call, so it is reported if it changes something."""
+    """Make a call that isn't kept. Report it if it changes the env, as other copies miss it."""
     known = set(env.call_watch.changers)
     result = env.call_watch.call(env.own, function, arguments)
     for name in env.call_watch.changers - known:

@@ -1,7 +1,7 @@
 """The engine under every face. It decides whether a call may run, and opens and closes workers.
 
     face ── Engine.step ──> Session.send_step ── request ──> worker: Block.step_all
-    face <── present ────── Session.take_step <── reply ────┘
+    face <── present ────── Session.exchange <─── reply ────┘
 
 Every call goes through `Engine.run`, which is the one guard. It makes threads take turns, and it
 refuses a call on a closed env, in a forked child, in the middle of another call, or while the
@@ -180,7 +180,7 @@ class Engine:
         *,
         is_whole: bool = True,
     ) -> _Result:
-        """Reset the envs in `arguments`. Without `is_whole`, it never counts as a reset of all."""
+        """Reset the envs in `arguments`. Unless `is_whole`, earlier jobs and failures stay."""
 
         def send(session: Session, _: Any) -> None:
             session.send_reset(arguments, is_whole=is_whole)

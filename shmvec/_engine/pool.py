@@ -29,12 +29,12 @@ from shmvec._runners.base import LOOK_INTERVAL
 from shmvec.errors import ShmVecError
 
 _Result = TypeVar("_Result")
-_FIRST_SEND_SECONDS = 1.0  # So long a receiver waits for a thread that has never sent before.
-_TURN_SECONDS = 0.005  # So long a sender waits for the serving thread, before it uses the outbox.
+_FIRST_SEND_SECONDS = 1.0  # A receiver waits this long for a thread that has never sent before.
+_TURN_SECONDS = 0.005  # A sender waits this long for the lock, and then uses the outbox.
 
 
 class MisuseError(ShmVecError, ValueError):
-    """A call that could only hang or corrupt."""
+    """The pool was used in a way that would hang or corrupt its results."""
 
 
 class _Outbox:
@@ -45,7 +45,7 @@ class _Outbox:
         self.errors: list[Exception] = []
 
     def flush(self, session: Session) -> None:
-        """An error is kept for a receiver, unless a failure leaves this caller unable to go on."""
+        """Make the queued sends. Their errors are kept for `recv`, unless the pool has failed."""
         while self.sends:
             send, *arguments = self.sends.popleft()
             try:
@@ -247,7 +247,7 @@ class Pool:
             )
 
     def _expects_a_send(self, waited: float) -> bool:
-        """Whether another thread may yet send: one that has before, or for a moment any."""
+        """Whether to wait for another thread's send. One that has sent before gets longer."""
         me = threading.current_thread()
         self._senders -= {thread for thread in list(self._senders) if not thread.is_alive()}
         if self._senders - {me}:

@@ -57,14 +57,17 @@ class Scheduler:
         self._runners: list[Runner] = []
         self._owners: list[Runner] = []  # By env.
         self._queues: dict[Runner, Queue] = {}  # A runner with no job has no entry.
-        self._change: Callable[[], None] | None = None  # It is on record, and may be unfinished.
+        # This is the change being applied. If Ctrl-C cuts it short, `_resume` repeats it.
+        self._change: Callable[[], None] | None = None
         self._short_step: tuple[Job, int] | None = None  # On the short path, with its number.
         self._lockstep: Lockstep | None = None
         self._idle_threads = _os.IdleThreads()
         self._look_due = 0.0
         self._is_idle = False  # It is known that no job is left and nothing has failed.
-        self._failure: ShmVecError | None = None  # It has been raised. Only a reset may follow.
-        self._reset_due: ShmVecError | None = None  # Why only calls may come before a reset.
+        # This error has been raised to the user. Only a reset of all envs may follow.
+        self._failure: ShmVecError | None = None
+        # If this is set, steps are refused with this reason until a reset. Calls still work.
+        self._reset_due: ShmVecError | None = None
         self._abort: tuple[str, float] | None = None  # Where it was closed, and when waits end.
         self._has_started = False
         self._latest: Job | None = None

@@ -47,7 +47,7 @@ _STEPS = [
     [(job := Job(Step(slot=slot), flags), job.word) for slot in range(SLOT_BITS + 1)]
     for flags in (0, WITH_EXTRAS)
 ]
-"""Every ordinary step, with its request word. They are made once, as that takes a microsecond."""
+"""Each ordinary step's job and word are made in advance, which saves a microsecond per step."""
 
 
 class EnvFacts(NamedTuple):
@@ -103,7 +103,7 @@ class Session:
     def exchange(
         self, send: Any, argument: Any, present: Callable[[Batch], _Result], taken: list[Job]
     ) -> _Result:
-        """Send a step or a reset, and present its result. Its job is put into `taken` first."""
+        """Send a step or a reset, and present its result. `taken` gets the job, to undo that."""
         send(self, argument)
         scheduler, results = self.scheduler, self.results
         scheduler.wait()

@@ -25,7 +25,7 @@ from shmvec._os import SharedFile
 _FINISHED, _DECIDED, _LOG_BYTES, _HEADER_BYTES = range(4)
 _WORDS = 32
 _FIRST_LOG_BYTES = 1 << 18
-_KEPT_BYTES = 4 << 20  # Up to this, the pages stay for the next rollout, which saves their faults.
+_KEPT_BYTES = 4 << 20  # A file up to this size keeps its pages, which saves page faults.
 
 
 class PolicyOutput(NamedTuple):
@@ -160,7 +160,7 @@ class RolloutLog:
 
     @property
     def has_objects(self) -> bool:
-        """Then every step has an entry, so the first entry tells."""
+        """Whether observations have leaves that aren't arrays. If so, every step has an entry."""
         return bool(self.log) and StepRecords(*pickle.loads(self.log)).objects is not None
 
     def entries(self) -> dict[int, StepRecords]:

@@ -183,7 +183,7 @@ class Roller:
                 self._block.reply.notices["policy not saved"] = _NOT_SAVED
 
     def roll(self, roll: Roll, unfinished: Sequence[HostedEnv] | None, slot: int) -> None:
-        """After a failure, the first step may be decided on, and owed only by `unfinished`."""
+        """Play the rollout. After a failure, only the envs in `unfinished` take its first step."""
         has_run = isinstance(roll.policy, Outlined) and (
             roll.policy.was_sent_before or roll.start > 0 or roll.pending is not None
         )
@@ -193,7 +193,7 @@ class Roller:
         finally:
             self._log = None
             self._resident.note_classes()
-        # Nobody can ask the lost copy, but it had state if this one builds up any.
+        # The old copy is gone. If the new one builds up state, assume that the old one had some.
         if follows_lost_copy:
             self._enter_scope()
             if self._resident.has_state():

@@ -30,7 +30,7 @@ from shmvec._rollout.parts import (
 )
 from shmvec.errors import SerializationError
 
-_RECENT_POLICIES = 8  # Of those that allow no weak reference, so many are remembered.
+_RECENT_POLICIES = 8  # Policies that allow no weak reference are kept alive, up to this many.
 
 
 @dataclasses.dataclass
@@ -70,7 +70,7 @@ class Outlined(Parcel):
     kept: set[int]
     """The tokens of all parts that may come again, also with other policies."""
     was_sent_before: bool
-    """Some holder of it was, so the workers may have built up state there."""
+    """Whether a part of this policy was sent before, so that workers may hold state in it."""
     hides_generator: bool
     """It has a generator inside a leaf, where workers can't give it a stream of their own."""
 

@@ -73,7 +73,7 @@ class Lazy(Sequence[Any]):
 
     def __init__(self, make: Callable[[int], Any], count: int) -> None:
         self.make = make
-        """Makes an item without keeping it, which spares the garbage collector."""
+        """This makes an item without caching it, so the garbage collector has less to scan."""
         self._make = functools.cache(make)
         self._indices = range(count)
 

@@ -1,4 +1,4 @@
-"""The fast path of an ordinary step: each worker gets one word, and answers with one word."""
+"""The short path of an ordinary step: each worker gets one word, and answers with one word."""
 
 from __future__ import annotations
 
@@ -211,7 +211,7 @@ class Usage:
         self.has_overlapped = False
         """Whether a rollout has run while the trainer did something else."""
         self.phases: set[Phase] = set()
-        """The kinds of job that have been sent, apart from steps on the fast path."""
+        """The kinds of job that have been sent, apart from steps on the short path."""
 
     @property
     def seconds(self) -> float:

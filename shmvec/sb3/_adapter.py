@@ -149,7 +149,7 @@ class Adapter(_Innermost):
         return list(self.vector_env.action_masks()[list(chosen(indices, self.num_envs))])
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
-        """Claims Monitor, whose work this does, so `evaluate_policy` counts true episodes."""
+        """Report a Monitor, whose work this class does, so that `evaluate_policy` trusts it."""
         return [wrapper_class.__name__ == "Monitor"] * len(chosen(indices, self.num_envs))
 
 
