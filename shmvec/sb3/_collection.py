@@ -73,15 +73,16 @@ class Collection:
         with _blas().limit(limits=1):
             return agrees_with_torch(policy, self._actor, self._critic, obs)
 
-    def run(self, steps: int, callback: BaseCallback) -> bool:
+    def run(self, ahead: Lookahead, steps: int, callback: BaseCallback) -> bool:
         """Collect with the current policy. Return False if a callback has stopped the training."""
         self.buffer.reset()
         callback.on_rollout_start()
         if has_callback(callback):  # It may just have changed the policy or the normalization.
             self._make_actor()
+        ahead.is_sent = True
         with _blas().limit(limits=1):  # With `workers=0` the actor runs in this process.
             raw = self._inner.rollout(self._seeded_actor(), steps)
-        return self._take_in(raw, callback)
+        return self._take_in(raw, ahead, callback)
 
     def begin(self, ahead: Lookahead, steps: int) -> None:
         """Have the workers collect during the update. `finish` takes the result."""
@@ -95,15 +96,15 @@ class Collection:
         self._actor = ahead.plan[0]
         self._model.policy.set_training_mode(False)
         self._make_critic()
+        was_sent, ahead.is_sent = ahead.is_sent, True
         with _blas().limit(limits=1):
-            raw = self._inner.rollout_wait() if ahead.is_sent else self._inner.rollout(*ahead.plan)
+            raw = self._inner.rollout_wait() if was_sent else self._inner.rollout(*ahead.plan)
         ahead.plan = None
-        ahead.is_sent = False
         self.buffer.reset()
         tell = functools.partial(self._warn_of_late_use, "on_rollout_start", "on_rollout_end")
         with self._watching(callback, tell):
             callback.on_rollout_start()
-        return self._take_in(raw, callback)
+        return self._take_in(raw, ahead, callback)
 
     def _make_actor(self) -> None:
         policy, normalize = self._model.policy, frozen(self._normalizer)
@@ -125,7 +126,7 @@ class Collection:
     def _watching(self, callback: BaseCallback, tell: Any) -> Any:
         return watching(self._inner, tell) if has_callback(callback) else contextlib.nullcontext()
 
-    def _take_in(self, raw: Rollout, callback: BaseCallback) -> bool:
+    def _take_in(self, raw: Rollout, ahead: Lookahead, callback: BaseCallback) -> bool:
         """Show each step to the callbacks, and fill the buffer."""
         model, is_watched = self._model, has_callback(callback)
         self._unpack(raw)
@@ -151,6 +152,7 @@ class Collection:
             model._last_obs = each_array(lambda x: x[-1].copy(), self._obs)
             model._last_episode_starts = self._dones[-1].copy()
             self._update_statistics()
+            ahead.is_sent = False
         callback.update_locals({"values": self._values[-1], "n_steps": self._steps})
         callback.on_rollout_end()
         return True

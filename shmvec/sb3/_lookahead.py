@@ -29,7 +29,7 @@ class Lookahead:
     plan: Any = None
     """The actor for the next rollout, or the actions for the next step. It can be pickled."""
     is_sent: bool = False
-    """The envs are working on the plan."""
+    """The envs have been given work whose result the model has not yet taken in."""
     must_hold: Callable[[], bool] = bool
     """If this returns True, the plan is sent only after the update. The results are the same, but
     the envs are idle between the two, so they can be saved.
@@ -53,8 +53,12 @@ class LooksAhead:
                 self._end_early(ahead)
         return self
 
+    def _looks_ahead_on(self: Any, env: Any) -> bool:
+        """Nobody would take the result outside `learn`, or after a callback's `set_env`."""
+        return self._lookahead is not None and self.env is env
+
     def _end_early(self, ahead: Lookahead) -> None:
-        """The update has raised an exception while the envs were working."""
+        """An exception has ended `learn` while the envs were ahead of the model."""
         raise NotImplementedError
 
     def _excluded_save_params(self) -> list[str]:

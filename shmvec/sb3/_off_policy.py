@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import stable_baselines3
@@ -35,13 +36,14 @@ class _StepsAhead(LooksAhead):
             stepped: Any = env
             if ahead.plan is not None:
                 stepped = _FirstStepBegun(env, ahead, watch)
+                watch.enter_context(_choosing(self, ahead.plan))
                 if has_callback(callback):
                     inner = chain(env)[0]
                     watch.enter_context(watching(inner, lambda _: warn_once(self, _LATE_CALLBACK)))
             result: RolloutReturn = own_loop(stepped, callback, *arguments, **keywords)
         has_more = result.continue_training and self.num_timesteps < self._total_timesteps
         will_update = self.num_timesteps > self.learning_starts and self.gradient_steps != 0
-        if has_more and will_update and self._lookahead is not None:
+        if has_more and will_update and self._looks_ahead_on(env):
             self._begin_step(env, ahead)
         return result
 
@@ -54,10 +56,8 @@ class _StepsAhead(LooksAhead):
             env.step_async(ahead.plan[0])
             ahead.is_sent = True
 
-    def _sample_action(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._lookahead is not None and self._lookahead.plan is not None:
-            return self._lookahead.plan
-        return super()._sample_action(*arguments, **keywords)  # type: ignore[misc]
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_sample_action"]
 
     def _end_early(self: Any, ahead: Lookahead) -> None:
         """Store the step that was begun, so that the buffer has no gap if training goes on."""
@@ -68,13 +68,24 @@ class _StepsAhead(LooksAhead):
             self._store_transition(self.replay_buffer, ahead.plan[1], obs, rewards, dones, infos)
 
 
+@contextlib.contextmanager
+def _choosing(model: Any, plan: Any) -> Iterator[None]:
+    """Have `_sample_action` return the plan. A subclass's own has made it, and can't run again."""
+    patched = vars(model).get("_sample_action")
+    model._sample_action = lambda *_, **__: plan
+    try:
+        yield
+    finally:
+        del model._sample_action
+        if patched is not None:
+            model._sample_action = patched
+
+
 class _FirstStepBegun:
     """Stands in for a vec env in SB3's loop, and answers its first `step` with the plan's."""
 
     def __init__(self, env: VecEnv, ahead: Lookahead, watch: contextlib.ExitStack) -> None:
-        self._env = env
-        self._ahead = ahead
-        self._watch = watch
+        vars(self).update(_env=env, _ahead=ahead, _watch=watch)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -83,6 +94,9 @@ class _FirstStepBegun:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._env, name, value)
 
     def step(self, actions: Any) -> Any:
         self._watch.close()

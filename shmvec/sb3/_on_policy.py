@@ -59,11 +59,11 @@ class WorkerRollouts(LooksAhead):
         if ahead.plan is not None:
             goes_on = collection.finish(ahead, callback)
         elif _suits_the_workers(self, collection, own_loop, n_rollout_steps):
-            goes_on = collection.run(n_rollout_steps, callback)
+            goes_on = collection.run(ahead, n_rollout_steps, callback)
         else:
             return bool(own_loop(env, callback, rollout_buffer, n_rollout_steps, *more, **keywords))
         has_more = goes_on and self.num_timesteps < self._total_timesteps
-        if has_more and self.overlap and self._lookahead is not None:
+        if has_more and self.overlap and self._looks_ahead_on(env):
             following = Collection(self, env, rollout_buffer, is_masked=is_masked)
             if following.is_exact():
                 following.begin(ahead, self.n_steps)

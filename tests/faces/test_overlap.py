@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+import signal
 import time
 
 import gymnasium
@@ -14,7 +16,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
 from shmvec import ShmVecEnv
 from shmvec.sb3 import A2C, DQN, PPO, SAC, TD3, MaskablePPO
@@ -113,6 +115,58 @@ def test_no_rollout_is_left_running_when_the_update_raises():
         assert model.learn(64, reset_num_timesteps=False).num_timesteps == 192
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_rollout_that_an_exception_drops_is_not_missing_from_an_episodes_length(workers):
+    class Fails(Keeps):
+        def _on_rollout_start(self):
+            if self.n_calls:
+                raise KeyboardInterrupt
+
+    with ShmVecEnv([PENDULUM] * 2, workers=workers) as env:
+        model = PPO("MlpPolicy", VecMonitor(env), overlap=True, **SMALL)
+        with pytest.raises(KeyboardInterrupt):
+            model.learn(1000, Fails())
+        model.learn(32, reset_num_timesteps=False)
+    assert {x["l"] for x in model.ep_info_buffer} == {7}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ctrl_c_during_the_first_rollout_breaks_it_off(overlap):
+    class Interrupts(gymnasium.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps == 3:
+                os.kill(trainer, signal.SIGINT)
+                time.sleep(0.3)
+            return super().step(action)
+
+    trainer = os.getpid()
+    with ShmVecEnv([lambda: Interrupts(PENDULUM()), PENDULUM], workers=2) as env:
+        model = PPO("MlpPolicy", VecMonitor(env), overlap=overlap, **SMALL)
+        with pytest.raises(KeyboardInterrupt):
+            model.learn(1000)
+        assert env.get_attr("steps", 0)[0] < 16
+        model.learn(32, reset_num_timesteps=False)
+    assert {x["l"] for x in model.ep_info_buffer} == {7}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"), [(PPO, SMALL | {"overlap": True}), (DQN, TINY)], ids=["PPO", "DQN"]
+)
+def test_a_callback_can_give_the_model_another_env(algorithm, settings):
+    class Switches(Keeps):
+        def _on_rollout_end(self):
+            if self.n_calls == 16:
+                self.model.set_env(second)
+                self.model._last_obs = second.reset()
+
+    with vec("CartPole-v1") as first, vec("CartPole-v1") as second:
+        algorithm("MlpPolicy", first, **settings).learn(192, Switches())
+        assert [x.stats()["envs"][0]["steps"] for x in (first, second)] == [16, 32]
+
+
 def test_a_callback_that_uses_the_env_too_late_is_told():
     class Curriculum(Keeps):
         def _on_rollout_start(self):
@@ -203,6 +257,31 @@ def test_off_policy_envs_step_during_updates_and_the_buffer_has_what_they_did(na
         assert buffer.dones[t].tolist() == dones.tolist()
     model.save(tmp_path / "model")
     assert weights_of(plain_class.load(tmp_path / "model")) == weights_of(model)
+
+
+def test_a_subclass_chooses_each_action_once_and_the_buffer_has_that_action(tmp_path):
+    chosen = []
+
+    class Careful(TD3):
+        def _sample_action(self, *arguments):
+            actions, scaled = super()._sample_action(*arguments)
+            chosen.append(scaled / 2)
+            return actions / 2, scaled / 2
+
+    class Saves(BaseCallback):
+        def _on_rollout_start(self):
+            if self.n_calls == 5:
+                self.model.save(tmp_path / "model")
+
+        def _on_step(self):
+            self.locals["env"].latest = self.n_calls
+            return True
+
+    with vec(PENDULUM) as env:
+        model = Careful("MlpPolicy", env, policy_kwargs={"net_arch": [8]}, **TINY)
+        assert model.learn(32, Saves()).env.latest == 8
+    np.testing.assert_array_equal(model.replay_buffer.actions[:8], chosen)
+    assert "_sample_action" not in vars(stable_baselines3.TD3.load(tmp_path / "model"))
 
 
 def test_her_works_and_does_not_depend_on_the_workers():
