@@ -1,6 +1,7 @@
 """`state_dict` and `load_state_dict`."""
 
 import functools
+import logging
 import pickle
 import socket
 import zlib
@@ -248,3 +249,54 @@ def test_a_stored_checkpoint_of_every_version_still_loads(name):
         with make("CartPole-v1", 2) as env:
             env.load_state_dict(state)
             np.testing.assert_allclose([env.step([0, 1])[0] for _ in expected], expected, 1e-5)
+
+
+LOGGER = logging.getLogger(__name__)
+
+
+def tally():
+    tally.calls += 1
+    return tally.calls
+
+
+tally.calls = 0
+
+
+class Logging(gymnasium.Wrapper):
+    def step(self, action):
+        LOGGER.debug("a step")
+        obs, _, terminated, truncated, _ = self.env.step(action)
+        return obs, float(tally()), terminated, truncated, {"parts": {"bonus": 1.0}, "speed": 2.0}
+
+
+def test_a_new_env_resumes_one_with_a_logger_and_a_functions_attribute():
+    factories = [lambda: Logging(gymnasium.make("CartPole-v1"))]
+    with shmvec.ShmVectorEnv(factories) as env, shmvec.ShmVectorEnv(factories) as resumed:
+        env.reset(seed=0)
+        steps(env, 5)
+        resumed.load_state_dict(env.state_dict())
+        assert_same(steps(resumed, 5), steps(env, 5))
+
+
+@functools.cache
+def drawn_once(level):
+    return np.random.random()
+
+
+def test_a_cache_of_random_numbers_is_warned_of():
+    def make():
+        return wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda x: drawn_once(x))
+
+    with shmvec.ShmVectorEnv([make]) as env:
+        env.reset(seed=0)
+        with pytest.warns(UserWarning, match="drawn_once draws random numbers under"):
+            env.state_dict()
+
+
+@pytest.mark.linux
+def test_atari_with_other_settings_is_refused():
+    make = functools.partial(shmvec.make_vec, "ale_py:ALE/Breakout-v5", 1)
+    with make(repeat_action_probability=0.0) as env, make() as other:
+        env.reset(seed=0)
+        with pytest.raises(shmvec.CheckpointError, match="repeat_action_probability was 0"):
+            other.load_state_dict(env.state_dict())

@@ -61,6 +61,10 @@ def save(env: Any, *, has_generators: bool) -> dict[str, Any]:
     if pickler.has_set and around.things:
         doubts.append("it holds a set, and the order in which that is iterated can't be saved")
     doubts += [f"its code uses {name}, which can't be pickled" for name in pickler.unsaved]
+    doubts += [
+        f"{name} draws random numbers under numba or a cache, whose state can't be saved"
+        for name in dict.fromkeys(around.hidden_draws)
+    ]
     classes = [
         (key, None if key in around.certain else pickling.spare_copy(kind))
         for key, kind in things
@@ -124,9 +128,13 @@ def objection(env: Any, saved: dict[str, Any], is_regrouped: bool) -> str | None
     if saved["data"] is None:
         return None
     try:
-        _, changes = _open(_layers(env), saved["data"])
+        states, changes = _open(_layers(env), saved["data"])
     except Exception as error:
         return f"its state can't be unpickled ({type(error).__name__}: {error})"
+    for layer, state in zip(_layers(env), states, strict=True):
+        for name, value in state.get("atari settings", {}).items():
+            if (now := atari.settings(layer)[name]) != value:
+                return f"its emulator's {name} was {value}, and is now {now}"
     if changes and is_regrouped:
         return (
             "it keeps state in globals or class attributes, which other envs would now share, or "
@@ -182,10 +190,10 @@ def _open(layers: list[Any], data: Any) -> tuple[list[Any], list[Callable[[], No
         if not contents.holds(thing, content)
     ]
     for holder, name, value in variables:
-        is_class = isinstance(holder, type)
-        own = vars(holder) if is_class else holder
+        is_dict = isinstance(holder, dict)  # Otherwise it is a class or a function.
+        own = holder if is_dict else vars(holder)
         if name not in own or not contents.alike(own[name], value):
-            changes.append(functools.partial(setattr if is_class else setitem, holder, name, value))
+            changes.append(functools.partial(setitem if is_dict else setattr, holder, name, value))
     return states, changes
 
 
@@ -214,6 +222,7 @@ def _state_of(layer: Any, doubts: list[str]) -> dict[str, Any]:
     }
     if "ale" in staying:
         state["atari"] = atari.save(layer, doubts)
+        state["atari settings"] = atari.settings(layer)
     return state
 
 

@@ -51,6 +51,15 @@ def save(env: Any, doubts: list[str]) -> tuple[Any, int]:
     return snapshot, action
 
 
+def settings(env: Any) -> dict[str, Any]:
+    """Return what the emulator took over as it loaded the game, which no snapshot holds."""
+    return {
+        "game": env._game,
+        "repeat_action_probability": round(env.ale.getFloat("repeat_action_probability"), 6),
+        "max_num_frames_per_episode": env.ale.getInt("max_num_frames_per_episode"),
+    }
+
+
 def load(ale: Any, snapshot: Any, sticky_action: int) -> None:
     """Play the sticky action until ALE has surely taken it up, and then restore the snapshot."""
     for _ in range(_frames(ale)):

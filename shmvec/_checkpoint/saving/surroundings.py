@@ -11,6 +11,7 @@ import collections
 import dis
 import enum
 import functools
+import logging
 import os
 import sys
 import types
@@ -36,6 +37,7 @@ _BY_VALUE = (
     types.MethodType,
 )
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_CACHED = type(functools.cache(int))
 _BRIDGES = ("ctypes", "_ctypes", "cffi", "_cffi_backend", "juliacall", "jpype")
 
 
@@ -58,6 +60,8 @@ class Surroundings:
         """The keys that the loading program is sure to find too."""
         self.draws = False
         """Whether the code names a function that draws from `np.random` or `random`."""
+        self.hidden_draws: list[str] = []
+        """The functions that draw under numba or a cache, whose state can't be saved."""
         self.native: str | None = None
         """The first use of unknown native code that was met."""
         self._seen: dict[tuple[int, bool], Any] = {
@@ -102,6 +106,7 @@ class Surroundings:
             if key is not None and (contents.can_refill(value) or not isinstance(value, _BY_VALUE)):
                 self._register(key, value)
             self._queue.append((None, type(value)))
+            self._note_hidden_draws(value)
             for step, child in _children(value):
                 if type(child) not in _ATOMS:
                     self._queue.append((None if None in (key, step) else (key, step), child))
@@ -113,6 +118,7 @@ class Surroundings:
         self._queue.extend((None, base) for base in kind.__bases__)
         for name, value in vars(kind).items():
             if hasattr(type(value), "__get__"):
+                self._note_hidden_draws(value)
                 self._queue.extend(((key, name), x) for x in _functions_in(value))
             elif not issubclass(kind, enum.Enum) and not name.startswith("_abc_"):
                 self._variable(key, name, value)
@@ -127,6 +133,8 @@ class Surroundings:
             return
         if self._names_functions and "<" not in title:
             key = self._name("function", module, title, function)
+            for name, value in vars(function).items():
+                self._variable(key, name, value)
         self._queue.extend((key and (key, n), child) for n, child in enumerate(captured))
         read, assigned, attributes, imported, dotted = _names_in(function.__code__)
         values = [sys.modules[name] for name in imported if name in sys.modules]
@@ -160,11 +168,19 @@ class Surroundings:
     ) -> None:
         if name.startswith("__") and name.endswith("__"):
             return
+        self._note_hidden_draws(value)
         functions = _functions_in(value) if callable(value) else []
         is_fixed = isinstance(value, _CODE) or bool(functions) or _is_location(value)
         if holder is not None and (is_assigned or not is_fixed):
             self.variables[holder, name] = value
         self._queue.extend((holder and (holder, name), x) for x in functions or [value])
+
+    def _note_hidden_draws(self, value: Any) -> None:
+        if type(value) is _CACHED or _is_numbas(value):
+            for function in _functions_in(value):
+                dotted = _names_in(function.__code__)[-1]
+                if any(_draws(function.__globals__, name) for name in dotted):
+                    self.hidden_draws.append(function.__qualname__)
 
     def _name(self, sort: str, module: Any, name: str, thing: Any) -> Key:
         """Return the key of a class, function or module's globals. Equal names are numbered."""
@@ -194,8 +210,19 @@ def _is_location(value: Any) -> bool:
     return isinstance(value, os.PathLike) or (type(value) is str and os.path.isabs(value))
 
 
+def _is_numbas(value: Any) -> bool:
+    """Return whether the value is a function that numba compiles."""
+    is_numbas = contents.module_of(type(value)).startswith("numba.")
+    return is_numbas and "py_func" in contents.attributes_of(value)
+
+
 def _children(value: Any) -> Iterator[tuple[Any, Any]]:
     """Yield (index or name, item) for each item or attribute. The first is None if it may vary."""
+    if isinstance(value, logging.Logger | logging.Handler):
+        return  # The handlers lead to the worker itself, and so to all its envs.
+    if _is_numbas(value):  # Its other attributes lead to the whole compiler.
+        yield None, value.py_func
+        return
     if isinstance(value, dict):
         for n, (name, item) in enumerate(value.items()):
             yield None, name
