@@ -153,7 +153,7 @@ def slots_of(holder: Any) -> dict[Slot, Any]:
         return {**slots, _CLASS: holder.__bases__}
     slots = {("attribute", name): x for name, x in getattr(holder, "__dict__", {}).items()}
     if isinstance(holder, types.FunctionType):
-        for name in _names_in(holder.__code__) & holder.__globals__.keys():
+        for name in names_in(holder.__code__) & holder.__globals__.keys():
             slots["global", name] = holder.__globals__[name]
         for i, cell in enumerate(holder.__closure__ or ()):
             with contextlib.suppress(ValueError):  # The cell may still be empty.
@@ -168,8 +168,8 @@ def slots_of(holder: Any) -> dict[Slot, Any]:
     return {**slots, _CLASS: type(holder)}
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+def names_in(code: types.CodeType) -> set[str]:
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return set(code.co_names).union(*inner)
 
 

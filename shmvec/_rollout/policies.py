@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec._memory.serial import Parcel, Serializer, comes_with_policies
+from shmvec._rollout import imported
 from shmvec._rollout.parts import (
     Bundle,
     Outline,
@@ -73,6 +74,8 @@ class Outlined(Parcel):
     """Whether a part of this policy was sent before, so that workers may hold state in it."""
     hides_generator: bool
     """It has a generator inside a leaf, where workers can't give it a stream of their own."""
+    left_behind: dict[imported.Variable, int]
+    """The digests of the variables that its code finds in imported modules."""
 
 
 class Sender:
@@ -110,6 +113,7 @@ class Sender:
             hides_generator=any(
                 map(is_generator, (x for key, (_, x) in met.items() if key not in outline.objects))
             ),
+            left_behind=imported.digests(x for _, x in met.values()),
         )
 
     def _remember(self, owner: Any, outline: Outline) -> None:
@@ -157,6 +161,7 @@ class Resident:
         self._serializer = serializer
         self._first_row = first_row
         self._notices = notices
+        self._imported = imported.Comparison(notices)
         self._twins: dict[int, _Twin] = {}
         self._latest: Outlined | None = None
         self._policy: Any = None
@@ -177,6 +182,7 @@ class Resident:
             self._twins = {token: x for token, x in self._twins.items() if token in parcel.kept}
             self._holders = dict(parcel.holders)  # Those that are yet to be merged.
             self._policy = self._merge(parcel.pickled_policy.open("the policy"), parcel.root)
+        self._imported.check(parcel.left_behind)
         self._latest = dataclasses.replace(parcel, pickled_policy=Weighted(b"", []))
         return self._policy
 

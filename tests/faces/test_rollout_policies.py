@@ -245,3 +245,29 @@ def test_a_rollout_takes_thousands_of_arrays():
         env.reset()
         rollout = env.rollout(lambda obs: (by_rule(obs), extras), 2)
     assert [x[1, 3] for x in rollout.extras.values()] == list(range(4000))
+
+
+SETTINGS = {"noise": np.zeros(1)}
+CALLS = []
+
+
+class Imported:
+    scale = 1
+
+    def __call__(self, obs):
+        CALLS.append(0)
+        return showing(obs, self.scale * SETTINGS["noise"][0])
+
+
+def test_a_variable_that_stays_behind_in_an_imported_module_is_named(monkeypatch):
+    with shmvec.ShmVectorEnv(envs.counters(), workers=1) as env:
+        env.reset()
+        monkeypatch.setattr(Imported, "scale", 2)
+        with pytest.warns(UserWarning, match="Imported.scale, which has another value"):
+            shown(env, Imported())
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            shown(env, Imported())
+        monkeypatch.setitem(SETTINGS, "noise", np.ones(1))
+        with pytest.warns(UserWarning, match="SETTINGS, which has another value"):
+            shown(env, Imported())
