@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import pickle
 import types
 import zlib
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 _MAX_OBJECTS = 2000
 _MAX_ITEMS = 200
 _MAX_ARRAY_BYTES = 1 << 20
+_MAX_MODEL_BYTES = 1 << 26
 
 
 class CallWatch:
@@ -99,6 +101,9 @@ def _fingerprint(env: Any) -> list[Any]:
             found.append(repr(value))  # As a number, NaN would differ from itself.
         elif kind is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES:
             found.append(zlib.crc32(value.tobytes()))
+        elif kind.__name__ == "MjModel" and id(value) not in seen:  # It has no `__dict__`.
+            seen.add(id(value))
+            found.append(value.nbuffer <= _MAX_MODEL_BYTES and zlib.crc32(pickle.dumps(value)))
         elif id(value) not in seen:
             seen.add(id(value))
             children = _children(value)

@@ -91,7 +91,13 @@ class Reset(Order):
             block.store_as_untouched(env, self.slot)
             return
         env.options = arguments.kept_options
-        result = block.reset(env, dict(arguments.keywords.open("the reset options")))
+        keywords = dict(arguments.keywords.open("the reset options"))
+        options = keywords.get("options")
+        has_options = isinstance(options, dict) and bool(options)
+        result = block.reset(env, keywords)
+        if has_options and env.options is None and not block.spec.batched:
+            # Some envs keep their options for all later episodes, as highway-env does its config.
+            block.reply.changes.add((env.index, "reset(options=...)"))
         block.store_reset(env, result, self.slot)
 
     def remember(self, env: int, history: History) -> History:

@@ -244,3 +244,27 @@ def test_a_dead_workers_daemon_is_gone_before_the_restart_and_no_other_is(start_
         assert is_gone(lost) and not is_gone(other)
         servers = env.get_attr("server")
     assert all(map(is_gone, servers))
+
+
+def test_lost_reset_options_are_named():
+    with shmvec.ShmVectorEnv([Levels], workers=1, **RESTART) as env:
+        env.reset(options={"level": 2})
+        with pytest.warns(UserWarning, match=r"reset\(options=...\) was not repeated"):
+            env.step(RAISE)
+
+
+def test_a_lost_change_of_mujocos_model_is_named():
+    def heavier(env):
+        env.unwrapped.model.body_mass[:] *= 2
+        return True
+
+    def mass(env):
+        return env.unwrapped.model.body_mass.sum()
+
+    with shmvec.make_vec("Hopper-v5", 1, on_failure="restart") as env:
+        env.reset(seed=0)
+        env.apply(heavier), env.apply(mass)
+        os.kill(env.stats()["envs"][0]["pid"], envs.KILL)
+        with pytest.warns(UserWarning, match="was not repeated") as caught:
+            env.step(env.action_space.sample())
+    assert warned_of(caught) == ["heavier"]
