@@ -12,9 +12,11 @@ import numpy as np
 import psutil
 import pytest
 import stable_baselines3 as sb3
+import torch
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 import shmvec.sb3
@@ -102,6 +104,82 @@ def test_a_run_that_is_cut_twice_ends_with_the_weights_of_a_plain_learn(name, bu
     assert weights_of(model) == weights_of(unbroken)
     assert (model.num_timesteps, model._n_updates) == (192, unbroken._n_updates)
     assert [x["r"] for x in model.ep_info_buffer] == [x["r"] for x in unbroken.ep_info_buffer]
+
+
+class Normed(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.flatten = torch.nn.BatchNorm1d(self.features_dim)
+
+
+def test_a_target_networks_batch_norms_still_follow_after_resuming(build, tmp_path):
+    policy = {"net_arch": [8], "features_extractor_class": Normed}
+    make = functools.partial(build, "SB3's SAC", policy_kwargs=policy)
+    assert not learn_or_resume(make(), 96, tmp_path / "run", callback=Preempts(60))
+    assert learn_or_resume(model := make(), 96, tmp_path / "run")
+    assert weights_of(model) == weights_of(make().learn(96))
+
+
+class Rate:
+    value = 0.01
+
+    def __call__(self, _):
+        return self.value
+
+
+class Tunes(BaseCallback):
+    """It trains a network of its own, and shares a schedule and a list with the script."""
+
+    def __init__(self, rate, log):
+        super().__init__()
+        self.rate, self.log, self.began = rate, log, 0
+        self.net = torch.nn.Linear(1, 1)
+        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.1)
+
+    def _on_training_start(self):
+        self.began = self.model.num_timesteps
+
+    def _on_step(self):
+        self.optimizer.zero_grad()
+        self.net(torch.ones(1)).sum().backward()
+        self.optimizer.step()
+        self.rate.value *= 0.9
+        self.log.append((self.net.bias.item(), self.num_timesteps - self.began))
+        return True
+
+
+def test_what_a_callback_shares_is_still_shared_after_resuming(build, tmp_path):
+    def run(name, cut):
+        model, log = build(learning_rate=(rate := Rate())), []
+        learn_or_resume(model, 96, tmp_path / name, callback=[Tunes(rate, log), Preempts(cut)])
+        return log, weights_of(model)
+
+    run("cut", 20)
+    assert run("cut", 20) == run("whole", 0)
+
+
+def test_a_schedule_whose_variables_have_changed_is_warned_of(build, tmp_path):
+    rates = [0.01]
+    make = functools.partial(build, learning_rate=lambda _: rates[0])
+    learn_or_resume(make(), 32, tmp_path / "run", callback=lambda *_: not rates.append(0))
+    with pytest.warns(UserWarning, match="the function 'learning_rate' of the model"):
+        learn_or_resume(make(), 64, tmp_path / "run")
+
+
+def test_a_file_with_other_numbers_in_any_part_is_refused(build, tmp_path):
+    make = functools.partial(build, kind=DummyVecEnv, policy_kwargs={"log_std_init": 0})
+    learn_or_resume(make(), 32, tmp_path / "run")
+    (clipped := make()).env.clip_obs = 5.0
+    others = {
+        "clip_range": make(clip_range=0.1),
+        "n_epochs": make(n_epochs=np.int64(3)),
+        "log_std_init": make(policy_kwargs={"log_std_init": -1}),
+        "g=2": make(task=functools.partial(PENDULUM, g=2)),
+        "clip_obs": clipped,
+    }
+    for cause, model in others.items():
+        with pytest.raises(CheckpointError, match=cause):
+            learn_or_resume(model, 32, tmp_path / "run")
 
 
 def test_a_finished_run_is_only_loaded_and_can_be_extended(build, tmp_path):
