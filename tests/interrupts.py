@@ -47,6 +47,9 @@ def interrupt_at(count, where=FOLDER):
             raise Interrupt
 
     def trace(frame, event, _):
+        if os.getpid() != pid:  # A forked worker would be many times slower under these hooks.
+            sys.setprofile(None)
+            return sys.settrace(None)
         if event == "opcode":
             profile(frame, event, None)
         frame.f_trace_opcodes = is_watched(frame)
