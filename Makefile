@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q
 LOCAL := -n 3 --dist worksteal -m "not slow" --ignore tests/test_cluster.py --ignore tests/test_recipes.py
 # What needs no simulator.
 CORE := -n 3 --dist worksteal -m "not slow and not linux" -k "not HalfCheetah" \
-	tests/test_system.py tests/test_api.py tests/memory \
+	tests/test_system.py tests/test_api.py tests/test_packing.py tests/memory \
 	tests/failures/test_restart.py $(patsubst %,tests/faces/test_%.py,algorithms asyncio compiled control pool rollouts)
 # Modules are compiled on first use, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ISOLATE := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 LOOPBACK = $(if $(or $(CI),$(shell $(ISOLATE) echo yes 2>/dev/null)),$(ISOLATE))
 
-.PHONY: test lint docs test-local test-portable test-cluster test-recipes test-system test-windows \
+.PHONY: test test-all lint lint-systems docs test-local test-portable test-cluster test-recipes test-system test-windows \
 	test-windows-ci test-frozen test-oldest test-newest test-julia bench bench-basket bench-suite soak
 
 .venv/installed: pyproject.toml .ci/constraints.txt
@@ -31,7 +31,8 @@ endef
 
 .venv/recipes: .venv/installed
 	$(LAYERED_VENV)
-	$@/bin/python -m pip install -q --no-compile rl-zoo3==2.9.2 tianshou==2.1.0 torchrl==0.15.0
+	$@/bin/python -m pip install -q --no-compile rl-zoo3==2.9.2 tianshou==2.1.0 torchrl==0.15.0 \
+		sbx-rl==0.28.0
 
 # The envs come without their dependencies, whose pins would replace .venv's Gymnasium and pygame.
 .venv/basket: .venv/installed
@@ -42,16 +43,22 @@ endef
 		gym-pusht==0.1.8 gymnasium-robotics==1.4.2 highway-env==1.12.2 panda-gym==3.0.7
 
 test: .venv/installed
-	$(MAKE) -j2 lint docs test-cluster test-recipes
-	$(MAKE) test-local test-portable
+	$(MAKE) -j2 lint docs
+	$(PYTEST) $(LOCAL) --quick
+
+test-all: .venv/installed
+	$(MAKE) -j2 lint lint-systems docs test-cluster test-recipes
+	$(MAKE) test-local test-portable test-windows-ci
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lint-systems: .venv/installed
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/mypy --platform win32 --follow-imports silent shmvec/_os/windows/*.py
-	$(BIN)/lint-imports
 
 docs: .venv/installed
 	PATH="$(BIN):$$PATH" mkdocs build --strict --quiet

@@ -14,10 +14,6 @@ from tests.helpers import wait_until, workers_left
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
 
 
 if sys.platform == "win32":  # These need simulators or programs that only Linux's set-up has.
@@ -27,6 +23,26 @@ if sys.platform == "win32":  # These need simulators or programs that only Linux
         "*/test_julia.py",
         "*/test_vector.py",
     ]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out long tests and cases, and try fewer examples",
+    )
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "seeded",
+        max_examples=20 if config.getoption("quick") else 100,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_itemcollected(item):
@@ -44,7 +60,24 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("face", FACES + [NextStep] * in_both, indirect=True)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    items[:] = on_one_face_each(items)
+    if sys.platform == "win32":
+        items[:] = [item for item in items if not item.get_closest_marker("linux")]
+    if config.getoption("quick"):
+        items[:] = quick_ones(items)
+
+
+def quick_ones(items):
+    seen = set()
+    for item in items:
+        is_further_case = item.get_closest_marker("long_cases") and item.function in seen
+        if not (is_further_case or item.get_closest_marker("long")):
+            yield item
+        seen.add(item.function)
+
+
+def on_one_face_each(items):
     """The faces share one engine, so each case of a test with a `face` runs on just one of them.
 
     The cases of a test go to the faces in turn. A test of what a face does by itself is marked
@@ -62,9 +95,7 @@ def pytest_collection_modifyitems(items):
             if number or not on_each_face[0].get_closest_marker("every_face"):
                 kept = on_each_face[(first_turn + number) % len(on_each_face)]
                 repeated.update(item for item in on_each_face if item is not kept)
-    items[:] = [item for item in items if item not in repeated]
-    if sys.platform == "win32":
-        items[:] = [item for item in items if not item.get_closest_marker("linux")]
+    return [item for item in items if item not in repeated]
 
 
 @pytest.fixture(autouse=True)

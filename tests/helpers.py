@@ -14,6 +14,13 @@ import psutil
 ROOT = Path(__file__).parent.parent
 
 
+def examples(count):
+    """Return how many examples Hypothesis should try. With `--quick`, it is a fifth of `count`."""
+    from hypothesis import settings  # Workers import this module too, and don't need Hypothesis.
+
+    return count * settings.default.max_examples // 100
+
+
 def wait_until(condition, timeout=20):
     deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:

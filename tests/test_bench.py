@@ -11,6 +11,7 @@ def bench(*arguments):
     )
 
 
+@pytest.mark.long
 def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
     result = bench("--json", tmp_path / "out.json", "--plot", tmp_path / "out.png")
     document = json.loads((tmp_path / "out.json").read_text())
@@ -25,11 +26,13 @@ def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path):
     assert stored["runs"][0]["results"]["ShmVecEnv"].keys() == results["ShmVecEnv"].keys()
 
 
+@pytest.mark.long
 def test_a_policy_and_the_envs_keywords_reach_every_contender():
     result = bench("Pendulum-v1", "--policy", "--env-kwargs", '{"g": 3}', "--workers", 0)
     assert "under a policy" in result.stdout and result.stdout.count("as fast") == 6, result
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("env", "verdict"),
     [

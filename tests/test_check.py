@@ -41,6 +41,7 @@ class TellsTheTime(envs.Counter):
         return *super().step(action)[:4], {"now": time.time(), "odd": {1, 2}}
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("factory", "answers", "words"),
     [
@@ -96,6 +97,7 @@ def test_a_failure_gets_the_usual_report(fault, error):
         shmvec.check(functools.partial(envs.Counter, fault=fault, at=3), step_timeout=0.3)
 
 
+@pytest.mark.long
 def test_the_command_names_envs_as_the_benchmark_does_and_exits_by_the_answers():
     good = run_python("-m", "shmvec.check", "Pendulum-v1", "--env-kwargs", '{"g": 3}')
     assert (good.returncode, good.stdout.count("yes")) == (0, 3), good.stderr

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import shmvec
-from tests.helpers import assert_same
+from tests.helpers import assert_same, examples
 
 COUNT = 3
 SPACES = {
@@ -169,4 +169,4 @@ class Differential(RuleBasedStateMachine):
 
 
 TestDifferential = Differential.TestCase
-TestDifferential.settings = settings(max_examples=30, stateful_step_count=15)
+TestDifferential.settings = settings(max_examples=examples(30), stateful_step_count=15)

@@ -16,7 +16,7 @@ APART = ("clusters.md", "recipes.md")
 RUNNABLE = [page for page in PAGES if python_of(page) and page.name not in APART]
 
 
-@pytest.mark.learning
+@pytest.mark.long
 @pytest.mark.parametrize("example", ["sb3_ppo.py", "pool_ppo.py"])
 def test_ppo_learns_cartpole(example):
     result = run_python(ROOT / "docs/examples" / example, env={"OMP_NUM_THREADS": "1"})
@@ -24,13 +24,13 @@ def test_ppo_learns_cartpole(example):
     assert float(result.stdout.split()[-1]) > 475
 
 
-@pytest.mark.learning
+@pytest.mark.long
 def test_ppo_learns_the_key_and_the_door():
     result = run_python(ROOT / "docs/examples/key_door.py", env={"OMP_NUM_THREADS": "1"})
     assert float(result.stdout.split()[-1]) > 0.8, result.stderr
 
 
-@pytest.mark.learning
+@pytest.mark.long
 def test_the_guides_job_ends_with_the_same_weights_if_it_is_killed_twice(tmp_path):
     def weights_in(folder):
         with zipfile.ZipFile(folder / "run.zip") as archive:
@@ -61,6 +61,7 @@ def test_each_coroutine_gets_its_own_envs_results():
     assert result.stdout == "[8, 8, 8, 8]\n", result.stderr
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
     result = run_python(

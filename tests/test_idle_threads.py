@@ -69,6 +69,7 @@ def test_parking_changes_no_number_and_survives_handlers_threads_and_forks(tmp_p
     run(tmp_path, code)
 
 
+@pytest.mark.long
 def test_a_spin_count_of_the_users_is_left_alone(tmp_path):
     code = """
     env = make()

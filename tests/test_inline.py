@@ -87,6 +87,7 @@ def test_the_trainers_generators_are_left_alone():
     assert_same(np.random.get_state()[1], before)
 
 
+@pytest.mark.long
 def test_an_interrupt_never_loses_the_announcement_of_an_infos_form():
     for at in range(0, 2500, 7):
         with shmvec.ShmVecEnv([envs.Echo], workers=0) as env:

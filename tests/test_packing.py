@@ -132,6 +132,7 @@ def compare(folder, code, method, factories="[Leaky]", as_file=True):
     return result.stdout.split()
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("place", ["script", "package"])
 def test_every_start_method_packs_exactly(tmp_path, place, method):
@@ -142,12 +143,14 @@ def test_every_start_method_packs_exactly(tmp_path, place, method):
     assert compare(tmp_path, code, method) == [str(CORES), "True"]
 
 
+@pytest.mark.long
 def test_a_notebooks_class_is_copied_also_through_the_registry(tmp_path):
     code = leaks.source(list(leaks.COPIED.values()))
     factories = "[Leaky, lambda: gymnasium.make('Leaky-v0').unwrapped]"
     assert compare(tmp_path, code, None, factories, as_file=False) == [str(CORES), "True"] * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", METHODS[1:3])
 def test_a_module_that_the_script_has_configured_is_not_imported_anew(tmp_path, method):
     (tmp_path / "package.py").write_text(leaks.source([leaks.COPIED["a list"]]))

@@ -14,6 +14,7 @@ from tests.helpers import assert_same
 CORES = usable_cores()
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("kind", ["own", "third-party"])
 def test_real_envs_are_packed_exactly(kind):
@@ -30,6 +31,7 @@ def test_real_envs_are_packed_exactly(kind):
         assert_same(*seen, name)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")
 def test_packed_mujoco_envs_draw_their_own_frames_also_after_a_restart(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "osmesa")

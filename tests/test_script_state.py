@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 from tests.helpers import run_python, script
 
 MODULE = """
@@ -133,6 +135,7 @@ def test_state_that_the_script_didnt_set_is_no_cause_for_a_warning(tmp_path):
     run(tmp_path, code)
 
 
+@pytest.mark.long
 def test_settings_reach_loaded_libraries_and_those_imported_later(tmp_path):
     code = """
     import decimal, sys

@@ -218,6 +218,7 @@ def test_a_small_dev_shm_works_or_says_what_to_change(mount, expected):
     assert expected in result.stdout + result.stderr
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("limit", [40, 41, 42, 43])
 def test_a_low_descriptor_limit_says_what_to_change(limit):
     under = ["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh"]

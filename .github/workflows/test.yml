@@ -24,6 +24,7 @@ jobs:
       matrix:
         include:
           - { python: "3.11", command: make test }
+          - { python: "3.11", command: make lint-systems test-cluster test-recipes test-local test-portable }
           - { python: "3.10", command: make test-oldest }
           - { python: "3.14", command: make test-newest }
     steps:
@@ -47,7 +48,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make lint test-system
+      - run: make lint lint-systems test-system
 
   windows:
     name: Windows

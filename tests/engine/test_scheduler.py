@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 import shmvec
 from tests import envs
 from tests.envs import CRASH, RAISE, Echo
-from tests.helpers import is_gone, wait_until
+from tests.helpers import examples, is_gone, wait_until
 from tests.interrupts import FOLDER, interrupt_at
 
 COUNT = 4
@@ -42,6 +42,7 @@ def test_a_reset_of_all_voids_what_is_in_flight_and_its_failures():
         assert not pool.recv()[0].any() and not pool.recv()[0].any()
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("options", [{}, {"on_failure": "restart"}, {"max_concurrency": 1}])
 def test_a_step_is_sent_to_all_or_to_none_at_every_bytecode(options):
     with shmvec.ShmVectorEnv([Echo] * COUNT, workers=2, **options) as env:
@@ -146,4 +147,4 @@ class AgainstAModel(RuleBasedStateMachine):
 
 
 TestAgainstAModel = AgainstAModel.TestCase
-TestAgainstAModel.settings = settings(max_examples=25, stateful_step_count=30)
+TestAgainstAModel.settings = settings(max_examples=examples(25), stateful_step_count=30)

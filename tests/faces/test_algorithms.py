@@ -78,6 +78,7 @@ CASES = {
 }
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("name", CASES)
 def test_the_buffer_is_what_sb3_would_fill_for_the_same_actions(name, caplog):
     """SB3's own loop is made to draw the actions that the workers drew."""
@@ -197,6 +198,7 @@ def test_normalization_is_frozen_during_a_rollout_and_then_counts_every_step():
         torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4, check_dtype=False)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("algorithm", "settings"), [(PPO, SMALL), (A2C, {"n_steps": MIN_STEPS, "seed": 0})]
 )
@@ -238,6 +240,7 @@ def test_what_it_cannot_do_exactly_is_left_to_sb3_with_one_notice(wrap, settings
     assert [reason in str(x.message) for x in recwarn if "own loop" in str(x.message)] == [True]
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("observation", "settings", "reason"),
     [
@@ -413,6 +416,7 @@ def test_the_mixin_leaves_an_algorithms_own_loop_in_place():
     assert model.given == ("use_masking",)
 
 
+@pytest.mark.long
 def test_a_callback_that_uses_a_compiled_env_too_late_is_told():
     compiled = pytest.importorskip("shmvec.compiled")
     with compiled.make_vec("CartPole-v1", 2, autoreset_mode="SameStep") as env:

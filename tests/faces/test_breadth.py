@@ -42,6 +42,7 @@ class Objectives(envs.Counter):
         return obs, np.array([reward, -self.index]), *rest
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("make", [shmvec.ShmVectorEnv, shmvec.ShmEnvPool])
 @pytest.mark.parametrize("mode", MODES)
 def test_an_env_with_a_reward_space_gets_vector_rewards(make, mode):
@@ -75,6 +76,7 @@ def test_make_vec_makes_the_same_env_from_its_spec_and_from_gymnasiums():
         assert env.get_attr("g") == (3.0, 3.0)
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize(
     "values", [[0, 2.5], [True, 5], [np.int8(1), 300], [np.zeros(2, int), np.full(2, 0.5)]]
 )
@@ -168,6 +170,7 @@ def test_masks_that_are_fetched_ahead_change_no_trajectory(kind):
     assert_same(run(shmvec.ShmVecEnv([kind])), run(DummyVecEnv([kind])))
 
 
+@pytest.mark.long
 def test_a_count_that_cannot_fit_is_refused_with_the_bytes_needed():
     def heavy():
         env = envs.Counter()
@@ -179,6 +182,7 @@ def test_a_count_that_cannot_fit_is_refused_with_the_bytes_needed():
             shmvec.ShmVectorEnv(fns, workers=1)
 
 
+@pytest.mark.long
 def test_failure_dir_takes_no_descriptor_for_each_env(tmp_path):
     code = f"""
         import resource, shmvec

@@ -16,7 +16,7 @@ from mpe2 import simple_reference_v3
 
 import shmvec
 from tests import envs
-from tests.helpers import ROOT, assert_same, run_python, script
+from tests.helpers import ROOT, assert_same, examples, run_python, script
 
 
 def normalized(name, **keywords):
@@ -74,6 +74,7 @@ def assert_resumes(make, before=11, after=25, workers=(2, 1)):
         assert_same(steps(resumed, after, 1), expected, "after loading")
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize(
     "factory",
@@ -111,6 +112,7 @@ def test_saving_leaves_views_alone_and_is_refused_within_a_step():
             env.step([0])
 
 
+@pytest.mark.long
 def test_global_generators_and_agents_go_on_exactly():
     make = functools.partial(shmvec.ShmVectorEnv, [envs.Global] * 2)
     assert_resumes(make, workers=("per_env", "auto"))
@@ -118,13 +120,14 @@ def test_global_generators_and_agents_go_on_exactly():
     assert_resumes(functools.partial(shmvec.multiagent.ShmMultiAgentEnv, factories), 20)
 
 
-@settings(max_examples=15)
+@settings(max_examples=examples(15))
 @given(st.integers(1, 12), st.sampled_from(["NextStep", "SameStep"]))
 def test_it_may_be_taken_at_any_step(before, mode):
     make = functools.partial(shmvec.ShmVectorEnv, envs.counters(3), autoreset_mode=mode)
     assert_resumes(make, before, 8, (0, 2))
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_atari_keeps_its_sticky_action():
     keywords = {"frameskip": 1, "repeat_action_probability": 0.6}
@@ -132,6 +135,7 @@ def test_atari_keeps_its_sticky_action():
     assert_resumes(make, 30, 8)
 
 
+@pytest.mark.long_cases
 @pytest.mark.every_face
 def test_every_face_resumes_with_its_kept_calls(face):
     first, second = (face(envs.counters(3), workers=n, on_failure="restart") for n in (1, 3))
@@ -161,6 +165,7 @@ def test_a_pool_keeps_what_is_in_flight():
         resumed.send([0], [3])
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize(
     ("factory", "part"),
@@ -217,6 +222,7 @@ def test_a_failure_after_loading_replays(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_scripts_own_classes_resume_in_a_new_program(tmp_path):
     code = """
         import enum, pathlib, pickle, gymnasium, shmvec

@@ -16,6 +16,7 @@ from tests.helpers import assert_same
 CLASSIC = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("env_id", CLASSIC)
 def test_classic_envs_match_gymnasium_step_for_step(env_id):
     env, reference = (
@@ -83,6 +84,7 @@ def trajectory(env):
         return [*results, env.step(env.action_space.sample())]
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_results_do_not_depend_on_workers_and_autoreset_is_gymnasiums(mode):
     class OneLane(gymnasium.Env):
@@ -106,6 +108,7 @@ def test_results_do_not_depend_on_workers_and_autoreset_is_gymnasiums(mode):
     assert_same(trajectory(compiled.make_vec(WALK, 7, autoreset_mode=mode, workers=2)), expected)
 
 
+@pytest.mark.long
 def test_lanes_in_workers_time_out_and_restart():
     free = dataclasses.replace(WALK, action_space=spaces.Box(-np.inf, np.inf, ()))
     with compiled.make_vec(free, 4, workers=2, step_timeout=0.3, on_failure="restart") as env:

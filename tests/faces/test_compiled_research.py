@@ -58,6 +58,7 @@ helpers = types.ModuleType("helpers")
 helpers.poke = _poke
 
 
+@pytest.mark.long
 def test_a_stray_index_in_a_helper_names_the_lane_and_the_line():
     def step(state, action, obs, rng):
         state[0] += 1  # The lane's state from before the step has to be found again.
@@ -100,6 +101,7 @@ def test_a_global_generator_is_refused_under_any_name_at_any_depth():
         compiled.make_vec(dataclasses.replace(COUNT, step=lambda s, a, o, r: (outer(), False)))
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("options", [{}, {"workers": 1}])
 def test_a_changed_global_is_seen(options, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "PRIZE", 2.0)
@@ -131,6 +133,7 @@ def test_plain_python_can_be_the_first_to_call_a_method_that_numpy_imports_late(
     assert run_python("-c", code).stdout.strip() == "3.0"
 
 
+@pytest.mark.long
 def test_it_runs_with_the_jit_disabled():
     code = "import shmvec.compiled as c; e = c.make_vec('Acrobot-v1', 2); e.reset(seed=0); "
     code += "print(e.step([0, 1])[0].round(5))"
@@ -153,6 +156,7 @@ def test_an_interrupt_leaves_a_step_taken_by_all_lanes_or_none():
             assert (obs[1:] == env.state[1, 0]).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"workers": 2, "on_failure": "restart"}])
 def test_parameters_differ_by_lane_change_and_survive_a_restart(options):
     with compiled.make_vec(COUNT, 3, length=[1, 2, 3], **options) as env:
@@ -171,6 +175,7 @@ def test_parameters_differ_by_lane_change_and_survive_a_restart(options):
             env.set_attr("lenght", 1)
 
 
+@pytest.mark.long
 def test_an_ending_is_not_repeated_after_a_masked_reset_and_a_death():
     with compiled.make_vec(COUNT, 2, workers=1, on_failure="restart", length=1) as env:
         env.reset(), env.step([0, 0])
@@ -179,6 +184,7 @@ def test_an_ending_is_not_repeated_after_a_masked_reset_and_a_death():
         assert env.step([0, 0])[3].tolist() == [True, False]
 
 
+@pytest.mark.long
 def test_a_masked_reset_after_a_death_truncates_the_other_lanes():
     with compiled.make_vec(COUNT, 2, workers=1, on_failure="restart") as env:
         env.reset(), env.step([0, 0])
@@ -207,6 +213,7 @@ def test_built_in_envs_take_gymnasiums_keywords_and_options(env_id, keywords, op
             break
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_lanes_equal_their_plain_python_form_in_the_trainer_and_in_workers(mode):
     keywords = {"slip": 0.2, "max_episode_steps": 7}
@@ -231,6 +238,7 @@ def test_lanes_equal_their_plain_python_form_in_the_trainer_and_in_workers(mode)
         assert "lanes" in here.report().placement and there.report().steps == 90
 
 
+@pytest.mark.long
 def test_the_example_passes_check_env_and_equals_its_numpy_twin():
     env, twin = compiled.make(KEY_DOOR, render_mode="ansi"), key_door.NumpyKeyDoor()
     check_env(env, skip_render_check=True)
@@ -272,6 +280,7 @@ class _TakesKeywords:
         return masks[:, 1].astype(int)
 
 
+@pytest.mark.long
 def test_evaluate_gives_starts_and_masks_and_names_each_episodes_lane():
     def step(state, action, obs, rng, params):
         obs[0] = state[0] = state[0] + 1
@@ -299,6 +308,7 @@ def test_evaluate_plays_a_masked_model_with_its_masks():
         assert found == total
 
 
+@pytest.mark.long
 def test_padding_is_neither_counted_nor_shown_to_a_policy():
     def policy(obs):
         return np.zeros(len(obs), int), {"rows": np.full(len(obs), len(obs))}
@@ -311,6 +321,7 @@ def test_padding_is_neither_counted_nor_shown_to_a_policy():
         assert [block["steps"] for block in env.stats()["envs"]] == [3, 3]
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_start_method_is_taken():
     with compiled.make_vec(COUNT, 2, start_method="spawn") as env:
@@ -322,6 +333,7 @@ def test_start_method_is_taken():
         compiled.make_vec(COUNT, start_method="spoon")
 
 
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.timeout(120, method="thread")
 @pytest.mark.parametrize("options", [{}, {"workers": 1}])
@@ -368,6 +380,7 @@ def test_a_policy_in_the_trainer_may_read_masks_but_not_step():
         env.rollout(lambda _: env.step(first), 1)
 
 
+@pytest.mark.long
 def test_rollouts_of_dict_observations_equal_steps(monkeypatch):
     monkeypatch.setattr("tests.faces.test_rollouts.by_rule", _by_cells)
     make = functools.partial(

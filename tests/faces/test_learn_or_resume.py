@@ -91,6 +91,7 @@ class Preempts(BaseCallback):
         return True
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("name", CASES)
 def test_a_run_that_is_cut_twice_ends_with_the_weights_of_a_plain_learn(name, build, tmp_path):
     path = tmp_path / "runs" / "one.zip"

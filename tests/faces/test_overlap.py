@@ -226,6 +226,7 @@ OFF_POLICY = {
 }
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("name", OFF_POLICY)
 def test_off_policy_envs_step_during_updates_and_the_buffer_has_what_they_did(name, tmp_path):
     algorithm, task, settings = OFF_POLICY[name]

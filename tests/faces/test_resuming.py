@@ -214,6 +214,7 @@ def scaled(*scales):
     return functools.reduce(wrap, scales, Constants())
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("factories", "workers"),
     [

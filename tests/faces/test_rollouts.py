@@ -50,6 +50,7 @@ class Wordy(envs.Counter):
         return obs.astype(np.float32), reward, terminated, truncated, {**info, "text": text}
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
@@ -70,6 +71,7 @@ def test_a_rollout_is_what_steps_would_give(factory, workers, mode):
     assert_rollouts_equal_steps(make(workers=workers), make(workers=1))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_so_it_is_for_agents_and_compiled_lanes(mode):
     fns = [functools.partial(simple_reference_v3.parallel_env, max_cycles=7)] * 2
@@ -121,6 +123,7 @@ def test_nested_actions_reach_their_envs():
         assert_same(env.get_attr("action")[1], (np.int64(1), {"a": np.full(1, 3.0)}))
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("phase", ["step", "reset"])
 @pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])
@@ -194,6 +197,7 @@ def drawing(obs):
     return np.random.randint(2, size=len(obs))
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("policy", [by_rule, drawing])
 def test_evaluate_plays_one_episode_for_each_seed_wherever(policy):
     def evaluate(count, workers):

@@ -24,7 +24,7 @@ from stable_baselines3.common.vec_env import (
 
 from shmvec import ShmVecEnv, ShmVecError
 from tests import envs
-from tests.helpers import assert_same
+from tests.helpers import assert_same, examples
 
 gymnasium.register_envs(ale_py)
 torch.set_num_threads(1)
@@ -48,6 +48,7 @@ def assert_same_trajectories(env, reference, steps):
             assert_same(env.reset_infos, reference.reset_infos)
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("workers", ["auto", 1, 2, 3, "per_env"])
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Hopper-v5", "FrozenLake-v1"])
 def test_trajectories_equal_dummys(env_id, workers):
@@ -57,6 +58,7 @@ def test_trajectories_equal_dummys(env_id, workers):
     )
 
 
+@pytest.mark.long
 def test_atari_trajectories_equal_dummys():
     make = functools.partial(make_atari_env, "ALE/Breakout-v5", 2, seed=1)
     assert_same_trajectories(make(vec_env_cls=ShmVecEnv), make(), 60)
@@ -139,7 +141,7 @@ class AgainstDummy(RuleBasedStateMachine):
 
 
 TestAgainstDummy = AgainstDummy.TestCase
-TestAgainstDummy.settings = settings(max_examples=40, stateful_step_count=25)
+TestAgainstDummy.settings = settings(max_examples=examples(40), stateful_step_count=25)
 
 ON_POLICY = {"n_steps": 32, "batch_size": 32, "n_epochs": 1}
 OFF_POLICY = {
@@ -156,6 +158,7 @@ class WholeRewards(gymnasium.RewardWrapper):
         return round(reward)  # So that DummyVecEnv's float32 loses nothing.
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("algorithm", "env_id", "wrap", "keywords"),
     [

@@ -32,6 +32,7 @@ def play(driver, steps=14):
     return [driver.step() for _ in range(steps)]
 
 
+@pytest.mark.long_cases
 @pytest.mark.every_face
 def test_copies_take_turns_and_a_seeded_run_repeats(face):
     driver = face([Named] * 2, spare_envs=2)
@@ -74,6 +75,7 @@ def test_set_attr_reaches_a_spare_before_its_reset(face):
     assert [int(step.obs[0, 2]) for step in steps] == [1, 1] + [50] * 5
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])
 def test_a_spares_failure_is_that_of_the_reset_it_was_to_make(face, fault, tmp_path):
     def make(once, **options):
@@ -105,6 +107,7 @@ def test_copies_that_are_killed_are_replaced(face):
     assert sum(bool(step.terminated[0] | step.truncated[0]) for step in steps) == 3
 
 
+@pytest.mark.long
 def test_a_spare_that_outgrows_its_memory_fails_no_masked_reset():
     with shmvec.ShmVectorEnv([envs.Leaky] * 2, spare_envs=1, max_worker_memory=150e6) as env:
         env.reset(seed=0)

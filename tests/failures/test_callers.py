@@ -58,6 +58,7 @@ def test_one_thread_sends_while_another_waits_in_recv(threads, batch_size):
         sender.result()
 
 
+@pytest.mark.long_cases
 @pytest.mark.every_face
 def test_a_close_from_another_thread_ends_a_wait(face, tmp_path):
     def fault():
@@ -75,6 +76,7 @@ def test_a_close_from_another_thread_ends_a_wait(face, tmp_path):
     closer.join()
 
 
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.parametrize("start_method", [None, "fork"])
 def test_a_forked_child_is_refused_and_cannot_end_the_workers(tmp_path, start_method):
@@ -101,6 +103,7 @@ def test_a_forked_child_is_refused_and_cannot_end_the_workers(tmp_path, start_me
     assert result.stdout.split() == ["True"] * 20 + ["1.0"] * 5, result.stderr
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("setting", ["copy=True", "copy=False"])
 @pytest.mark.parametrize("first", ["pass", "env.close()"])
@@ -120,6 +123,7 @@ def test_a_forked_childs_edits_stay_its_own(tmp_path, setting, first):
     assert run_python(script(tmp_path, code)).stdout == "6 1\n"
 
 
+@pytest.mark.long
 def test_compiled_lanes_take_turns_too(threads):
     def play(env):
         return [env.step(np.ones(2, int))[3].all() for _ in range(100)]

@@ -130,6 +130,7 @@ def test_a_trainer_that_is_slow_to_collect_gets_no_timeout():
         assert env.step_wait()[0][:, 1].tolist() == [1] * 4
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("before_waiting", ["pass", "input()"])
 def test_a_suspended_job_gets_no_timeout(tmp_path, before_waiting):
@@ -250,6 +251,7 @@ def test_workers_are_rebuilt_after_their_template_is_killed():
         assert env.reset()[0][:, 0].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.long
 def test_an_episode_that_may_never_end_is_noticed_once():
     with shmvec.ShmVectorEnv([functools.partial(envs.Counter, length=np.inf)]) as env:
         env.reset()

@@ -25,6 +25,7 @@ def instants(stride, action, where=FOLDER):
             return
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("call", ["reset", "step", "call", "set_attr"])
 @pytest.mark.every_face
 def test_the_next_call_works_and_is_not_answered_late(face, call):
@@ -53,6 +54,7 @@ def test_a_wait_that_is_interrupted_can_be_repeated(make):
                 break
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("context", [None, "fork"])
 def test_an_interrupted_construction_leaves_no_worker(context):
@@ -72,6 +74,7 @@ def test_an_interrupted_construction_leaves_no_worker(context):
     assert no_semaphore_stays()
 
 
+@pytest.mark.long
 def test_a_second_close_finishes_one_that_was_interrupted():
     for at in range(0, 500, 17):
         env = shmvec.ShmVectorEnv(envs.counters(2))

@@ -28,6 +28,7 @@ def fail(fns, folder, actions=lambda env: env.action_space.sample(), **options):
     return (caught.value.__cause__ or caught.value).replay_file
 
 
+@pytest.mark.long_cases
 @pytest.mark.every_face
 def test_every_face_leaves_a_report_and_a_file_that_reproduces(face, tmp_path):
     driver = face(
@@ -130,6 +131,7 @@ STORED = sorted(
 )
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}-{file.stem}")
 def test_a_stored_file_of_every_version_and_face_still_replays(file):

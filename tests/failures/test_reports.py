@@ -82,6 +82,7 @@ def test_an_http_envs_exception_is_shown_and_the_next_trial_works(simulator):
     )
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_a_death_after_90_000_steps_becomes_a_reproduction(tmp_path):
     factory = functools.partial(envs.Counter, length=np.inf, fault=envs.segfault, at=90_001)

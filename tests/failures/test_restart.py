@@ -172,6 +172,7 @@ def test_stats_count_each_env(face):
     assert driver.pids() == driver.call("run", lambda env: os.getpid())
 
 
+@pytest.mark.long
 def test_learn_goes_on_and_monitor_keeps_its_rows(tmp_path):
     factory = functools.partial(envs.Counter, fault=envs.segfault, at=23)
     options = {"vec_env_cls": shmvec.ShmVecEnv, "vec_env_kwargs": RESTART}
@@ -189,6 +190,7 @@ def test_learn_goes_on_and_monitor_keeps_its_rows(tmp_path):
     )
 
 
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.parametrize("pool", [False, True])
 def test_a_short_soak(pool):

@@ -49,6 +49,7 @@ def test_ctrl_c_is_one_interrupt_and_leaves_no_stale_reply(tmp_path):
         assert trainer.communicate() == ("3.0\n", "")
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_interrupts_at_any_moment_leave_a_usable_env(tmp_path):
     code = """
@@ -91,6 +92,7 @@ def test_an_exception_from_a_signal_handler_gets_through_a_wait(face, tmp_path):
     (tmp_path / "go").touch()
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("context", [None, "spawn", "fork"])
 @pytest.mark.parametrize("ending", ["killed", "group killed", "returns"])
@@ -123,6 +125,7 @@ def test_nothing_outlives_the_trainer(tmp_path, ending, context):
     assert no_semaphore_stays()
 
 
+@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="OpenMP keeps its file there")
 @pytest.mark.parametrize("context", [None, "fork"])
@@ -237,6 +240,7 @@ def test_an_env_that_is_open_at_exit_is_closed(tmp_path, context):
     assert (tmp_path / "closed").read_text() == "0\n"
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_hundreds_of_cycles_leave_nothing(tmp_path):
     code = """
@@ -274,6 +278,7 @@ def test_envs_built_by_short_lived_threads_at_once_work():
             assert env.reset()[0][:, 0].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_daemonic_process_can_build_one_beside_its_parents(method):

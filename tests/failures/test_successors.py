@@ -93,6 +93,7 @@ def test_calls_whose_change_is_lost_are_named_once_and_readers_are_not(options):
     assert warned_of(caught) == changers
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("options", "action"), [({"spare_envs": 1}, GO), ({"on_failure": "restart"}, CRASH)]
 )
@@ -107,6 +108,7 @@ def test_an_env_may_refuse_a_derived_seed_but_not_the_users(options, action):
                 env.reset(seed=10)
 
 
+@pytest.mark.long
 def test_the_spares_of_an_env_that_its_factory_seeds_play_other_episodes_and_repeat():
     def draws():
         with shmvec.ShmVectorEnv([lambda: Levels(seed=5)], spare_envs=2, **SAME_STEP) as env:
@@ -173,6 +175,7 @@ def test_a_crash_in_autoreset_keeps_the_ending_of_an_episode_of_text(length):
     assert ("stands in" in info["final_info"]["failure"][0]) == (length > 5)
 
 
+@pytest.mark.long
 def test_seeded_lanes_go_on_alike_after_a_restart():
     compiled = pytest.importorskip("shmvec.compiled")
 
@@ -189,6 +192,7 @@ def test_seeded_lanes_go_on_alike_after_a_restart():
     assert after_a_kill(None, state)[0] == after_a_kill(None, state)[0]
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("options", "actions", "names"),
     [

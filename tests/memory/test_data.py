@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as hnp
 
 import shmvec
 from tests import envs
-from tests.helpers import assert_same, run_python, script
+from tests.helpers import assert_same, examples, run_python, script
 
 Side = enum.Enum("Side", {"LEFT": "l", "RIGHT": (1, 2)})
 Level = enum.IntEnum("Level", "LOW HIGH")
@@ -83,7 +83,7 @@ def scripted(count=2, observation=None, action=None, face=shmvec.ShmVectorEnv, *
     return env
 
 
-@settings(max_examples=60)
+@settings(max_examples=examples(60))
 @given(SPACES)
 def test_any_space_makes_the_round_trip(space):
     reference = [envs.Scripted(space, space) for _ in range(3)]
@@ -107,7 +107,7 @@ def test_any_space_makes_the_round_trip(space):
 def test_any_info_arrives_as_it_was():
     with scripted(face=shmvec.ShmVecEnv, workers=1) as env:
 
-        @settings(max_examples=300)
+        @settings(max_examples=examples(300))
         @given(
             st.lists(
                 st.dictionaries(st.text(max_size=2), VALUES, max_size=4), min_size=2, max_size=2
@@ -136,7 +136,7 @@ def test_info_columns_equal_gymnasiums():
     reference.reset()
     with scripted(3, workers=2) as env:
 
-        @settings(max_examples=200)
+        @settings(max_examples=examples(200))
         @given(
             st.lists(st.fixed_dictionaries({}, optional=fields), min_size=3, max_size=3),
             st.booleans(),
@@ -149,6 +149,7 @@ def test_info_columns_equal_gymnasiums():
         check()
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "HalfCheetah-v5", "FrozenLake-v1"])
 def test_an_ordinary_step_pickles_nothing_and_writes_to_no_file(env_id):
     from stable_baselines3.common.env_util import make_vec_env
@@ -327,6 +328,7 @@ def test_buffers_larger_than_memory_are_refused():
         scripted(observation=spaces.MultiBinary([10**7, 10**6]))
 
 
+@pytest.mark.long
 def test_a_scripts_enum_and_namedtuple_come_home_from_steps_and_rollouts(tmp_path):
     code = """
         import collections, enum, gymnasium, numpy as np, shmvec
