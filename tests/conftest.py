@@ -1,5 +1,6 @@
 import collections
 import os
+import re
 import signal
 import sys
 import zlib
@@ -47,8 +48,7 @@ def pytest_configure(config):
 
 def pytest_itemcollected(item):
     """Envs of a test module that imports SB3 travel by value, so workers need no torch."""
-    source = item.path.read_text()
-    if "from stable_baselines3" in source or "import torch" in source:
+    if re.search("^(from stable_baselines3|import torch)", item.path.read_text(), re.MULTILINE):
         cloudpickle.register_pickle_by_value(item.module)
 
 

@@ -1,6 +1,7 @@
 """A loaded env goes on exactly, or the user is told: simulators, identity, and stored files."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import lzma
@@ -40,8 +41,11 @@ def stored(file):
 )
 def test_a_stored_checkpoint_goes_on_as_its_release_did(file):
     state, expected = stored(file)
+    # MPE's code can draw noise from np.random. Version 1 doesn't record such doubts.
+    has_doubt = file.stem == "agents" and state["version"] > 1
     with stored_checkpoints.CASES[file.stem]() as env:
-        env.load_state_dict(state)
+        with pytest.warns(match="draws from np.random") if has_doubt else contextlib.nullcontext():
+            env.load_state_dict(state)
         found = stored_checkpoints.next_steps(file.stem, env)
     np.testing.assert_allclose(found, expected, 1e-9 if file.stem != "compiled" else 1e-5)
 
