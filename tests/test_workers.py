@@ -121,6 +121,18 @@ def test_an_unguarded_script_runs_once_and_loads_no_more_than_it_needs(tmp_path)
     assert run_python(script(tmp_path, code)).stdout == "top set()\nTrue 2 False\n"
 
 
+@pytest.mark.linux
+def test_an_unguarded_script_is_named_as_the_cause_under_spawn(tmp_path):
+    code = """
+        import shmvec
+        try:
+            shmvec.make_vec("CartPole-v1", 1, start_method="spawn")
+        except shmvec.WorkerDiedError as error:
+            print(error)
+    """
+    assert 'needs `if __name__ == "__main__":`' in run_python(script(tmp_path, code)).stdout
+
+
 def test_idle_workers_use_no_cpu():
     with shmvec.make_vec("CartPole-v1", 4) as env:
         env.reset()

@@ -99,8 +99,13 @@ def _died(failure: Failure, advice: str) -> ShmVecError:
 def _reason(failure: Failure, signal_name: str | None) -> str:
     if failure.was_orphaned:
         return "Something ended shmvec's template process, and workers go with it."
+    if signal_name is None and failure.phase is Phase.START and not failure.in_call:
+        return (
+            'The worker failed to start; see its output above. With start_method="spawn" or '
+            '"forkserver" it runs your script, which then needs `if __name__ == "__main__":`.'
+        )
     if signal_name is None:
-        return "The env or a library called os._exit() or exit(), or the worker failed to start."
+        return "The env or a library called os._exit() or exit()."
     if signal_name.startswith("exception"):
         return _NATIVE
     if signal_name != "SIGKILL":
