@@ -79,6 +79,22 @@ def test_a_spin_count_of_the_users_is_left_alone(tmp_path):
     run(tmp_path, code, GOMP_SPINCOUNT="400000")
 
 
+def test_threads_spin_briefly_only_while_a_rollout_runs_in_the_background(tmp_path):
+    code = """
+    from tests.helpers import wait_until
+    expected, env = compute(), make()
+    spins = openmp._find_runtime(os.getpid()).spins
+    usual = spins[0]
+    env.rollout_async(lambda obs: (time.sleep(0.01), np.zeros(len(obs), int))[1], 100_000)
+    wait_until(lambda: spins[0] < usual)
+    assert spins[0] < usual and compute() == expected
+    env.close()
+    wait_until(lambda: spins[0] == usual)
+    assert spins[0] == usual
+    """
+    run(tmp_path, code)
+
+
 def test_threads_of_another_kind_start_none_of_torchs(tmp_path):
     code = """
     import hashlib

@@ -33,6 +33,7 @@ SharedFile = _system.SharedFile
 affinity = _system.affinity
 around_forks = _system.around_forks
 available_memory = _system.available_memory
+brief_spinning = _system.brief_spinning
 current_core = _system.current_core
 killer_of = _system.killer_of
 make_private = _system.make_private

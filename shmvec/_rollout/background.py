@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from shmvec import _os
 from shmvec._blocks.orders import Cancel
 from shmvec._engine import Engine, IfPending, PendingErrors, Phase
 from shmvec._engine.session import Session
@@ -64,16 +65,17 @@ def _supervise(reference: weakref.ref[Engine], running: _Running) -> None:
         is_current = engine.pending is Phase.ROLLOUT and session.features.get(_Running) is running
         return not is_current or running.serve(session, deadline=0)
 
-    while True:
-        time.sleep(LOOK_INTERVAL)
-        if (engine := reference()) is None:
-            return
-        try:
-            if engine.run("rollout_wait", has_ended, engine, if_pending=IfPending.FINISH):
+    with _os.brief_spinning():  # torch's threads would keep the workers from their cores.
+        while True:
+            time.sleep(LOOK_INTERVAL)
+            if (engine := reference()) is None:
                 return
-        except ShmVecError:  # The env has been closed.
-            return
-        del engine
+            try:
+                if engine.run("rollout_wait", has_ended, engine, if_pending=IfPending.FINISH):
+                    return
+            except ShmVecError:  # The env has been closed.
+                return
+            del engine
 
 
 def finish(

@@ -8,7 +8,7 @@ from shmvec._os.posix.files import SharedFile, make_private, make_room_for_descr
 from shmvec._os.posix.inheritance import Inheritance
 from shmvec._os.posix.launch import Launcher, Process
 from shmvec._os.posix.libc import PORTABLE
-from shmvec._os.posix.openmp import IdleThreads
+from shmvec._os.posix.openmp import IdleThreads, brief_spinning
 from shmvec._os.posix.resources import (
     affinity,
     available_memory,

@@ -12,13 +12,14 @@ number that torch computes depends on it, even if an interrupt or another thread
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shmvec._os.common import memory_at
@@ -27,6 +28,7 @@ from shmvec._os.posix.libc import kernel_file, libc
 # The runtime's defaults, which lie close together in its memory. The variables are not exported.
 _USUAL_SPINS, _THROTTLED_SPINS = 300_000, 100
 _FEW_SPINS = 300  # Enough for the threads to meet at the end of the empty region.
+_BRIEF_SPINS = 1000  # Enough to bridge the gap between two operations of one layer.
 _FORKED_WITHOUT_EXEC = 0x40  # A flag in /proc/self/stat.
 _SOFT_PAUSE = 1
 _WINDOW = 0.02  # Seconds between two looks at whether the threads are in use.
@@ -35,6 +37,7 @@ _WINDOW = 0.02  # Seconds between two looks at whether the threads are in use.
 _LEAST_SPINNING = 30e-6
 # A harmless C function, which is the body of the empty region.
 _NOTHING = ctypes.cast(libc.getpid, ctypes.c_void_p)
+_brief_spinners: set[int] = set()  # The threads that are inside `brief_spinning`.
 
 
 class _Runtime(NamedTuple):
@@ -76,7 +79,7 @@ class IdleThreads:
             library.GOMP_parallel(_NOTHING, None, 0, 0)
             then(*arguments)
         finally:
-            spins[0] = _USUAL_SPINS
+            spins[0] = _spins_now()
 
     def _look(self, now: float) -> None:
         """Decide whether to park from now on, by the CPU time that other threads have used."""
@@ -102,6 +105,26 @@ class IdleThreads:
         else:  # The time was spent in threads of another kind, so try more and more rarely.
             self._pause *= 2
             self._look_due = now + self._pause
+
+
+@contextlib.contextmanager
+def brief_spinning() -> Iterator[None]:
+    """Let idle threads sleep soon after each operation, while torch and the workers both run."""
+    runtime = _find_runtime(os.getpid()) if "torch._C" in sys.modules else None
+    if runtime is None:
+        yield
+        return
+    _brief_spinners.add(threading.get_ident())
+    runtime.spins[0] = _spins_now()
+    try:
+        yield
+    finally:
+        _brief_spinners.discard(threading.get_ident())
+        runtime.spins[0] = _spins_now()
+
+
+def _spins_now() -> int:
+    return _BRIEF_SPINS if _brief_spinners else _USUAL_SPINS
 
 
 def _time_of_other_threads() -> float:

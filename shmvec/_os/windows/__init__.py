@@ -7,6 +7,7 @@ system removes each such thing with its last handle, however the processes end.
 from __future__ import annotations
 
 import _thread
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
@@ -105,4 +106,5 @@ def _do_nothing(*_: Any, **__: Any) -> None:
 
 around_forks = make_private = out_of_memory_kills = set_title = _do_nothing
 make_room_for_descriptors = _do_nothing
+brief_spinning = contextlib.nullcontext
 set_affinity: Callable[[Collection[int]], None] = _do_nothing
