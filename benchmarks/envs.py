@@ -30,7 +30,7 @@ class Waiting(gymnasium.Env):
     """Waits `usual` seconds a step, and `slow` seconds on one step in twenty."""
 
     observation_space = spaces.Box(0, 1, (4,), np.float32)
-    action_space = spaces.Discrete(2)
+    action_space: spaces.Space = spaces.Discrete(2)
 
     def __init__(self, usual: float = 0.001, slow: float = 0.02) -> None:
         self.usual, self.slow = usual, slow
@@ -43,6 +43,15 @@ class Waiting(gymnasium.Env):
         if wait := self.slow if self.np_random.random() < 0.05 else self.usual:
             time.sleep(wait)
         return np.zeros(4, np.float32), 0.0, False, False, {}
+
+
+class Remote(Waiting):
+    """A simulator with continuous actions, which answers after 5 ms."""
+
+    action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def __init__(self) -> None:
+        super().__init__(usual=0.005, slow=0.005)
 
 
 class Dialogue(gymnasium.Env):

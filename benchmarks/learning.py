@@ -5,6 +5,7 @@ python -m benchmarks.learning
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import time
@@ -48,9 +49,8 @@ class Trial:
         library = sb3_contrib if self.algorithm == "MaskablePPO" else stable_baselines3
         found = {OWN: (getattr(library, self.algorithm), DummyVecEnv)}
         ours = getattr(shmvec.sb3, self.algorithm)
-        if self.algorithm == "PPO":
-            found[NO_LAG] = ours, shmvec.ShmVecEnv
         if "n_steps" in self.settings:
+            found[NO_LAG] = ours, shmvec.ShmVecEnv
             ours = functools.partial(ours, overlap=True)
         return {**found, OVERLAP: (ours, shmvec.ShmVecEnv)}
 
@@ -99,7 +99,8 @@ class Curve(BaseCallback):
 
 def learn(trial: Trial, task: str, algorithm: Any, kind: Any, seed: int) -> list[Any]:
     env = make_vec_env(FACTORIES.get(task, task), trial.envs, seed=seed, vec_env_cls=kind)
-    model = algorithm("MlpPolicy", env, stats_window_size=8, seed=seed, **trial.settings)
+    settings = copy.deepcopy(trial.settings)  # SB3 adds to `policy_kwargs`.
+    model = algorithm("MlpPolicy", env, stats_window_size=8, seed=seed, **settings)
     curve = Curve(trial.steps // POINTS)
     model.learn(trial.steps, curve)
     env.close()

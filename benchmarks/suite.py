@@ -164,7 +164,6 @@ def cases() -> list[Case]:
         )
 
     pong, shm = factory_for("ALE/Pong-v5"), "ShmVecEnv"
-    remote = functools.partial(envs.Waiting, 0.005, 0.005)
     puffer_images = peers.pufferlib(envs.Image, 16, keep=True)
     return [
         Case("stepping", "8 CartPoles", shm, lambda: cartpoles(8)),
@@ -256,8 +255,8 @@ def cases() -> list[Case]:
                 functools.partial(overlapping, algorithm, factory),
             )
             for algorithm, factory, name in (
-                (PPO, remote, "envs that wait 5 ms"),
-                (SAC, remote, "envs that wait 5 ms"),
+                (PPO, envs.Remote, "envs that wait 5 ms"),
+                (SAC, envs.Remote, "envs that wait 5 ms"),
                 (PPO, factory_for("Ant-v5"), "Ants"),
             )
         ),
