@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
+import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from shmvec._blocks import calls, effects, rebuilding
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv
 from shmvec._memory.counters import Phase
-from shmvec._memory.serial import Parcel
+from shmvec._memory.serial import Parcel, Sealed
 from shmvec._os import Inheritance
 from shmvec._protocol.jobs import Order
 from shmvec._protocol.messages import Call, History
@@ -113,13 +115,6 @@ class CallEach(Order):
     phase = Phase.CALL
     has_answers = True
 
-    as_extras: bool = False
-    """The results go into the ring's EXTRA records, which is quicker than pickling them."""
-
-    @property
-    def writes_rows(self) -> bool:
-        return self.as_extras
-
     def run(self, block: Block) -> None:
         for env in block.chosen(self.envs):
             if env.build is not None and env.build.ending is not None and not env.has_episode:
@@ -141,15 +136,39 @@ class CallEach(Order):
         else:
             result = function(env.own, *arguments)
             env.extra = block.spec.hook.extra(env.own)
-        if self.as_extras:
-            block.out.extras.write(env.k, result)
-            block.reply.answers[env.index] = b""
-        else:
-            block.reply.answers[env.index] = block.serializer.dump_result(result, "the result")
+        block.reply.answers[env.index] = block.serializer.dump_result(result, "the result")
 
     def remember(self, env: int, history: History) -> History:
         call: Call = self.by_env[env]
         return history if call.keep_as is None else history.keeping(call)
+
+
+class AskForMasks(CallEach):
+    """Put the envs' `action_masks()` in the ring's EXTRA records.
+
+    MaskablePPO asks before every step, so this is as cheap as a step: nothing is pickled. Its only
+    answers are errors.
+    """
+
+    @property
+    def fits_in_a_word(self) -> bool:
+        return True
+
+    @property
+    def writes_rows(self) -> bool:
+        return True
+
+    def run_in(self, block: Block, env: HostedEnv) -> None:
+        if env.recorder is not None:
+            env.recorder.record_call(masks_call())
+        _copy_latest_observation(env)
+        block.out.extras.write(env.k, calls.method(env.own, "action_masks", (), {}))
+
+
+@functools.cache
+def masks_call() -> Call:
+    """Return the call to record. A replay repeats it, since `action_masks` may change the env."""
+    return Call(Sealed(pickle.dumps(calls.ACTION_MASKS)))
 
 
 def _call_once(block: Block, env: HostedEnv, function: Any, arguments: list[Any]) -> Any:

@@ -293,15 +293,17 @@ class Scheduler:
                 runner.cancel(job)
         self._backend.send(queues)
 
-    def step_all(self, job: Job, word: int) -> None:
-        """Like `submit`, by the short path: for an idle scheduler, and a step that fits a word."""
+    def submit_word(self, job: Job, word: int) -> None:
+        """Like `submit`, by the short path: for an idle scheduler, and a job that fits a word."""
         if self._lockstep is None:
             self.submit(job.order, flags=job.flags)
             return
         self._is_idle = False
         number = next(self._numbers)
         self._short_step = job, number  # This is the one write.
-        self._latest = self._untaken = job
+        self._latest = job
+        if not job.order.has_answers:
+            self._untaken = job
         self._lockstep.post(number | word)
 
     # Waiting.
@@ -310,7 +312,7 @@ class Scheduler:
         """Wait until no job is left. Return False if the deadline came first; nothing is lost."""
         step, lockstep = self._short_step, self._lockstep
         if step and lockstep and deadline == math.inf and lockstep.wait(step[1]):
-            if self._ledger.keeps_rows:
+            if self._ledger.keeps_rows and step[0].order.phase is Phase.STEP:
                 self._ledger.keep_rows(range(len(self._owners)), step[0].order.slot)
             self._short_step = None
             self._is_idle = True

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import gymnasium
 
 from shmvec._blocks.orders import (
+    AskForMasks,
     Attach,
     CallEach,
     RepeatObservations,
@@ -48,6 +49,7 @@ _STEPS = [
     for flags in (0, WITH_EXTRAS)
 ]
 """Each ordinary step's job and word are made in advance, which saves a microsecond per step."""
+_MASKS = Job(AskForMasks())
 
 
 class EnvFacts(NamedTuple):
@@ -130,7 +132,7 @@ class Session:
             order = job.order.replace(by_env=self.seal_actions(pickled))
             scheduler.submit(order, flags=job.flags)
         else:
-            scheduler.step_all(job, word)
+            scheduler.submit_word(job, word)
 
     def seal_actions(self, by_row: dict[int, list[Any]]) -> dict[int, Parcel]:
         by_env: dict[int, list[Any]] = {}
@@ -206,15 +208,21 @@ class Session:
         answers = self.take_answers(envs)
         return [Serializer.load(answers[env], f"env {env}: the result", env) for env in envs]
 
-    def extras(self, call: tuple[Any, ...]) -> list[Any]:
-        """Take the extras that came with the latest step, or else make the call."""
-        self.scheduler.wait_for(everyone := range(self.num_envs))
+    def action_masks(self) -> list[Any]:
+        """Take the masks that came with the latest step as its extras, or else ask for them."""
+        scheduler = self.scheduler
+        scheduler.wait_for(everyone := range(self.num_envs))
         self._wants_extras = self.has_extras
         records = self.results.records
-        if not self.scheduler.latest_flags() & WITH_EXTRAS or EMPTY in records.ids[Record.EXTRA]:
-            sealed = Call(self.seal(call, "the call's argument", None, "call"))
-            self.ask(CallEach(by_env=dict.fromkeys(everyone, sealed), as_extras=True))
-            self.take_answers(everyone)
+        if not scheduler.latest_flags() & WITH_EXTRAS or EMPTY in records.ids[Record.EXTRA]:
+            if scheduler.is_idle():
+                scheduler.take_answers()  # An interrupted call may have left some.
+                scheduler.submit_word(_MASKS, _MASKS.word)
+                scheduler.wait()
+            else:
+                self.ask(_MASKS.order)
+            if scheduler.has_answers():  # It has none if it stayed on the short path.
+                self.take_answers(everyone)
         return records.read_all(Record.EXTRA)
 
     def latest_observations(self) -> int:

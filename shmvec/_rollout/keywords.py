@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-import pickle
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
@@ -14,9 +12,8 @@ import numpy as np
 from shmvec._blocks import calls, rebuilding
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv
+from shmvec._blocks.orders import masks_call
 from shmvec._memory.counters import Phase
-from shmvec._memory.serial import Sealed
-from shmvec._protocol.messages import Call
 
 NO_MASKS = (
     "the policy needs action masks, and this env has no action_masks(). To play a masked model "
@@ -103,16 +100,10 @@ class KeywordReader:
                 if env.build is not None and not env.has_episode:  # It has just been rebuilt.
                     rebuilding.begin_episode(env, block.reply.notices)
                 if env.recorder is not None and not block.spec.batched:
-                    env.recorder.note_call(_recorded_call())
+                    env.recorder.note_call(masks_call())
                 masks.append(owner.action_masks())
             except BaseException as error:
                 block.fault(env.index, error, Phase.CALL)
                 return None
         block.counters.began[Phase.ROLLOUT][0] = perf_counter()
         return np.concatenate(masks) if block.spec.batched else np.array(masks)
-
-
-@functools.cache
-def _recorded_call() -> Call:
-    """A replay repeats the call, since `action_masks` may change the env."""
-    return Call(Sealed(pickle.dumps(calls.ACTION_MASKS)))

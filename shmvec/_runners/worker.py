@@ -14,7 +14,7 @@ from shmvec import _os
 from shmvec._blocks import identity
 from shmvec._blocks.block import Block, Host
 from shmvec._blocks.faults import Abandoned
-from shmvec._blocks.orders import Step
+from shmvec._blocks.orders import AskForMasks, Step
 from shmvec._blocks.serving import new_block, serve
 from shmvec._memory.channel import (
     BACK_SOON,
@@ -121,7 +121,7 @@ class _Worker:
                 step_all = self._handle(word).step_all
             else:
                 step_all(word >> SLOT_SHIFT & SLOT_BITS)
-            if word & PHASE_BITS or any(reply_fields):
+            if (word & PHASE_BITS and word & HAS_MESSAGE) or any(reply_fields):
                 self._channel.write(REPLY_BYTES, self._reply)
                 self._reply.clear()
                 reply |= HAS_MESSAGE
@@ -164,7 +164,8 @@ class _Worker:
         else:
             chosen = channel.chosen[: channel.words[CHOSEN_COUNT]]
             envs = chosen.tolist() if word & SOME_ENVS else None
-            request = Request(Step(envs=envs, slot=word >> SLOT_SHIFT & SLOT_BITS))
+            kind = AskForMasks if word & PHASE_BITS else Step
+            request = Request(kind(envs=envs, slot=word >> SLOT_SHIFT & SLOT_BITS))
         block = self._block or self._set_up(request)
         ring = None
         if request.ring is not None:

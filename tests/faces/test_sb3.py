@@ -1,5 +1,7 @@
 import copy
 import functools
+import os
+import time
 
 import ale_py
 import gymnasium
@@ -22,6 +24,7 @@ from stable_baselines3.common.vec_env import (
     VecVideoRecorder,
 )
 
+import shmvec
 from shmvec import ShmVecEnv, ShmVecError
 from tests import envs
 from tests.helpers import assert_same, examples
@@ -224,3 +227,46 @@ def test_the_rest_of_the_contract():
         _, rewards, dones, infos = env.step([0, 0])
         assert (rewards.dtype, dones.dtype) == (np.float64, bool) and infos[0] is not infos[1]
     assert env.closed and not any(process.is_alive() for process in env.processes)
+
+
+class MasksOnDemand(envs.Counter):
+    """Its masks count how often they were asked for, and fail when they are told to."""
+
+    asked, trouble = 0, None
+
+    def action_masks(self):
+        trouble, self.trouble = self.trouble, None
+        if trouble == "raise":
+            raise KeyError("no masks")
+        if trouble == "crash":
+            os._exit(3)
+        if trouble == "slow":
+            time.sleep(0.2)
+        self.asked += 1
+        return np.array([self.asked])
+
+
+def masks_of(env):
+    return np.concatenate(env.env_method("action_masks")).tolist()
+
+
+def test_masks_are_asked_for_once_and_leave_a_pending_step_alone():
+    with shmvec.ShmVecEnv([MasksOnDemand] * 3) as env:
+        env.reset()
+        for count, trouble in enumerate([None, None, "slow", None], 1):
+            env.set_attr("trouble", trouble, [1])
+            env.step_async(np.zeros(3, int))
+            assert masks_of(env) == [count] * 3
+            assert len(env.step_wait()[0]) == 3
+        env.set_attr("trouble", "raise", [1])
+        with pytest.raises(shmvec.EnvError, match=r"(?s)env 1.*no masks"):
+            masks_of(env)
+        assert masks_of(env) == [6, 5, 6]
+
+
+def test_a_crash_in_action_masks_is_reported():
+    with shmvec.ShmVecEnv([MasksOnDemand] * 3) as env:
+        env.reset()
+        env.set_attr("trouble", "crash", [2])
+        with pytest.raises(shmvec.WorkerDiedError, match="env 2 exited with code 3 in a method"):
+            masks_of(env)
