@@ -259,8 +259,9 @@ def test_masks_are_asked_for_once_and_leave_a_pending_step_alone():
             assert masks_of(env) == [count] * 3
             assert len(env.step_wait()[0]) == 3
         env.set_attr("trouble", "raise", [1])
-        with pytest.raises(shmvec.EnvError, match=r"(?s)env 1.*no masks"):
+        with pytest.raises(KeyError, match="no masks") as raised:
             masks_of(env)
+        assert raised.value.__cause__.env_index == 1
         assert masks_of(env) == [6, 5, 6]
 
 
