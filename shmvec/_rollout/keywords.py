@@ -100,7 +100,7 @@ class KeywordReader:
                 if env.build is not None and not env.has_episode:  # It has just been rebuilt.
                     rebuilding.begin_episode(env, block.reply.notices)
                 if env.recorder is not None and not block.spec.batched:
-                    env.recorder.note_call(masks_call())
+                    env.recorder.record_call(masks_call())
                 masks.append(owner.action_masks())
             except BaseException as error:
                 block.fault(env.index, error, Phase.CALL)

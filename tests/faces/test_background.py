@@ -176,6 +176,15 @@ def test_a_failure_in_action_masks_restarts_that_env_and_costs_no_other_a_step(f
     assert "failure" in found.infos[2][1]
 
 
+def test_a_masked_rollout_is_the_same_while_episodes_are_recorded(tmp_path):
+    def play(**options):
+        with shmvec.ShmVecEnv(turning(), **options) as env:
+            env.reset()
+            return env.rollout(shows, 5).actions
+
+    assert_same(play(failure_dir=tmp_path), play())
+
+
 def test_a_policy_that_needs_masks_is_refused_by_an_env_without_them():
     with shmvec.ShmVectorEnv(envs.counters()) as env:
         env.reset()
