@@ -146,8 +146,8 @@ class CallEach(Order):
 class AskForMasks(CallEach):
     """Put the envs' `action_masks()` in the ring's EXTRA records.
 
-    MaskablePPO asks before every step, so this is as cheap as a step: nothing is pickled. Its only
-    answers are errors.
+    MaskablePPO asks before every step, so the request is one word, as a step's is, and nothing is
+    pickled. Its only answers are errors.
     """
 
     @property

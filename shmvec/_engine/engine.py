@@ -193,9 +193,9 @@ class Engine:
         """Make the calls, and list their results. With `keep_as`, a rebuilt env gets them again."""
         return self.run(name, Session.call, calls, keep_as, if_pending=if_pending)
 
-    def action_masks(self, name: str) -> list[Any]:
+    def action_masks(self) -> list[Any]:
         """Return the result of every env's `action_masks()`."""
-        return self.run(name, Session.action_masks, if_pending=IfPending.ALLOW)
+        return self.run("env_method", Session.action_masks, if_pending=IfPending.ALLOW)
 
     # The same in two halves.
 

@@ -59,7 +59,7 @@ class Scheduler:
         self._queues: dict[Runner, Queue] = {}  # A runner with no job has no entry.
         # This is the change being applied. If Ctrl-C cuts it short, `_resume` repeats it.
         self._change: Callable[[], None] | None = None
-        self._short_step: tuple[Job, int] | None = None  # On the short path, with its number.
+        self._short_job: tuple[Job, int] | None = None  # On the short path, with its number.
         self._lockstep: Lockstep | None = None
         self._idle_threads = _os.IdleThreads()
         self._look_due = 0.0
@@ -139,18 +139,18 @@ class Scheduler:
         self._change = None
 
     def _resume(self) -> None:
-        """Finish what an interrupt has cut short. A step leaves the short path here."""
+        """Finish what an interrupt has cut short. A job leaves the short path here."""
         if self._change is not None:
             self._change()
             self._change = None
-        if self._short_step is not None:
-            job, number = self._short_step
+        if self._short_job is not None:
+            job, number = self._short_job
             queues = dict.fromkeys(self._runners, (job._replace(number=number),))
             self._commit(self._accept, job, queues)
 
     def _accept(self, job: Job, queues: dict[Runner, Queue]) -> None:
         order = job.order
-        self._short_step = None
+        self._short_job = None
         self._queues.update(queues)
         self._latest = job
         self._usage.note(order.phase)
@@ -300,7 +300,7 @@ class Scheduler:
             return
         self._is_idle = False
         number = next(self._numbers)
-        self._short_step = job, number  # This is the one write.
+        self._short_job = job, number  # This is the one write.
         self._latest = job
         if not job.order.has_answers:
             self._untaken = job
@@ -310,11 +310,11 @@ class Scheduler:
 
     def wait(self, deadline: float = math.inf) -> bool:
         """Wait until no job is left. Return False if the deadline came first; nothing is lost."""
-        step, lockstep = self._short_step, self._lockstep
-        if step and lockstep and deadline == math.inf and lockstep.wait(step[1]):
-            if self._ledger.keeps_rows and step[0].order.phase is Phase.STEP:
-                self._ledger.keep_rows(range(len(self._owners)), step[0].order.slot)
-            self._short_step = None
+        short, lockstep = self._short_job, self._lockstep
+        if short and lockstep and deadline == math.inf and lockstep.wait(short[1]):
+            if self._ledger.keeps_rows and short[0].order.phase is Phase.STEP:
+                self._ledger.keep_rows(range(len(self._owners)), short[0].order.slot)
+            self._short_job = None
             self._is_idle = True
             return True
         if self._reset_due is not None:

@@ -200,7 +200,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
         """Call a method of the envs in `indices`, or of all, and list the results."""
         is_plain = indices is None and not (method_args or method_kwargs)
         if is_plain and method_name == "action_masks":
-            return self._engine.action_masks("env_method")
+            return self._engine.action_masks()
         envs = chosen(indices, self.num_envs)
         return self._call(envs, calls.method, method_name, method_args, method_kwargs)
 

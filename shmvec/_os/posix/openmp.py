@@ -28,7 +28,7 @@ from shmvec._os.posix.libc import kernel_file, libc
 # The runtime's defaults, which lie close together in its memory. The variables are not exported.
 _USUAL_SPINS, _THROTTLED_SPINS = 300_000, 100
 _FEW_SPINS = 300  # Enough for the threads to meet at the end of the empty region.
-_BRIEF_SPINS = 1000  # Enough to bridge the gap between two operations of one layer.
+_BRIEF_SPINS = 1000  # Of the counts from 30 up, this one let PPO overlap best on two cores.
 _FORKED_WITHOUT_EXEC = 0x40  # A flag in /proc/self/stat.
 _SOFT_PAUSE = 1
 _WINDOW = 0.02  # Seconds between two looks at whether the threads are in use.
