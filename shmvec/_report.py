@@ -33,6 +33,8 @@ class Report:
         restarts: The restarts of all envs together.
         placement: How many workers there are, and why.
         advice: The one change that is likely to help most.
+        training: Under an algorithm of `shmvec.sb3`, how it does its "collecting" and its
+            "updates", and why. Otherwise it is empty.
     """
 
     seconds: float
@@ -45,6 +47,7 @@ class Report:
     restarts: int
     placement: str
     advice: str
+    training: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def _rows(self) -> list[tuple[str, str]]:
         names = {"trainer": "in the trainer", "steps": "in steps", "resets": "in resets"}
@@ -60,6 +63,7 @@ class Report:
             ("Memory", f"{self.memory / 1e6:,.0f} MB, counting shared pages in each process"),
             ("Restarts", str(self.restarts)),
             ("Placement", self.placement),
+            *((part.capitalize(), how) for part, how in self.training.items()),
             ("Advice", self.advice),
         ]
 
@@ -115,13 +119,14 @@ def report(engine: Engine, kind: str, rows: Sequence[int] | None = None) -> Repo
         restarts=sum(x["restarts"] for x in envs),
         placement=f"{placement(engine)}, {_reason(engine, kind)}",
         advice="Take some steps first.",
+        training=dict(engine.training),
     )
     if timed:
         result.advice = _advice(engine, kind, result, envs, sum(x for _, x in timed))
     return result
 
 
-def report_of_lanes(count: int, steps: int, usage: Usage) -> Report:
+def report_of_lanes(count: int, steps: int, usage: Usage, training: dict[str, str]) -> Report:
     """Return the report of `count` compiled lanes that have taken `steps` steps in the trainer."""
     seconds = usage.seconds or 1.0
     share = min(usage.waited / seconds, 1.0)
@@ -141,6 +146,7 @@ def report_of_lanes(count: int, steps: int, usage: Usage) -> Report:
         restarts=0,
         placement=f"{counted(count, 'lane')} in this process, as no option asks for workers",
         advice=advice if steps else "Take some steps first.",
+        training=dict(training),
     )
 
 
@@ -207,23 +213,28 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
         return 'There are more workers than cores. If these envs can share, pass workers="cores".'
     if options.workers == 0 and serial_step > 4 * _CHEAP_STEP and len(envs) > 1:
         return "The envs step one after another. Leave out workers=0."
-    if has_rolled and _could_overlap(engine, found):
-        remedy = "Pass overlap=True" if kind == "sb3" else "Use rollout_async()"
+    is_on_policy = "updates" in engine.training
+    if (has_rolled or is_on_policy) and _could_overlap(engine, found):
+        remedy = "Pass overlap=True" if is_on_policy else "Use rollout_async()"
         return f"Workers idle during updates, and a core is free while they collect. {remedy}."
-    if in_lock_step and shares["waiting"] > 0.3 and step_wait > _SLOW_STEP:
+    could_switch = in_lock_step and not engine.training  # No class of shmvec.sb3 is in use yet.
+    if could_switch and shares["waiting"] > 0.3 and step_wait > _SLOW_STEP:
         remedy = (
             "shmvec.sb3.PPO"
             if kind == "sb3"
             else "rollout()" + ", or ShmEnvPool" * (engine.width == 1)
         )
         return f"Most steps wait for the slowest worker. Use {remedy}, where none does."
-    if in_lock_step and shares["trainer"] > 0.3 and options.workers != 0:
-        remedy = "shmvec.sb3.PPO" if kind == "sb3" else "rollout()"
-        more = " If it is gradient steps, use shmvec.sb3.SAC, TD3 or DQN." * (kind == "sb3")
-        return f"Workers idle while the trainer runs. If that is the policy, use {remedy}.{more}"
+    if could_switch and shares["trainer"] > 0.3 and options.workers != 0:
+        if kind != "sb3":
+            return "Workers idle while the trainer runs. If that is the policy, use rollout()."
+        return (
+            "Workers idle while the trainer runs. Use shmvec.sb3.PPO, or the class there that "
+            "has your algorithm's name."
+        )
     if options.workers != 0 and serial_step < _CHEAP_STEP and shares["waiting"] > 0.3:
         return "These envs are too cheap to gain from processes. workers=0 drops the timeouts too."
-    if in_lock_step and shares["waiting"] > 0.3:
+    if could_switch and shares["waiting"] > 0.3:
         return "Steps are so short that waking workers weighs. Use more envs, or rollout()."
     in_envs = shares["steps"] + shares["resets"]
     if shares["waiting"] > max(in_envs, shares["trainer"]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -104,6 +105,16 @@ class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
         infos["agent_mask"] = np.frombuffer(batch.marks, np.uint8) & ABSENT == 0
         infos["_agent_mask"] = np.ones(self.num_envs, bool)
         return infos
+
+    def _has_masks(self) -> bool:
+        return all(self._ask_agents(operator.attrgetter("has_masks")))
+
+    def _action_masks(self) -> Any:
+        """Return a mask for each row, for `as_vec_env`."""
+        return np.concatenate(self._ask_agents(operator.methodcaller("action_masks")))
+
+    def _ask_agents(self, function: Callable[[_Agents], Any]) -> list[Any]:
+        return self._engine.call("call", [(k, (function,)) for k in range(self._engine.num_envs)])
 
     def close_extras(self, timeout: float | None = None, **_: Any) -> None:
         """Close the envs and end the workers. `close` calls this, with its keywords.

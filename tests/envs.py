@@ -358,6 +358,44 @@ class Gated(gymnasium.Env):
         return self.observe(), reward, self.t == 5, False, {}
 
 
+class Rewarding(gymnasium.Env):
+    """It has any spaces, rewards that depend on the action, and both kinds of ending."""
+
+    level = 1
+    has_got_nan = False
+
+    def __init__(self, observation_space, action_space, spoilt=None):
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space = action_space
+        self.spoilt = spoilt
+
+    def set_level(self, level):
+        self.level = level
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.time = 0
+        return self.observation_space.sample(), {}
+
+    def action_masks(self):
+        """It draws from the env's generator, and sometimes forbids everything."""
+        space = self.action_space
+        width = spaces.flatdim(space) * (2 if isinstance(space, spaces.MultiBinary) else 1)
+        return self.np_random.random(width) < 0.7
+
+    def step(self, action):
+        self.time += 1
+        self.has_got_nan |= bool(np.isnan(action).any())
+        obs, luck = self.observation_space.sample(), self.np_random.random()
+        reward = self.level * float(np.sum(action)) + luck
+        if self.time == 2 and self.spoilt:
+            obs, reward = (obs * np.nan, reward) if self.spoilt == "obs" else (obs, np.nan)
+        info = {"time": self.time, "is_success": luck < 0.05}
+        return obs, reward, luck < 0.1, self.time == 7, info
+
+
 class Goal(gymnasium.Env):
     """A point that is to reach a goal, in the form that HER needs."""
 

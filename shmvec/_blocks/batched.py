@@ -114,7 +114,7 @@ class BatchedBlock(Block):
         out, rows, obs = self.out, self._rows_of(env), result.obs
         self._rewards[rows] = result.rewards
         for row, info in result.infos.items():
-            out.info(rows.start + row, info)
+            out.info(rows.start + row, out.kept(info))
         marks = result.terminated * np.uint8(TERMINATED) | result.truncated * np.uint8(TRUNCATED)
         if result.final is not None:
             self._write_columns(self._final, rows, result.final)

@@ -39,6 +39,8 @@ class Output:
             RecordWriter(ring, kind, rows, serializer, reply.forms, reply.spills) for kind in Record
         )
         self.logged = self.infos, self._reset_infos, self._finals
+        self.info_keys: tuple[str, ...] | None = None
+        """Unless this is None, a step's infos are cut down to these keys. A rollout may set it."""
         self.latest_objects: list[Any] = [()] * len(rows)
         self._slots = ring.slots
         self.writers = [self._writer(slot, final=False) for slot in ring.slots]
@@ -89,6 +91,12 @@ class Output:
         else:
             expected = f"shape {shape}, as in reward_space" if shape else "one number"
             raise mismatch("reward", (), expected, f"{reward!r:.60}") from None
+
+    def kept(self, info: Any) -> Any:
+        """Return the part of an info that `info_keys` asks for."""
+        if self.info_keys is None or not info:
+            return info
+        return {key: info[key] for key in self.info_keys if key in info}
 
     def info(self, k: int, info: Any) -> None:
         if info:

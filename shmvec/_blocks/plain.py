@@ -25,6 +25,7 @@ class PlainBlock(Block):
         # calls.
         rewards, marks, pack_info, rows = self._hot[slot]
         switches = self.sharing.switches
+        keeps_all = self.out.info_keys is None
         for env, action in zip(envs, actions):  # noqa: B905
             k = env.k
             began[k] = perf_counter()
@@ -36,7 +37,7 @@ class PlainBlock(Block):
                     rewards[k] = reward
                 except (TypeError, ValueError, DeprecationWarning):
                     self.out.odd_reward(k, reward)
-                if info:
+                if info and (keeps_all or (info := self.out.kept(info))):
                     if not pack_info[k](info, k):
                         self.out.infos.write_other(k, info)
                     marks[k] |= HAS_INFO

@@ -88,8 +88,8 @@ def _way_to_run(costs: Costs) -> str:
         )
     if costs.step < _CHEAP_STEP:
         return (
-            "The env is so cheap that lock-step gains little on DummyVecEnv. Run the policy in the "
-            "workers, with shmvec.sb3.PPO or rollout()."
+            "The env is so cheap that lock-step gains little on DummyVecEnv. Train with "
+            "shmvec.sb3.PPO, or run your own policy in the workers with rollout()."
         )
     return (
         "ShmVecEnv or ShmVectorEnv, which step it on every core. With a small policy, "

@@ -68,6 +68,8 @@ class Engine:
     ) -> None:
         """`details` are the further arguments of `startup.prepare`."""
         self.notices = Notices()
+        self.training: dict[str, str] = {}
+        """For the report: how an algorithm of shmvec's does each part of its training."""
         self._settings, factories = startup.prepare(env_fns, options, autoreset, hook, **details)
         self._ledger = Ledger(factories, keeps_rows=self._settings.keeps_rows)
         self.options = self._settings.options

@@ -192,6 +192,7 @@ class Roller:
             self._play(roll, unfinished, slot)
         finally:
             self._log = None
+            self._block.out.info_keys = None
             self._resident.note_classes()
         # The old copy is gone. If the new one builds up state, assume that the old one had some.
         if follows_lost_copy:
@@ -228,6 +229,7 @@ class Roller:
         enter_scope = scope.enter if scope else bool
         policy = self._load(roll)
         getattr(policy, "_shmvec_begin", lambda *_: None)(self._rows.start, roll.start)
+        block.out.info_keys = getattr(policy, "_shmvec_info_keys", None)
         padding = block.chosen(None)[-1].own.padding if block.spec.batched else 0
         choose = functools.partial(_decide_without_padding, padding) if padding else decide
         self._forms_logged = 0

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from shmvec._blocks import identity
+from shmvec._memory.layout import each_array
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "Tanh": lambda x: np.tanh(x, out=x),
@@ -20,7 +21,11 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "Identity": lambda x: x,
 }
 """By the name of torch's class, with its default settings. They may overwrite `x`."""
-_NOISE_ITEMS = 2048
+NOT_FINITE = (
+    "the policy's output has invalid values (NaN or infinity). Either an observation has such "
+    "values, or a reward had and has spoiled the weights, or the training has diverged. Pass "
+    "check_finite=True to the vec env to find the env at fault."
+)
 _FORBIDDEN = np.float32(-1e8)  # The logit that sb3-contrib gives a masked action.
 
 
@@ -49,27 +54,35 @@ class Actor:
 
     action_space: Any
     normalize: Normalizer | None
-    seed: Any
-    """An array of ints. Each worker derives its own random numbers from it."""
-    deterministic: bool
     is_masked: bool
+    first_obs: Any = dataclasses.field(default=None, kw_only=True)
+    """What the model believes all envs to show. As in SB3, the first actions follow from this."""
+    _shmvec_info_keys: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
+    """Unless this is None, the rollout keeps only these keys of each info."""
+
+    _first_row = 0
+    _step = 0
 
     @property
     def _shmvec_keywords(self) -> tuple[str, ...]:
         return ("masks",) if self.is_masked else ()
 
     def _shmvec_begin(self, first_row: int, step: int) -> None:
-        self._start([*self.seed.tolist(), first_row, step])
-
-    def _start(self, entropy: list[int]) -> None:
-        raise NotImplementedError
+        self._first_row = first_row
+        self._step = step
 
     def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def __call__(self, obs: Any, masks: Any = None) -> Any:
         extras = {} if masks is None else {"masks": masks.reshape(len(masks), -1).astype(bool)}
-        actions = self._draw(self.normalize(obs) if self.normalize else obs, extras)
+        if self._step == 0 and self.first_obs is not None:
+            rows = slice(self._first_row, self._first_row + count_rows(obs))
+            obs = each_array(lambda x: x[rows], self.first_obs)
+        elif self.normalize:
+            obs = self.normalize(obs)
+        actions = self._draw(obs, extras)
+        self._step += 1
         space = self.action_space
         if not isinstance(space, spaces.Box):
             return actions, extras
@@ -77,13 +90,20 @@ class Actor:
         return np.minimum(np.maximum(actions, space.low), space.high), extras
 
 
+def count_rows(obs: Any) -> int:
+    return len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+
+
 def _features(obs: Any, sizes: Any) -> Any:
     """Flatten each row. If `sizes` is given, its items are discrete and become one-hot vectors."""
     x = obs.reshape(len(obs), -1)
     if sizes is None:
-        return x.astype(np.float32, copy=False)
+        return np.ascontiguousarray(x, np.float32)
+    x = x.astype(np.intp)
+    if ((x < 0) | (x >= sizes)).any():
+        raise RuntimeError(f"a discrete observation is outside its space, of sizes {sizes}")
     hot = np.zeros((len(x), sizes.sum()), np.float32)
-    hot[np.arange(len(x))[:, None], x.astype(np.intp) + (sizes.cumsum() - sizes)] = 1
+    hot[np.arange(len(x))[:, None], x + (sizes.cumsum() - sizes)] = 1
     return hot
 
 
@@ -96,16 +116,30 @@ class Mlp:
     layers: list[tuple[Any, Any, str]]
     """Weights, bias and activation."""
 
-    def __call__(self, obs: Any) -> Any:
+    def features(self, obs: Any) -> Any:
         if None in self.inputs:
-            x = _features(obs, self.inputs[None])
-        else:
-            x = np.concatenate([_features(obs[k], sizes) for k, sizes in self.inputs.items()], 1)
+            return _features(obs, self.inputs[None])
+        return np.concatenate([_features(obs[k], sizes) for k, sizes in self.inputs.items()], 1)
+
+    def __call__(self, x: Any, tile: int = 1, first_row: int = 0) -> Any:
+        """Return the output for the features `x`, which are a batch's rows from `first_row` on.
+
+        How a matrix product rounds depends on its shape and on a row's place in it. So the batch is
+        cut into tiles of `tile` rows, and whole tiles are multiplied, with zeros for missing rows.
+        Each row then has the same bits however the batch is divided among workers.
+        """
+        count, start = len(x), first_row % tile
+        if start or count % tile:
+            padded = np.zeros((math.ceil((start + count) / tile) * tile, x.shape[1]), np.float32)
+            padded[start : start + count] = x
+            x = padded
+        if len(x) > tile:
+            x = x.reshape(-1, tile, x.shape[1])
         for weights, bias, activation in self.layers:
-            x = x.dot(weights)
+            x = x @ weights
             x += bias
             x = ACTIVATIONS[activation](x)
-        return x
+        return x.reshape(-1, x.shape[-1])[start : start + count]
 
 
 @dataclasses.dataclass
@@ -114,77 +148,77 @@ class NumpyActor(Actor):
 
     mlp: Mlp
     deviation: Any
-
-    def _start(self, entropy: list[int]) -> None:
-        self._rng = np.random.default_rng(entropy)
-        self._noise: list[Any] = []
+    tile: int = 1
+    noise: Any = None
+    """By step and row, what `choose` takes. With None, the actor takes the likeliest actions."""
 
     def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
-        x = self.mlp(obs)
-        if self.is_masked:
-            x = np.where(extras["masks"], x, _FORBIDDEN)
-        extras["output"] = x
-        if not self.deterministic:
-            steps = 1 + _NOISE_ITEMS // x.size
-            self._noise = self._noise or list(self._more_noise((steps, *x.shape)))
-            x = x + self._noise.pop()
-        space = self.action_space
-        if isinstance(space, spaces.Discrete):
-            return x.argmax(1)
-        if isinstance(space, spaces.MultiDiscrete):
-            return np.stack([part.argmax(1) for part in self._parts(x)], 1)
-        return x if isinstance(space, spaces.Box) else (x > 0).astype(np.float32)
+        features, first = self.mlp.features(obs), self._first_row
+        output = extras["output"] = self.output(features, extras.get("masks"), first)
+        if self.noise is None:
+            return self.choose(output, 0)
+        return self.choose(output, self.noise[self._step, first : first + len(output)])
 
-    def _parts(self, logits: Any) -> Any:
-        sizes = getattr(self.action_space, "nvec", np.zeros(1, int))
-        return np.split(logits, sizes.cumsum()[:-1], 1)
+    def output(self, features: Any, masks: Any, first_row: int = 0) -> Any:
+        output = self.mlp(features, self.tile, first_row)
+        if not output.max() < math.inf:
+            raise ValueError(NOT_FINITE)
+        return output if masks is None else np.where(masks, output, _FORBIDDEN)
+
+    def choose(self, output: Any, noise: Any) -> Any:
+        """Add the noise to the means or logits, and return the actions that then come first."""
+        space = self.action_space
+        if isinstance(space, spaces.Box):
+            return output + noise * self.deviation
+        scores = output.astype(np.float64) + noise  # In float32, it would be lost beside -1e8.
+        if isinstance(space, spaces.Discrete):
+            return scores.argmax(1)
+        if isinstance(space, spaces.MultiDiscrete):
+            return np.stack([part.argmax(1) for part in self.parts(scores)], 1)
+        return (scores > 0).astype(np.float32)
+
+    def parts(self, logits: Any) -> list[Any]:
+        """Return a view of the logits of each discrete choice."""
+        if isinstance(self.action_space, spaces.Discrete):
+            return [logits]
+        return np.split(logits, self.action_space.nvec.cumsum()[:-1], 1)
 
     def log_probs(self, output: Any, actions: Any) -> Any:
         actions = actions.reshape(len(actions), -1)
         if isinstance(self.action_space, spaces.Box):
             scores = (actions - output) / self.deviation
-            return -(scores**2 / 2 + np.log(self.deviation * math.sqrt(math.tau))).sum(1)
+            return -(scores * scores / 2 + np.log(self.deviation * math.sqrt(math.tau))).sum(1)
         if isinstance(self.action_space, spaces.MultiBinary):
             return -np.logaddexp(0, output * (1 - 2 * actions)).sum(1)
-        total = 0
-        for part, chosen in zip(self._parts(output), actions.T, strict=True):
-            logits = np.ascontiguousarray(part.T)  # Sums along short rows are slow.
-            top = logits.max(0)
-            normalizer = top + np.log(np.exp(logits - top).sum(0))
-            total += logits[chosen, np.arange(len(chosen))] - normalizer
+        total, rows = 0, np.arange(len(actions))
+        for part, chosen in zip(self.parts(output), actions.T, strict=True):
+            top = part.max(1)
+            total += part[rows, chosen] - (top + np.log(np.exp(part - top[:, None]).sum(1)))
         return total
-
-    def _more_noise(self, shape: tuple[int, ...]) -> Any:
-        """The best of logits with Gumbel noise is a draw from their softmax."""
-        if isinstance(self.action_space, spaces.Box):
-            return self._rng.standard_normal(shape, np.float32) * self.deviation
-        if isinstance(self.action_space, spaces.MultiBinary):
-            return self._rng.logistic(size=shape)
-        return self._rng.gumbel(size=shape)
 
 
 @dataclasses.dataclass
 class TorchActor(Actor):
-    """It also returns the "log_prob" of each action."""
+    """It also returns the "log_prob" of each action. Only `overlap=True` uses it."""
 
     policy: Any
+    seed: Any
+    """An array of ints. Each worker derives its own random numbers from it."""
 
-    def _start(self, entropy: list[int]) -> None:
+    def _shmvec_begin(self, first_row: int, step: int) -> None:
         import torch
 
+        super()._shmvec_begin(first_row, step)
         if identity.in_worker:  # With `workers=0` the trainer's own stream goes on.
-            torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+            entropy = np.random.SeedSequence([*self.seed.tolist(), first_row, step])
+            torch.manual_seed(int(entropy.generate_state(1)[0]))
 
     def _draw(self, obs: Any, extras: dict[str, Any]) -> Any:
         import torch
 
-        is_dict = isinstance(obs, dict)
-        inputs = (
-            {k: torch.as_tensor(x) for k, x in obs.items()} if is_dict else torch.as_tensor(obs)
-        )
         more = {"action_masks": extras["masks"]} if self.is_masked else {}
         with torch.no_grad():
-            actions, _, log_prob = self.policy(inputs, deterministic=self.deterministic, **more)
+            actions, _, log_prob = self.policy(each_array(torch.as_tensor, obs), **more)
         extras["log_prob"] = log_prob.numpy()
         return actions.numpy()
 

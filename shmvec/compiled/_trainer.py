@@ -45,6 +45,7 @@ class TrainerLanes:
         self._is_in_policy = False
         self._closed_at: str | None = None
         self._usage = Usage()
+        self.training: dict[str, str] = {}
         self._steps = 0
         self._pending: Rollout | Exception | None = None
 
@@ -178,7 +179,7 @@ class TrainerLanes:
         return {"envs": [], "workers": []}
 
     def report(self) -> Report:
-        return report_of_lanes(self._count, self._steps, self._usage)
+        return report_of_lanes(self._count, self._steps, self._usage, self.training)
 
     def close(self, timeout: float | None = None) -> None:
         self._closed_at = self._closed_at or caller()[0]

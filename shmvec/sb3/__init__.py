@@ -30,13 +30,14 @@ __all__ = [
     "learn_or_resume",
 ]
 if importlib.util.find_spec("sb3_contrib") is not None:
-    __all__ += ["MaskablePPO"]
+    __all__ += ["MaskablePPO", "RecurrentPPO"]
 
 if TYPE_CHECKING:
-    from shmvec.sb3._maskable import MaskablePPO as MaskablePPO
+    from shmvec.sb3._contrib import MaskablePPO as MaskablePPO
+    from shmvec.sb3._contrib import RecurrentPPO as RecurrentPPO
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "MaskablePPO":
-            return importlib.import_module("shmvec.sb3._maskable").MaskablePPO
+        if name in ("MaskablePPO", "RecurrentPPO"):
+            return getattr(importlib.import_module("shmvec.sb3._contrib"), name)
         raise AttributeError(f"module 'shmvec.sb3' has no attribute {name!r}")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import sys
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -14,7 +17,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._face import Indices, chosen
 from shmvec._rollout import Lazy, Rollout
-from shmvec.sb3._wrapped import _Innermost
+from shmvec.errors import ShmVecError
+from shmvec.sb3._wrapped import _Innermost, chain
 
 
 def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
@@ -38,8 +42,36 @@ class Adapter(_Innermost):
         self._start = time.time()
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
         self._acting: Any = True
+        self._skips_absent_rows = False
+        self.has_agents = hasattr(env, "possible_agents")
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.metadata = dict(env.metadata)
+
+    @property
+    def acting(self) -> Any:
+        """The rows whose next action counts. The others are those of absent agents."""
+        return np.broadcast_to(self._acting, self.num_envs)
+
+    @contextlib.contextmanager
+    def skipping_absent_rows(self) -> Iterator[None]:
+        """Meanwhile, the caller keeps those rows out of the training."""
+        self._skips_absent_rows = True
+        try:
+            yield
+        finally:
+            self._skips_absent_rows = False
+
+    def _refuse_to_train_absent_rows(self) -> None:
+        """Evaluating and stepping by hand do no harm, so this looks for SB3's loop on the stack."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            is_loop = frame.f_code.co_name == "collect_rollouts"
+            if is_loop and chain(frame.f_locals.get("env"))[0] is self:
+                raise ShmVecError(
+                    f"the agent of row {self.acting.argmin()} is absent, and this algorithm would "
+                    "train on the zeros in its row. Use PPO, A2C or MaskablePPO from shmvec.sb3, "
+                    "which skip such rows, or keep every agent in the game until it ends, as "
+                    "SuperSuit's black_death_v3 does."
+                )
 
     def reset(self) -> Any:
         obs, infos = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
@@ -51,6 +83,8 @@ class Adapter(_Innermost):
         return obs
 
     def step_async(self, actions: Any) -> None:
+        if self.has_agents and not (self._skips_absent_rows or self.acting.all()):
+            self._refuse_to_train_absent_rows()
         self._actions = actions
 
     def step_wait(self) -> Any:
@@ -89,9 +123,12 @@ class Adapter(_Innermost):
 
             return Lazy(info, self.num_envs)
 
-        steps = len(raw.rewards)
-        counted = [infos(step) for step in range(steps)]
-        return dataclasses.replace(raw, infos=Lazy(counted.__getitem__, steps))
+        steps, counted, acting = len(raw.rewards), [], [self.acting]
+        for step in range(steps):
+            counted.append(infos(step))
+            acting.append(self.acting)
+        extras = {**raw.extras, "_acting": np.array(acting)} if self.has_agents else raw.extras
+        return dataclasses.replace(raw, infos=Lazy(counted.__getitem__, steps), extras=extras)
 
     def _endings(self, rewards: Any, terminated: Any, truncated: Any, batched: Any) -> Any:
         """Count the step, and return the infos of the rows that it ended."""
@@ -142,11 +179,18 @@ class Adapter(_Innermost):
     def env_method(
         self, method_name: str, *args: Any, indices: Indices = None, **kwargs: Any
     ) -> Any:
-        if method_name != "action_masks" or not hasattr(self.vector_env, method_name):
+        if method_name != "action_masks" or not self.has_attr(method_name):
             raise NotImplementedError(
                 "rows aren't envs of their own: use the vector env that was adapted"
             )
-        return list(self.vector_env.action_masks()[list(chosen(indices, self.num_envs))])
+        env = self.vector_env
+        masks = env._action_masks() if self.has_agents else env.action_masks()
+        return list(masks[list(chosen(indices, self.num_envs))])
+
+    def has_attr(self, attr_name: str) -> bool:
+        if attr_name == "action_masks" and self.has_agents:
+            return bool(self.vector_env._has_masks())
+        return super().has_attr(attr_name)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
         """Report a Monitor, whose work this class does, so that `evaluate_policy` trusts it."""

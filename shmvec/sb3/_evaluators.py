@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -17,7 +16,8 @@ from stable_baselines3.common.policies import BasePolicy
 
 from shmvec._engine import caller
 from shmvec._sb3_hook.actors import ChannelsFirst, FrameStack, Normalizer, Predictor
-from shmvec.sb3._actors import actor_for, agrees_with_torch, for_travel, frozen, numpy_mlp
+from shmvec.sb3._acting import NumpyPolicy, frozen
+from shmvec.sb3._networks import NotPlain, for_travel
 from shmvec.sb3._wrapped import chain
 
 # These wrappers pass observations and actions on as they are.
@@ -38,16 +38,15 @@ def evaluator_for(model: Any) -> Any:
         if _has_own_predict(model):
             return Predictor(_without_training_state(model), wrappers, needs_masks)
         model = model.policy
-    if [type(x) for x in wrappers] in ([], [Normalizer]) and numpy_mlp(model) is not None:
-        normalize = wrappers[0] if wrappers else None
-        actor: Any = actor_for(model, normalize, None, is_masked=needs_masks)
-        is_patched = model.predict.__module__ != BasePolicy.__module__
-        if not is_patched and agrees_with_torch(
-            model, actor, None, _zeros(model.observation_space)
-        ):
+    if not isinstance(model, torch.nn.Module):
+        return Predictor(model, wrappers, needs_masks)
+    policy = for_travel(model)
+    if [type(x) for x in wrappers] in ([], [Normalizer]):
+        with contextlib.suppress(NotPlain):
+            actor = NumpyPolicy(policy).actor(1, is_masked=needs_masks)
+            actor.normalize = wrappers[0] if wrappers else None
             return actor
-    is_torch = isinstance(model, torch.nn.Module)
-    return Predictor(for_travel(model) if is_torch else model, wrappers, needs_masks)
+    return Predictor(policy, wrappers, needs_masks)
 
 
 def _has_own_predict(model: BaseAlgorithm) -> bool:
@@ -69,12 +68,6 @@ def _without_training_state(model: Any) -> Any:
     light.policy = for_travel(model.policy)
     light.device = torch.device("cpu")
     return light
-
-
-def _zeros(space: Any) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _zeros(part) for key, part in space.items()}
-    return np.zeros((3, *space.shape), space.dtype)
 
 
 def _frame_stack(stacked: Any) -> FrameStack:

@@ -12,9 +12,10 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec.sb3._lookahead import Lookahead, LooksAhead, warn_once
+from shmvec.sb3._stand_in import StandIn
 from shmvec.sb3._vec_env import ShmVecEnv
 from shmvec.sb3._watch import has_callback, watching
-from shmvec.sb3._wrapped import chain
+from shmvec.sb3._wrapped import chain, note_training
 
 _LATE_CALLBACK = (
     "a callback used the training env in on_rollout_start, but the envs have already taken the "
@@ -35,7 +36,7 @@ class _StepsAhead(LooksAhead):
         with contextlib.ExitStack() as watch:
             stepped: Any = env
             if ahead.plan is not None:
-                stepped = _FirstStepBegun(env, ahead, watch)
+                stepped = _first_step_begun(env, ahead, watch)
                 watch.enter_context(_choosing(self, ahead.plan))
                 if has_callback(callback):
                     inner = chain(env)[0]
@@ -49,8 +50,10 @@ class _StepsAhead(LooksAhead):
 
     def _begin_step(self: Any, env: VecEnv, ahead: Lookahead) -> None:
         if (obstacle := _obstacle(env)) is not None:
+            note_training(env, "collecting", f"between the updates, because {obstacle}")
             warn_once(self, f"the envs wait during gradient steps, as in SB3, because {obstacle}")
             return
+        note_training(env, "collecting", "one step during each update")
         ahead.plan = self._sample_action(self.learning_starts, self.action_noise, env.num_envs)
         if not ahead.must_hold():
             env.step_async(ahead.plan[0])
@@ -81,29 +84,17 @@ def _choosing(model: Any, plan: Any) -> Iterator[None]:
             model._sample_action = patched
 
 
-class _FirstStepBegun:
-    """Stands in for a vec env in SB3's loop, and answers its first `step` with the plan's."""
+def _first_step_begun(env: VecEnv, ahead: Lookahead, watch: contextlib.ExitStack) -> StandIn:
+    """Stand in for the vec env in SB3's loop, and answer its first `step` with the plan's."""
 
-    def __init__(self, env: VecEnv, ahead: Lookahead, watch: contextlib.ExitStack) -> None:
-        vars(self).update(_env=env, _ahead=ahead, _watch=watch)
+    def step(actions: Any) -> Any:
+        watch.close()
+        was_sent = ahead.is_sent
+        ahead.plan = None
+        ahead.is_sent = False
+        return env.step_wait() if was_sent else env.step(actions)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """SB3 asserts that it has a `VecEnv`, and callbacks get this object among the locals."""
-        return type(self._env)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._env, name, value)
-
-    def step(self, actions: Any) -> Any:
-        self._watch.close()
-        was_sent = self._ahead.is_sent
-        self._ahead.plan = None
-        self._ahead.is_sent = False
-        return self._env.step_wait() if was_sent else self._env.step(actions)
+    return StandIn(env, step=step)
 
 
 def _obstacle(env: VecEnv) -> str | None:

@@ -1,37 +1,70 @@
-"""On-policy algorithms whose rollouts are collected in the workers."""
+"""On-policy algorithms that give SB3's own run, and choose the fastest way to it."""
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import logging
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import stable_baselines3
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
-from shmvec.sb3._adapter import Adapter
-from shmvec.sb3._collection import Collection
+from shmvec.sb3 import _collection, _placement
+from shmvec.sb3._absent import restore_size
+from shmvec.sb3._acting import NumpyPolicy
+from shmvec.sb3._buffers import is_plain
 from shmvec.sb3._lookahead import Lookahead, LooksAhead, is_news, warn_once
-from shmvec.sb3._payoff import why_workers_lose
-from shmvec.sb3._vec_env import ShmVecEnv
-from shmvec.sb3._wrapped import chain
+from shmvec.sb3._networks import NotPlain
+from shmvec.sb3._own_loop import Request
+from shmvec.sb3._stock import Snapshot, is_stock_function
+from shmvec.sb3._update import Update
+from shmvec.sb3._wrapped import chain, note_training
 
 LOG = logging.getLogger("shmvec")
+
+
+class _FastPaths:
+    """What has been checked against torch for a model's policy. It lasts until that changes."""
+
+    def __init__(self) -> None:
+        self._checked: tuple[NumpyPolicy, Update, Snapshot] | None = None
+        self.has_lag = False
+        """Whether the latest rollout was played by the policy from before the last update."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has other weights, so it begins anew."""
+        return type(self), ()
+
+    def of(self, policy: Any) -> tuple[NumpyPolicy, Update]:
+        """Raise `NotPlain` if the policy has no fast paths."""
+        known, self._checked = self._checked, None
+        if known is None or not (known[0].is_current(policy) and known[2].holds()):
+            in_numpy = NumpyPolicy(policy)
+            classes = map(type, [policy.action_dist, *policy.modules()])
+            known = in_numpy, Update(in_numpy.networks), Snapshot([], classes)
+        self._checked = known
+        return known[:2]
 
 
 class WorkerRollouts(LooksAhead):
     """A mixin for on-policy algorithms: `class TRPO(WorkerRollouts, sb3_contrib.TRPO)`.
 
-    On a `ShmVecEnv`, under `VecNormalize` and `VecMonitor` or not, workers run the policy for a
-    whole rollout. Callbacks get each step afterwards. What it can't do exactly is left to SB3's own
-    loop, with one warning. So is what the workers would do more slowly, with one line in the log.
+    The run is that of the algorithm without the mixin, up to rounding. A default MLP policy acts in
+    numpy, and does so in the workers if no callback or wrapper could tell. The updates of PPO, A2C
+    and MaskablePPO are compiled. All else is left to the algorithm, and `env.report()` says why.
 
     Args:
         overlap: Collect the next rollout during each update, with the policy from before that
-            update. The other arguments are the algorithm's own.
+            update. This does change the run. The other arguments are the algorithm's own.
     """
 
     overlap = False
@@ -40,6 +73,7 @@ class WorkerRollouts(LooksAhead):
         if not isinstance(overlap, bool):
             raise TypeError(f"overlap must be True or False, not {overlap!r}")
         self.overlap = overlap
+        self._fast_paths = _FastPaths()
         super().__init__(*arguments, **keywords)
 
     def collect_rollouts(
@@ -53,91 +87,127 @@ class WorkerRollouts(LooksAhead):
     ) -> bool:
         """Fill `rollout_buffer`, as `learn` asks. Return False if a callback stopped training."""
         own_loop: Any = super().collect_rollouts  # type: ignore[misc]
-        is_masked = _is_maskable(own_loop) and _uses_masking(*more, **keywords)
-        collection = Collection(self, env, rollout_buffer, is_masked=is_masked)
+        arguments = env, callback, rollout_buffer, n_rollout_steps
+        restore_size(rollout_buffer)
         ahead = self._lookahead or Lookahead()
-        if ahead.plan is not None:
-            goes_on = collection.finish(ahead, callback)
-        elif _suits_the_workers(self, collection, own_loop, n_rollout_steps):
-            goes_on = collection.run(ahead, n_rollout_steps, callback)
-        else:
-            return bool(own_loop(env, callback, rollout_buffer, n_rollout_steps, *more, **keywords))
+        self._fast_paths.has_lag = ahead.plan is not None
+        if (reason := _why_unknown(own_loop, rollout_buffer)) is not None:
+            self._tell("collecting", f"in lock-step and in torch, because {reason}")
+            self._refuse_overlap(reason)
+            return bool(own_loop(*arguments, *more, **keywords))
+        if own_loop.__func__ is not OnPolicyAlgorithm.collect_rollouts:
+            keywords = {"use_masking": _uses_masking(*more, **keywords)}
+        request = Request(self, own_loop.__func__, *arguments, keywords, None)
+        goes_on = self._collect(request, ahead)
         has_more = goes_on and self.num_timesteps < self._total_timesteps
-        if has_more and self.overlap and self._looks_ahead_on(env):
-            following = Collection(self, env, rollout_buffer, is_masked=is_masked)
-            if following.is_exact():
-                following.begin(ahead, self.n_steps)
+        if self.overlap and has_more and self._looks_ahead_on(env):
+            if (reason := _placement.obstacle(request)) is None:
+                _collection.begin(request, ahead)
+            else:
+                self._refuse_overlap(reason)
         return bool(goes_on)
+
+    def _collect(self: Any, request: Request, ahead: Lookahead) -> bool:
+        self.policy.set_training_mode(False)
+        try:
+            request.in_numpy = self._fast_paths.of(self.policy)[0]
+        except NotPlain as error:
+            reason: str | None = f"in torch, because {error}"
+        else:
+            reason = _placement.why_lock_step(request)
+            reason = reason and f"in numpy, because {reason}"
+        if ahead.plan is not None:
+            self._tell("collecting", "in the workers, during the updates")
+            return _collection.finish(request, ahead)
+        if reason is None:
+            self._tell("collecting", "in the workers, where the policy runs in numpy")
+            return _collection.run_in_workers(request, ahead)
+        self._tell("collecting", f"in lock-step and {reason}")
+        return request.run_in_lock_step()
+
+    def train(self: Any) -> None:
+        """Update the policy from the rollout buffer, as the algorithm's own `train` does."""
+        train: Any = super().train  # type: ignore[misc]
+        with _allowing_for_lag(self) if self._fast_paths.has_lag else contextlib.nullcontext():
+            self._choose_update(train)()
+
+    def _choose_update(self: Any, own_train: Any) -> Any:
+        try:
+            fast = self._fast_paths.of(self.policy)[1].prepare(self, own_train)
+        except NotPlain as reason:
+            self._tell("updates", f"in torch, because {reason}")
+            return own_train
+        self._tell("updates", "compiled with numba")
+        return fast
+
+    def _tell(self: Any, part: str, how: str) -> None:
+        note_training(self.env, part, how)
+        if is_news(self, f"{part} {how}"):
+            LOG.info("%s: %s", part, how)
+
+    def _refuse_overlap(self, reason: str) -> None:
+        if self.overlap:
+            warn_once(self, f"collecting with SB3's own loop and no overlap, because {reason}")
 
     def _end_early(self: Any, ahead: Lookahead) -> None:
         self._last_obs = None  # The next `learn` then begins with a reset.
         chain(self.env)[0]._cancel_rollout()
 
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_fast_paths"]
+
 
 class PPO(WorkerRollouts, stable_baselines3.PPO):  # type: ignore[misc,unused-ignore]
-    """SB3's PPO, whose rollouts on a `ShmVecEnv` are collected in the workers.
+    """SB3's PPO, with the same run up to rounding, and several times as fast with MLP policies.
 
     With `overlap=True`, the next rollout is collected during each update.
     """
 
 
 class A2C(WorkerRollouts, stable_baselines3.A2C):  # type: ignore[misc,unused-ignore]
-    """SB3's A2C, whose rollouts on a `ShmVecEnv` are collected in the workers if `n_steps` >= 8.
+    """SB3's A2C, with the same run up to rounding, and faster with MLP policies.
 
-    With `overlap=True`, the next rollout is collected during each update, whatever its length.
+    With `overlap=True`, the next rollout is collected during each update.
     """
 
 
-def _is_maskable(own_loop: Any) -> bool:
+def _why_unknown(own_loop: Any, buffer: Any) -> str | None:
+    """Return None if the loop and the buffer are SB3's or MaskablePPO's."""
     contrib = sys.modules.get("sb3_contrib")
-    return contrib is not None and own_loop.__func__ is contrib.MaskablePPO.collect_rollouts
+    known = OnPolicyAlgorithm.collect_rollouts, contrib and contrib.MaskablePPO.collect_rollouts
+    if not (inspect.ismethod(own_loop) and own_loop.__func__ in known):
+        return "the algorithm has a collect_rollouts of its own"
+    if not is_stock_function(own_loop):
+        return "SB3's collect_rollouts has been patched"
+    return None if is_plain(buffer) else f"the buffer is not SB3's own {type(buffer).__name__}"
 
 
 def _uses_masking(use_masking: bool = True) -> bool:
     return use_masking
 
 
-def _suits_the_workers(model: Any, collection: Collection, own_loop: Any, steps: int) -> bool:
-    """If the rollout doesn't suit them, this tells the user why, once."""
-    obstacle = _obstacle(model, collection, own_loop)
-    if obstacle is None and not model.overlap:
-        inner = chain(collection.env)[0]
-        if (reason := why_workers_lose(model.policy, inner, steps)) is not None:
-            if is_news(model, reason):
-                LOG.info("collecting rollouts with SB3's own loop, because %s", reason)
-            return False
-    if obstacle is None and not collection.is_exact():
-        obstacle = "this policy gives other results in numpy than in torch"
-    if obstacle is not None:
-        remark = " and no overlap" if model.overlap else ""
-        warn_once(model, f"collecting rollouts with SB3's own loop{remark}, because {obstacle}")
-    return obstacle is None
+@contextlib.contextmanager
+def _allowing_for_lag(model: Any) -> Iterator[None]:
+    """Keep `target_kl` from ending an update of PPO before its first gradient step.
 
-
-def _obstacle(model: Any, collection: Collection, own_loop: Any) -> str | None:
-    """Return why the workers can't do exactly what the algorithm's own loop does, if so."""
-    inner, *wrappers = chain(collection.env)
-    if isinstance(inner, Adapter):
-        if not hasattr(type(inner.vector_env), "rollout"):
-            return f"a {type(inner.vector_env).__name__} has no rollout()"
-    elif not isinstance(inner, ShmVecEnv):
-        return f"the env is a {type(inner).__name__}, not a ShmVecEnv"
-    elif not inner._has_own_halves or type(inner).step is not ShmVecEnv.step:
-        return f"{type(inner).__name__} has a step of its own"
-    kinds = [type(wrapper) for wrapper in wrappers]
-    for kind in kinds:
-        if kind not in (VecNormalize, VecMonitor) or kinds.count(kind) > 1:
-            return f"workers can't apply {kind.__name__}"
-    buffers: tuple[type, ...] = RolloutBuffer, DictRolloutBuffer
-    if _is_maskable(own_loop):
-        module = sys.modules["sb3_contrib.common.maskable.buffers"]
-        buffers = module.MaskableRolloutBuffer, module.MaskableDictRolloutBuffer
-    elif own_loop.__func__ is not OnPolicyAlgorithm.collect_rollouts:
-        return f"{type(model).__name__} inherits a collect_rollouts of its own"
-    if type(collection.buffer) not in buffers:
-        return f"it can't fill a {type(collection.buffer).__name__}"
-    if model.use_sde:
-        return "gSDE draws its noise in the trainer"
-    if model.policy.squash_output:
-        return "the policy squashes its actions"
-    return None
+    PPO measures the divergence from the policy that played. With overlap, the previous update has
+    already added to that. So the limit is raised by what the first batch shows beforehand.
+    """
+    target = getattr(model, "target_kl", None)
+    if target is None or not hasattr(model, "clip_range"):
+        yield
+        return
+    before = np.random.get_state()
+    batch = next(model.rollout_buffer.get(model.batch_size))
+    np.random.set_state(before)
+    is_discrete = isinstance(model.action_space, spaces.Discrete)
+    actions = batch.actions.long().flatten() if is_discrete else batch.actions
+    masks = {"action_masks": batch.action_masks} if hasattr(batch, "action_masks") else {}
+    with torch.no_grad():
+        log_probs = model.policy.evaluate_actions(batch.observations, actions, **masks)[1]
+    log_ratio = log_probs - batch.old_log_prob
+    model.target_kl = target + float((log_ratio.exp() - 1 - log_ratio).mean()) / 1.5
+    try:
+        yield
+    finally:
+        model.target_kl = target

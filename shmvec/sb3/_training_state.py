@@ -164,7 +164,6 @@ class TrainingState:
         saved: dict[str, Any] = {
             "state": None,
             "obstacle": "a callback ended the training in mid-rollout" if is_midstep else None,
-            "workers": _worker_count(face),
             "adapter": {x: vars(self._inner)[x] for x in _OF_AN_ADAPTER & vars(self._inner).keys()},
         }
         if not hasattr(face, "load_state_dict"):
@@ -258,9 +257,6 @@ class TrainingState:
             for (owner, name), value in self._built.items()
             if inspect.isfunction(value) and (owner, name) in state["attributes"]
         ]
-        before, now = state["envs"]["workers"], _worker_count(face_of(self._inner))
-        if isinstance(self._model, WorkerRollouts) and before != now:
-            gaps.append(f"actions were drawn in {before} workers before, and now in {now}")
         if gaps:
             message = f"the training goes on, but not as an unbroken one would: {'; '.join(gaps)}"
             warnings.warn(message, stacklevel=caller()[1])
@@ -396,10 +392,6 @@ def _env_facts(inner: Any) -> dict[str, Any]:
     ]
     texts = [", ".join(map("=".join, each.items())) for each in numeric]
     return {"env": sorted({spec.id for spec in specs}), "envs' setup": list(dict.fromkeys(texts))}
-
-
-def _worker_count(face: Any) -> int:
-    return len(face.stats()["workers"]) if hasattr(face, "load_state_dict") else 0
 
 
 def _put_back(holder: Any, name: str, value: Any) -> None:

@@ -17,10 +17,26 @@ def face_of(inner: Any) -> Any:
     return vars(inner).get("vector_env", inner)
 
 
-def has_workers(inner: Any) -> bool:
+def engine_of(inner: Any) -> Any:
+    """Return None for compiled lanes in the trainer, and for an env that is not shmvec's."""
     face = face_of(inner)
-    engine = getattr(getattr(face, "_lanes", face), "_engine", None)
+    return vars(vars(face).get("_lanes", face)).get("_engine")
+
+
+def has_workers(inner: Any) -> bool:
+    engine = engine_of(inner)
     return engine is not None and engine.options.workers != 0
+
+
+def note_training(env: Any, part: str, how: str) -> None:
+    """Tell the report of one of shmvec's envs how a part of the training is done."""
+    inner = chain(env)[0]
+    if not isinstance(inner, _Innermost):
+        return
+    if (engine := engine_of(inner)) is not None:
+        engine.training[part] = how
+    elif (lanes := vars(face_of(inner)).get("_lanes")) is not None:
+        lanes.training[part] = how
 
 
 class _Innermost(VecEnv):
