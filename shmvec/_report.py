@@ -34,7 +34,7 @@ class Report:
         placement: How many workers there are, and why.
         advice: The one change that is likely to help most.
         training: Under an algorithm of `shmvec.sb3`, how it does its "collecting" and its
-            "updates", and why. Otherwise it is empty.
+            "updates" and why, and whether it uses "overlap". Otherwise it is empty.
     """
 
     seconds: float
@@ -213,9 +213,9 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
         return 'There are more workers than cores. If these envs can share, pass workers="cores".'
     if options.workers == 0 and serial_step > 4 * _CHEAP_STEP and len(envs) > 1:
         return "The envs step one after another. Leave out workers=0."
-    is_on_policy = "updates" in engine.training
-    if (has_rolled or is_on_policy) and _could_overlap(engine, found):
-        remedy = "Pass overlap=True" if is_on_policy else "Use rollout_async()"
+    may_overlap = engine.training.get("overlap") == "off" if engine.training else has_rolled
+    if may_overlap and _could_overlap(engine, found):
+        remedy = "Pass overlap=True" if engine.training else "Use rollout_async()"
         return f"Workers idle during updates, and a core is free while they collect. {remedy}."
     could_switch = in_lock_step and not engine.training  # No class of shmvec.sb3 is in use yet.
     if could_switch and shares["waiting"] > 0.3 and step_wait > _SLOW_STEP:

@@ -107,15 +107,20 @@ def finish(
     return engine.run("rollout_wait", wait, if_pending=IfPending.FINISH)
 
 
+def break_off(session: Session, reason: ShmVecError) -> None:
+    """Stop the workers' play within a step. Calls go on, but stepping needs a reset."""
+    session.scheduler.submit(Cancel())
+    session.scheduler.wait(time.perf_counter() + _TIME_TO_STOP)
+    session.scheduler.demand_reset(reason)
+
+
 def cancel(engine: Engine) -> None:
-    """End a pending rollout within a step. Calls go on, but stepping needs a reset."""
+    """Break off a pending rollout."""
 
     def action(session: Session) -> None:
         engine.end_pending()
         session.features.pop(_Running, None)
-        session.scheduler.submit(Cancel())
-        session.scheduler.wait(time.perf_counter() + _TIME_TO_STOP)
-        session.scheduler.demand_reset(ShmVecError("a rollout was broken off"))
+        break_off(session, ShmVecError("a rollout was broken off"))
 
     if not engine.is_closed:
         engine.run("reset", action, if_pending=IfPending.FINISH)

@@ -15,8 +15,10 @@ import numpy as np
 from shmvec._blocks.orders import Cancel
 from shmvec._engine.scheduler import Scheduler
 from shmvec._engine.session import Session
+from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Array
 from shmvec._memory.serial import Parcel, Serializer
+from shmvec._rollout.background import break_off
 from shmvec._rollout.episodes import PlayEpisode
 from shmvec._rollout.keywords import keywords_of
 from shmvec._rollout.policies import Deep, Weighted
@@ -98,8 +100,10 @@ def evaluate(
         scheduler.wait()
         played = _play(scheduler, episodes, envs.tolist(), progress)
         scheduler.demand_reset(reason)
-    except BaseException:
+    except BaseException as error:
         scheduler.fail(reason)
+        if getattr(error.__cause__, "phase", None) == Phase.ROLLOUT.label:
+            break_off(session, reason)  # The policy has raised, so the envs can still be called.
         raise
     returns, lengths, infos, capped = zip(*played, strict=True)
     return Episodes(np.array(returns), np.array(lengths), list(infos), np.array(capped), envs)

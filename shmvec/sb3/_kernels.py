@@ -8,7 +8,8 @@ its activation. A layer's bias follows its weights.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numba
 import numpy as np
@@ -20,10 +21,11 @@ GAUSSIAN, CATEGORICAL, BERNOULLI = range(3)
 FIGURES = POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION = range(5)
 FINISHED, KL_TOO_LARGE, NOT_FINITE = range(3)
 
+_Function = TypeVar("_Function")
 _f = np.float32
 _HALF_LOG_TAU = _f(math.log(math.tau) / 2)
 # Sums may be reordered, so that loops use vector instructions. NaN and infinity keep their meaning.
-_compiled: Any = numba.njit(
+_compiled: Callable[[_Function], _Function] = numba.njit(
     cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"}
 )
 
@@ -197,16 +199,16 @@ def _apply_slope(activation: int, y: Any, delta: Any) -> None:
 def _tanh(x: Any) -> Any:
     """The C library's tanh takes one number at a time, and would be half of the whole update.
 
-    This is Lambert's continued fraction, cut after 14 terms and multiplied out. Beyond 9.1, tanh
-    is 1 in float32. Before that, the result is float32's nearest value or its neighbour.
+    This is Lambert's continued fraction, cut after 14 terms and multiplied out. It is within 4e-7
+    of tanh. Where tanh is 1 in float32, this is exactly 1 too, so that its slope is exactly 0.
     """
-    z = np.float64(_f(9.1) if x > _f(9.1) else _f(-9.1) if x < _f(-9.1) else x)
-    s = z * z
-    above = below = 0.0
+    square = x * x
+    above = below = _f(0)
     for i in range(len(_ABOVE)):
-        above = above * s + _ABOVE[i]
-        below = below * s + _BELOW[i]
-    return _f(z * above / below)
+        above = above * square + _ABOVE[i]
+        below = below * square + _BELOW[i]
+    y = x * above / below
+    return math.copysign(_f(1), x) if abs(x) > _f(9) or abs(y) > _f(1) else y
 
 
 def _lambert(terms: int) -> tuple[Any, Any]:
@@ -214,7 +216,8 @@ def _lambert(terms: int) -> tuple[Any, Any]:
     above, below = np.poly1d([2.0 * terms - 1]), np.poly1d([1.0])
     for odd in range(2 * terms - 3, 0, -2):
         above, below = odd * above + np.poly1d([1, 0]) * below, above
-    return np.pad(below.coeffs, (above.order - below.order, 0)), above.coeffs
+    padded = np.pad(below.coeffs, (above.order - below.order, 0))
+    return _f(padded / above(0)), _f(above.coeffs / above(0))
 
 
 _ABOVE, _BELOW = _lambert(14)

@@ -93,28 +93,27 @@ class WorkerRollouts(LooksAhead):
         self._fast_paths.has_lag = ahead.plan is not None
         if (reason := _why_unknown(own_loop, rollout_buffer)) is not None:
             self._tell("collecting", f"in lock-step and in torch, because {reason}")
-            self._refuse_overlap(reason)
+            self._tell_of_overlap(reason)
             return bool(own_loop(*arguments, *more, **keywords))
         if own_loop.__func__ is not OnPolicyAlgorithm.collect_rollouts:
             keywords = {"use_masking": _uses_masking(*more, **keywords)}
         request = Request(self, own_loop.__func__, *arguments, keywords, None)
-        goes_on = self._collect(request, ahead)
+        obstacle = _placement.obstacle(request)
+        self._tell_of_overlap(obstacle)
+        goes_on = self._collect(request, ahead, obstacle)
         has_more = goes_on and self.num_timesteps < self._total_timesteps
-        if self.overlap and has_more and self._looks_ahead_on(env):
-            if (reason := _placement.obstacle(request)) is None:
-                _collection.begin(request, ahead)
-            else:
-                self._refuse_overlap(reason)
+        if self.overlap and obstacle is None and has_more and self._looks_ahead_on(env):
+            _collection.begin(request, ahead)
         return bool(goes_on)
 
-    def _collect(self: Any, request: Request, ahead: Lookahead) -> bool:
+    def _collect(self: Any, request: Request, ahead: Lookahead, obstacle: str | None) -> bool:
         self.policy.set_training_mode(False)
         try:
             request.in_numpy = self._fast_paths.of(self.policy)[0]
         except NotPlain as error:
             reason: str | None = f"in torch, because {error}"
         else:
-            reason = _placement.why_lock_step(request)
+            reason = obstacle or _placement.why_lock_step(request)
             reason = reason and f"in numpy, because {reason}"
         if ahead.plan is not None:
             self._tell("collecting", "in the workers, during the updates")
@@ -145,9 +144,13 @@ class WorkerRollouts(LooksAhead):
         if is_news(self, f"{part} {how}"):
             LOG.info("%s: %s", part, how)
 
-    def _refuse_overlap(self, reason: str) -> None:
+    def _tell_of_overlap(self: Any, obstacle: str | None) -> None:
+        if obstacle is None:
+            note_training(self.env, "overlap", "on" if self.overlap else "off")
+            return
+        note_training(self.env, "overlap", f"not possible, because {obstacle}")
         if self.overlap:
-            warn_once(self, f"collecting with SB3's own loop and no overlap, because {reason}")
+            warn_once(self, f"collecting with SB3's own loop and no overlap, because {obstacle}")
 
     def _end_early(self: Any, ahead: Lookahead) -> None:
         self._last_obs = None  # The next `learn` then begins with a reset.

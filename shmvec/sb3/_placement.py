@@ -5,7 +5,6 @@ from __future__ import annotations
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 from shmvec.sb3._adapter import Adapter
-from shmvec.sb3._buffers import is_plain
 from shmvec.sb3._own_loop import Request
 from shmvec.sb3._stock import has_own_method, is_stock, is_stock_function
 from shmvec.sb3._vec_env import ShmVecEnv
@@ -32,8 +31,6 @@ def obstacle(request: Request) -> str | None:
     for wrapper, kind in zip(wrappers, kinds, strict=True):
         if kind not in (VecNormalize, VecMonitor) or kinds.count(kind) > 1 or not is_stock(wrapper):
             return f"workers can't apply {kind.__name__}"
-    if not is_plain(request.buffer):
-        return f"workers can't fill a {type(request.buffer).__name__}"
     if request.model.use_sde:
         return "gSDE draws its noise in the trainer"
     if request.model.policy.squash_output:
@@ -49,9 +46,10 @@ def reads_infos(request: Request) -> bool:
 
 
 def why_lock_step(request: Request) -> str | None:
-    """Return None if the workers are faster, and nothing could tell that they have played."""
-    if (reason := obstacle(request)) is not None:
-        return reason
+    """Return None if the workers are faster, and nothing could tell that they have played.
+
+    The request must have no `obstacle`.
+    """
     if reads_infos(request):
         return "a callback or a subclass sees each step"
     for wrapper in chain(request.env):

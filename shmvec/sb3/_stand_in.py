@@ -14,7 +14,7 @@ class StandIn:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """SB3 asks `isinstance` of its envs and buffers."""
-        return type(self._real)
+        return self._real.__class__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)

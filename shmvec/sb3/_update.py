@@ -50,13 +50,13 @@ def _kernels() -> Any:
     return kernels
 
 
-def _kind_of(own_train: Any) -> type:
+def _kind_of(own_train: Any) -> Any:
     """Return the class whose `train` this is."""
     contrib = sys.modules.get("sb3_contrib")
-    kinds = stable_baselines3.PPO, stable_baselines3.A2C, contrib and contrib.MaskablePPO
+    kinds: Any = stable_baselines3.PPO, stable_baselines3.A2C, contrib and contrib.MaskablePPO
     for kind in filter(None, kinds):
         if getattr(own_train, "__func__", None) is kind.train and is_stock_function(own_train):
-            return kind  # type: ignore[no-any-return]
+            return kind
     raise NotPlain("the algorithm has a train() of its own")
 
 
@@ -271,13 +271,9 @@ def _network(networks: Networks, weights: Any) -> Any:
             table.append((start, len(bias), len(matrix), kernels.ACTIVATIONS.index(activation)))
             start += matrix.size + bias.size
         tables.append(np.array(table, np.int64))
-    distribution, choices = kernels.CATEGORICAL, []
-    if isinstance(space, spaces.Box):
-        distribution = kernels.GAUSSIAN
-    elif isinstance(space, spaces.MultiBinary):
-        distribution = kernels.BERNOULLI
-    else:
-        choices = [space.n] if isinstance(space, spaces.Discrete) else space.nvec
+    kinds = {spaces.Box: kernels.GAUSSIAN, spaces.MultiBinary: kernels.BERNOULLI}
+    distribution = next((x for k, x in kinds.items() if isinstance(space, k)), kernels.CATEGORICAL)
+    choices = [space.n] if isinstance(space, spaces.Discrete) else getattr(space, "nvec", [])
     gradients = np.zeros_like(weights)
     return kernels.Network(*tables, distribution, np.array(choices, np.int64), weights, gradients)
 

@@ -1,8 +1,9 @@
-"""`shmvec.sb3.PPO` and `A2C`."""
+"""What shmvec's on-policy classes do beyond the stock run, which test_same_run.py specifies."""
 
 import copy
 import functools
 import logging
+import tracemalloc
 
 import gymnasium
 import numpy as np
@@ -11,44 +12,17 @@ import stable_baselines3
 import threadpoolctl
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
-from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.torch_layers import CombinedExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from shmvec import ShmVecEnv
-from shmvec.sb3 import A2C, PPO, WorkerRollouts, as_vec_env
-from shmvec.sb3._actors import actor_for, numpy_mlp
-from shmvec.sb3._payoff import MIN_ENVS_FOR_TORCH, MIN_STEPS
+from shmvec.sb3 import A2C, PPO, SAC, WorkerRollouts, as_vec_env
 from tests import envs
-from tests.helpers import run_python
+from tests.faces.test_same_run import BOX, EVERY_KIND
+from tests.helpers import run_python, weights_of
 
-torch.set_num_threads(1)
-BOX = spaces.Box(-1, 1, (3,))
-# The keys aren't sorted, as the order in which the policy joins them matters.
-EVERY_KIND = spaces.Dict(
-    [
-        ("z", spaces.MultiDiscrete([2, 3])),
-        ("a", spaces.Box(-1, 1, (2, 3), np.float64)),
-        ("m", spaces.MultiBinary([2, 2])),
-        ("b", spaces.Discrete(3)),
-        ("c", spaces.Box(0, 9, (2,), np.uint8)),
-    ]
-)
-GELU = {"activation_fn": torch.nn.GELU}
 SMALL = {"n_steps": 24, "batch_size": 24, "n_epochs": 1, "seed": 0}
-
-
-class Recorder(BaseCallback):
-    def __init__(self, stop_at=None):
-        super().__init__()
-        self.steps, self.stop_at = [], stop_at
-
-    def _on_step(self):
-        names = "actions", "clipped_actions", "new_obs", "rewards", "dones", "infos", "values"
-        self.steps.append(copy.deepcopy({x: self.locals[x] for x in (*names, "obs_tensor")}))
-        return self.n_calls != self.stop_at
 
 
 def collect(model, callback=None):
@@ -60,147 +34,13 @@ def timed(observation, action):
     return gymnasium.wrappers.TimeLimit(envs.Scripted(observation, action), 7)
 
 
-CASES = {
-    "Discrete": ("CartPole-v1", {}),
-    "Box": (functools.partial(gymnasium.make, "Pendulum-v1", max_episode_steps=9), {}),
-    "MultiDiscrete": (
-        functools.partial(timed, spaces.Discrete(4), spaces.MultiDiscrete([2, 3])),
-        {},
-    ),
-    "MultiBinary": (
-        functools.partial(timed, spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)),
-        {},
-    ),
-    "torch": (functools.partial(timed, BOX, BOX), GELU),
-    "Dict": (functools.partial(timed, spaces.Dict(a=BOX, b=spaces.Discrete(3)), BOX), {}),
-    "Dict of every kind": (functools.partial(timed, EVERY_KIND, spaces.Discrete(3)), {}),
-    "Dict in torch": (functools.partial(timed, EVERY_KIND, BOX), GELU),
-}
-
-
-@pytest.mark.long_cases
-@pytest.mark.parametrize("name", CASES)
-def test_the_buffer_is_what_sb3_would_fill_for_the_same_actions(name, caplog):
-    """SB3's own loop is made to draw the actions that the workers drew."""
-    caplog.set_level(logging.INFO, "shmvec")
-    is_dict, needs_torch = "Dict" in name, "torch" in name
-
-    def model(algorithm, kind):
-        count = MIN_ENVS_FOR_TORCH if needs_torch else 3
-        options = {"workers": 1} if needs_torch and kind is ShmVecEnv else {}
-        env = make_vec_env(CASES[name][0], count, vec_env_cls=kind, vec_env_kwargs=options)
-        env = VecMonitor(env)
-        if is_dict or name == "Box":
-            env = VecNormalize(env, training=False, norm_obs_keys=["a"] if is_dict else None)
-            env.ret_rms.var = 4.0
-            moments = env.obs_rms["a"] if is_dict else env.obs_rms
-            moments.mean += 0.3
-            moments.var *= 2
-        policy = "MultiInputPolicy" if is_dict else "MlpPolicy"
-        settings = SMALL | {"n_steps": MIN_STEPS} if needs_torch else SMALL
-        return algorithm(policy, env, policy_kwargs=CASES[name][1], **settings)
-
-    ours, theirs = model(PPO, ShmVecEnv), model(stable_baselines3.PPO, DummyVecEnv)
-    collect(ours, seen := Recorder())
-    assert "own loop" not in caplog.text
-    drawn = (torch.as_tensor(step["actions"]) for step in seen.steps)
-
-    def forward(obs):
-        return (actions := next(drawn)), *theirs.policy.evaluate_actions(obs, actions)[:2]
-
-    theirs.policy.forward = forward
-    collect(theirs, expected := Recorder())
-    ours.env.close()
-    columns = "observations", "actions", "rewards", "episode_starts", "log_probs", "advantages"
-    buffers = ({x: getattr(each.rollout_buffer, x) for x in columns} for each in (ours, theirs))
-    torch.testing.assert_close(*buffers, atol=1e-4, rtol=1e-4)
-    for step in (*seen.steps, *expected.steps):
-        for info in step["infos"]:
-            info.get("episode", {}).pop("t", None)
-            info["TimeLimit.truncated"] = bool(info["TimeLimit.truncated"])
-    torch.testing.assert_close(seen.steps, expected.steps, atol=1e-4, rtol=1e-4, check_dtype=False)
-    assert [x["l"] for x in ours.ep_info_buffer] == [x["l"] for x in theirs.ep_info_buffer] != []
-
-
-@pytest.mark.parametrize("activation", ["Tanh", "ReLU", "ELU", "LeakyReLU"])
-@pytest.mark.parametrize(
-    ("observation", "action"),
-    [
-        (BOX, spaces.Discrete(3)),
-        (spaces.MultiBinary(3), spaces.Box(-99, 99, (2,))),
-        (spaces.Discrete(4), spaces.MultiDiscrete([2, 3])),
-        (spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)),
-    ],
-)
-def test_numpy_draws_from_the_policys_own_distribution(observation, action, activation):
-    env = DummyVecEnv([functools.partial(envs.Scripted, observation, action)])
-    settings = {"activation_fn": getattr(torch.nn, activation), "log_std_init": -1}
-    policy = PPO("MlpPolicy", env, policy_kwargs=settings, seed=0).policy
-    policy.action_net.weight.data *= 100
-    observation.seed(0)
-    obs = np.stack([observation.sample()] * 20_000)
-    actor = actor_for(policy, None, np.zeros(2, int), is_masked=False)
-    actor._shmvec_begin(0, 0)
-    found = np.concatenate([actor._draw(part, {}) for part in np.split(obs, 100)])
-    expected = policy.predict(obs)[0]
-    _, log_probs, _ = policy.evaluate_actions(torch.as_tensor(obs), torch.as_tensor(found))
-    found_log_probs = actor.log_probs(actor.mlp(obs), found)
-    np.testing.assert_allclose(found_log_probs, log_probs.detach(), 1e-4, 1e-4)
-    for statistic in (np.mean, np.std):
-        np.testing.assert_allclose(statistic(found, 0), statistic(expected, 0), atol=0.03)
-
-
-@pytest.mark.parametrize("settings", [{}, {"share_features_extractor": False, "net_arch": []}])
-def test_numpy_computes_what_a_multi_input_policy_does(settings):
-    env = DummyVecEnv([functools.partial(envs.Scripted, EVERY_KIND, BOX)])
-    policy = PPO("MultiInputPolicy", env, policy_kwargs=settings, seed=0).policy
-    EVERY_KIND.seed(0)
-    samples = [EVERY_KIND.sample() for _ in range(50)]
-    obs = {key: np.stack([x[key] for x in samples]) for key in sorted(EVERY_KIND)}
-    tensors = policy.obs_to_tensor(obs)[0]
-    means, values = policy.get_distribution(tensors).mode(), policy.predict_values(tensors)
-    np.testing.assert_allclose(numpy_mlp(policy)(obs), means.detach(), 1e-5, 1e-7)
-    np.testing.assert_allclose(numpy_mlp(policy, critic=True)(obs), values.detach(), 1e-5, 1e-5)
-
-
-class Doubling(CombinedExtractor):
-    def forward(self, observations):
-        return 2 * super().forward(observations)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"features_extractor_class": Doubling},
-        {"activation_fn": functools.partial(torch.nn.LeakyReLU, 0.2)},
-        {"activation_fn": functools.partial(torch.nn.ELU, 2.0)},
-        {"activation_fn": type("Tanh", (torch.nn.Sigmoid,), {})},
-    ],
-)
-def test_numpy_leaves_alone_what_only_looks_like_the_default(settings):
-    env = DummyVecEnv([functools.partial(envs.Scripted, EVERY_KIND, BOX)])
-    assert numpy_mlp(PPO("MultiInputPolicy", env, policy_kwargs=settings).policy) is None
-
-
-def test_normalization_is_frozen_during_a_rollout_and_then_counts_every_step():
-    make = functools.partial(make_vec_env, "CartPole-v1", 3)
-    env, reference = VecNormalize(make(vec_env_cls=ShmVecEnv)), VecNormalize(make())
-    collect(PPO("MlpPolicy", env, **SMALL), seen := Recorder())
-    env.close(), reference.seed(0), reference.reset()
-    first = copy.deepcopy(reference.obs_rms)
-    for step in seen.steps:
-        reference.step(step["actions"])
-        np.testing.assert_allclose(
-            step["new_obs"], env._normalize_obs(reference.old_obs, first), 1e-5
-        )
-    for name in ("obs_rms", "ret_rms"):
-        ours, theirs = (vars(getattr(each, name)) for each in (env, reference))
-        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4, check_dtype=False)
+def inline(env_id="Pendulum-v1"):
+    return make_vec_env(env_id, 2, vec_env_cls=ShmVecEnv, vec_env_kwargs={"workers": 0})
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("algorithm", "settings"), [(PPO, SMALL), (A2C, {"n_steps": MIN_STEPS, "seed": 0})]
+    ("algorithm", "settings"), [(PPO, SMALL), (A2C, {"n_steps": 16, "seed": 0})]
 )
 def test_a_seeded_run_repeats_and_loads_without_shmvec(algorithm, settings, tmp_path):
     def train():
@@ -216,55 +56,6 @@ def test_a_seeded_run_repeats_and_loads_without_shmvec(algorithm, settings, tmp_
         code = "import sys, stable_baselines3 as s; sys.modules['shmvec'] = 0; s.PPO.load('model')"
         result = run_python("-W", "error::UserWarning", "-c", code, cwd=tmp_path)
         assert result.returncode == 0, result.stderr
-
-
-def test_a_callback_can_stop_training():
-    with make_vec_env("CartPole-v1", 2, vec_env_cls=ShmVecEnv) as env:
-        assert PPO("MlpPolicy", env, **SMALL).learn(999, Recorder(stop_at=30)).num_timesteps == 60
-
-
-@pytest.mark.parametrize(
-    ("wrap", "settings", "reason"),
-    [
-        (lambda x: VecFrameStack(x, 2), {}, "VecFrameStack"),
-        (lambda x: x, {"use_sde": True}, "gSDE"),
-    ],
-)
-def test_what_it_cannot_do_exactly_is_left_to_sb3_with_one_notice(wrap, settings, reason, recwarn):
-    def train(algorithm):
-        with make_vec_env("Pendulum-v1", 2, vec_env_cls=ShmVecEnv) as env:
-            model = algorithm("MlpPolicy", wrap(env), **SMALL, **settings).learn(96)
-        return model.policy.parameters_to_vector()
-
-    np.testing.assert_array_equal(train(PPO), train(stable_baselines3.PPO))
-    assert [reason in str(x.message) for x in recwarn if "own loop" in str(x.message)] == [True]
-
-
-@pytest.mark.long_cases
-@pytest.mark.parametrize(
-    ("observation", "settings", "reason"),
-    [
-        (BOX, {"n_steps": MIN_STEPS - 1}, "fewer than"),
-        (BOX, {"policy_kwargs": GELU}, "needs torch, which"),
-        (BOX, {"policy_kwargs": {**GELU, "net_arch": [256, 256]}}, "large network"),
-        (spaces.Dict(a=BOX, eye=spaces.Box(0, 255, (1, 36, 36), np.uint8)), {}, "CNN"),
-    ],
-)
-def test_what_workers_would_do_more_slowly_is_left_to_sb3_and_logged_once(
-    observation, settings, reason, caplog, recwarn
-):
-    def train(algorithm):
-        policy = "MlpPolicy" if observation is BOX else "MultiInputPolicy"
-        factory = functools.partial(timed, observation, BOX)
-        with make_vec_env(factory, 2, vec_env_cls=ShmVecEnv) as env:
-            model = algorithm(policy, env, **{"n_steps": MIN_STEPS, "seed": 0, **settings})
-            return model.learn(32).policy.parameters_to_vector()
-
-    caplog.set_level(logging.INFO, "shmvec")
-    np.testing.assert_array_equal(train(A2C), train(stable_baselines3.A2C))
-    [record] = [x for x in caplog.records if "own loop" in x.message]
-    assert (record.name, record.levelname) == ("shmvec", "INFO") and reason in record.message
-    assert not [x for x in recwarn if "own loop" in str(x.message)]
 
 
 def test_evaluate_takes_a_multi_input_model():
@@ -321,85 +112,6 @@ def test_numpy_multiplies_on_one_thread_and_gets_its_threads_back():
         assert 1 in seen and threads() == {2}
 
 
-def inline(env_id="Pendulum-v1"):
-    return make_vec_env(env_id, 2, vec_env_cls=ShmVecEnv, vec_env_kwargs={"workers": 0})
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(
-    "tweak",
-    [
-        lambda x: x.action_net.register_forward_hook(lambda _, __, y: y.tanh()),
-        lambda x: x.mlp_extractor.register_forward_pre_hook(lambda _, y: 2 * y[0]),
-        lambda x: torch.nn.utils.weight_norm(x.action_net),
-        lambda x: setattr(x.action_net, "forward", torch.tanh),
-        lambda x: setattr(x.action_dist, "sample", x.action_dist.mode),
-        lambda x: setattr(x, "action_dist", SquashedDiagGaussianDistribution(1)),
-        lambda x: setattr(x, "features_extractor", torch.nn.Tanh()),
-        lambda x: x.double(),
-    ],
-)
-def test_numpy_leaves_alone_a_policy_that_was_changed(tweak):
-    policy = PPO("MlpPolicy", "Pendulum-v1").policy
-    assert numpy_mlp(policy) is not None
-    tweak(policy)
-    assert numpy_mlp(policy) is None
-
-
-def test_a_numpy_actor_that_differs_from_torch_is_noticed_in_any_rollout(monkeypatch):
-    with inline() as env:
-        model = PPO("MlpPolicy", env, **SMALL).learn(48)
-        monkeypatch.setattr(torch.nn.Tanh, "forward", lambda _, x: x.sigmoid())
-        with pytest.warns(UserWarning, match="other results in numpy"):
-            collect(model)
-    buffer = model.rollout_buffer
-    obs, actions = (torch.as_tensor(x).flatten(0, 1) for x in (buffer.observations, buffer.actions))
-    expected = model.policy.evaluate_actions(obs, actions)[1].detach()
-    np.testing.assert_allclose(buffer.log_probs.ravel(), expected, 1e-4)
-
-
-def test_a_callback_finds_its_own_step_in_the_wrapper_the_model_and_the_buffer():
-    def check(variables, _):
-        step, buffer = variables["n_steps"], variables["rollout_buffer"]
-        equal = np.testing.assert_array_equal
-        equal(env.normalize_obs(env.get_original_obs()), variables["new_obs"])
-        equal(env.normalize_reward(env.get_original_reward()), variables["rewards"])
-        equal(model._last_obs, variables["obs_tensor"])
-        rewards.append(variables["rewards"].copy())
-        equal(buffer.rewards[: buffer.pos], np.array(rewards)[:step])
-        return True
-
-    rewards, env = [], VecNormalize(inline())
-    collect(model := PPO("MlpPolicy", env, **SMALL), check)
-    env.close()
-    assert len(rewards) == 24
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda env: env.get_attr("state"),
-        lambda env: env.set_attr("level", 1),
-        lambda env: env.env_method("get_wrapper_attr", "g"),
-        lambda env: env.unwrapped.reset_infos[0],
-    ],
-)
-def test_a_callback_that_uses_the_env_too_late_is_told_once(use, recwarn):
-    def warnings_with_use_from(first):
-        def callback(variables, _):
-            if variables["n_steps"] >= first:
-                use(model.env)
-            return True
-
-        collect(model, callback)
-        return sum("in on_step" in str(x.message) for x in recwarn)
-
-    with inline() as env:
-        model = PPO("MlpPolicy", VecNormalize(env), **SMALL)
-        assert [warnings_with_use_from(x) for x in (23, 0, 0)] == [0, 1, 1]
-        assert type(env.reset_infos) is list and "get_attr" not in vars(env)
-
-
 def test_the_mixin_leaves_an_algorithms_own_loop_in_place():
     class Counting(stable_baselines3.PPO):
         def collect_rollouts(self, *arguments):
@@ -409,17 +121,105 @@ def test_the_mixin_leaves_an_algorithms_own_loop_in_place():
     class Mixed(WorkerRollouts, Counting):
         pass
 
-    with inline() as env, pytest.warns(UserWarning, match="collect_rollouts of its own"):
+    with inline() as env:
         model = Mixed("MlpPolicy", env, **SMALL)
         callback = model._setup_learn(48)[1]
         assert model.collect_rollouts(env, callback, model.rollout_buffer, 24, "use_masking")
+        assert "collect_rollouts of its own" in env.report().training["collecting"]
     assert model.given == ("use_masking",)
 
 
+def test_the_report_and_the_log_say_which_paths_are_in_use_and_why(caplog):
+    caplog.set_level(logging.INFO, "shmvec")
+    with inline() as env:
+        assert env.report().training == {}
+        settings = {"optimizer_class": torch.optim.SGD}
+        PPO("MlpPolicy", VecFrameStack(env, 2), policy_kwargs=settings, **SMALL).learn(96)
+        text = str(env.report())
+    for reason in ("numpy, because workers can't apply VecFrameStack", "the optimizer is SGD"):
+        assert reason in text and caplog.text.count(reason) == 1
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC, stable_baselines3.PPO])
+def test_the_report_advises_shmvecs_classes_only_to_those_who_lack_them(algorithm):
+    settings = {"learning_starts": 8} if algorithm is SAC else SMALL | {"n_epochs": 10}
+    with make_vec_env("Pendulum-v1", 2, vec_env_cls=ShmVecEnv) as env:
+        algorithm("MlpPolicy", VecFrameStack(env, 2), **settings).learn(48)
+        assert ("shmvec.sb3" in env.report().advice) == (algorithm is stable_baselines3.PPO)
+
+
+def test_a_network_too_large_to_gain_is_left_to_torch():
+    with inline() as env:
+        PPO("MlpPolicy", env, policy_kwargs={"net_arch": [1100, 1100]}, **SMALL).learn(1)
+        assert "of this size" in env.report().training["updates"]
+
+
 @pytest.mark.long
-def test_a_callback_that_uses_a_compiled_env_too_late_is_told():
+def test_without_numba_the_update_is_torchs():
+    code = """
+import sys
+sys.modules["numba"] = None
+import gymnasium, shmvec.sb3
+with shmvec.ShmVecEnv([lambda: gymnasium.make("CartPole-v1")], workers=0) as env:
+    shmvec.sb3.PPO("MlpPolicy", env, n_steps=64).learn(64)
+    print(env.report().training["updates"])
+"""
+    result = run_python("-c", code)
+    assert result.stdout.startswith("in torch, because numba"), result.stderr
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_infos_that_training_does_not_read_are_not_kept(overlap):
+    class WithFrame(gymnasium.Wrapper):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, {**info, "frame": np.ones(100_000, np.uint8)}
+
+    with make_vec_env("CartPole-v1", 2, wrapper_class=WithFrame, vec_env_cls=ShmVecEnv) as env:
+        model = PPO("MlpPolicy", env, n_steps=256, overlap=overlap).learn(1)
+        tracemalloc.start()
+        model.learn(1024)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert "in the workers" in env.report().training["collecting"]
+        assert "frame" in env.step(np.zeros(2, int))[3][0]
+    assert peak < 512 * 100_000 / 10 and model.ep_info_buffer
+
+
+def test_a_copy_of_a_model_trains_its_own_weights():
+    model = PPO("MlpPolicy", "Pendulum-v1", **SMALL).learn(24)
+    twin, before = copy.deepcopy(model), weights_of(model)
+    twin.learn(24)
+    assert weights_of(model) == before != weights_of(twin)
+
+
+def test_evaluate_raises_on_a_nan_before_any_env_gets_it():
+    with ShmVecEnv([functools.partial(envs.Rewarding, BOX, BOX, "obs")] * 2) as env:
+        with pytest.raises(ValueError, match="invalid values"):
+            env.evaluate(PPO("MlpPolicy", env), range(4))
+        assert env.get_attr("has_got_nan") == [False, False]
+
+
+@pytest.mark.parametrize("value", [-1, 2])
+def test_a_discrete_observation_outside_its_space_is_refused_as_in_sb3(value):
+    def broken():
+        env = envs.Scripted(spaces.MultiDiscrete([2, 3]))
+        env.script = {"obs": np.array([value, 0])}
+        return env
+
+    for algorithm in (stable_baselines3.PPO, PPO):
+        with pytest.raises(RuntimeError):
+            algorithm("MlpPolicy", broken(), **SMALL).learn(24)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("callback", [None, lambda *_: True], ids=["rollout", "lock-step"])
+def test_the_run_on_compiled_lanes_is_sb3s(callback):
     compiled = pytest.importorskip("shmvec.compiled")
-    with compiled.make_vec("CartPole-v1", 2, autoreset_mode="SameStep") as env:
-        model = PPO("MlpPolicy", as_vec_env(env), **SMALL)
-        with pytest.warns(UserWarning, match=r"get_attr\(\) in on_step"):
-            collect(model, lambda *_: bool(model.env.get_attr("num_envs")))
+
+    def train(algorithm):
+        with compiled.make_vec("CartPole-v1", 8, autoreset_mode="SameStep") as env:
+            model = algorithm("MlpPolicy", as_vec_env(env), **SMALL).learn(400, callback)
+        return [*model.policy.parameters_to_vector(), *(x["l"] for x in model.ep_info_buffer)]
+
+    np.testing.assert_allclose(train(PPO), train(stable_baselines3.PPO), atol=1e-5)

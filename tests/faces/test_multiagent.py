@@ -3,9 +3,13 @@ import inspect
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from mpe2 import simple_adversary_v3, simple_reference_v3
+from pettingzoo import ParallelEnv
 from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 from stable_baselines3 import PPO
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
 
 import shmvec
 from shmvec.multiagent import ShmMultiAgentEnv
@@ -82,3 +86,64 @@ def test_envs_that_do_not_fit_get_a_clear_error():
         ShmMultiAgentEnv([simple_adversary_v3.parallel_env])
     with pytest.raises(TypeError, match="parallel_env"):
         ShmMultiAgentEnv([simple_reference_v3.env])
+
+
+class Duel(ParallelEnv):
+    """Every observation is 5, and an allowed action gives 1. The agents last 2 and 7 steps."""
+
+    metadata, possible_agents, render_mode = {}, ["a", "b"], None
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def each(self, agents):
+        masks = {x: {"action_mask": np.arange(2) == self.time % 2} for x in agents}
+        return dict.fromkeys(agents, np.float32([5])), masks
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = ["a", "b"], 0
+        return self.each(self.agents)
+
+    def step(self, actions):
+        rewards = {x: 1.0 if action == self.time % 2 else 0.5 for x, action in actions.items()}
+        self.time += 1
+        over = {x: self.time == {"a": 2, "b": 7}[x] for x in self.agents}
+        self.agents = [x for x in over if not over[x]]
+        obs, infos = self.each(over)
+        return obs, rewards, over, dict.fromkeys(over, False), infos
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C", "MaskablePPO"])
+@pytest.mark.parametrize("way", ["workers", "lock-step", "overlap"])
+def test_rows_of_absent_agents_reach_neither_the_update_nor_the_statistics(name, way):
+    trained = []
+
+    class Watched(getattr(shmvec.sb3, name)):
+        def train(self):
+            trained.append(self.rollout_buffer.rewards.copy())
+            super().train()
+
+    with ShmMultiAgentEnv([Duel] * 2, autoreset_mode="SameStep") as agents:
+        env = VecNormalize(as_vec_env(agents), norm_obs=way != "workers", norm_reward=False)
+        Watched("MlpPolicy", env, n_steps=21, overlap=way == "overlap").learn(3 * 84)
+        assert ("in the workers" in agents.report().training["collecting"]) == (way != "lock-step")
+    assert [x.size for x in trained] == [2 * 3 * (2 + 7)] * 3
+    assert np.min(trained) == (1 if name == "MaskablePPO" else 0.5)
+    assert env.ret_rms.count == pytest.approx(3 * 54, abs=0.01)
+    assert way == "workers" or env.obs_rms.mean == pytest.approx(5, abs=0.01)
+
+
+def test_an_algorithm_that_would_train_on_absent_agents_is_refused_but_may_be_evaluated():
+    with ShmMultiAgentEnv([Duel] * 2, autoreset_mode="SameStep") as agents:
+        model = PPO("MlpPolicy", as_vec_env(agents), n_steps=16)
+        with pytest.raises(shmvec.ShmVecError, match=r"row 0 is absent.*shmvec\.sb3"):
+            model.learn(64)
+        assert sorted(evaluate_policy(model, model.env, 4, return_episode_rewards=True)[1]) == [
+            2,
+            2,
+            7,
+            7,
+        ]

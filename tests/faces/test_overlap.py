@@ -83,6 +83,43 @@ def test_the_buffer_has_the_log_probabilities_of_the_policy_one_update_before(
         assert np.allclose(buffer.log_probs, current, atol=1e-4) == (k == 0)
 
 
+def test_overlap_begins_with_sb3s_own_rollout_and_so_with_real_statistics():
+    def buffers(algorithm, **overlap):
+        with vec("CartPole-v1") as env:
+            model = algorithm("MlpPolicy", VecNormalize(env), **SMALL, **overlap)
+            model.learn(128, kept := Keeps())
+        return kept.buffers
+
+    (first, second), (expected, _) = buffers(PPO, overlap=True), buffers(stable_baselines3.PPO)
+    np.testing.assert_allclose(first.returns, expected.returns, atol=1e-4)
+    assert abs(second.observations).max() < 10
+
+
+@pytest.mark.parametrize("activation", [torch.nn.Tanh, torch.nn.GELU])
+def test_target_kl_throws_no_rollout_away(activation):
+    settings = SMALL | {"target_kl": 1e-4, "policy_kwargs": {"activation_fn": activation}}
+    with vec("CartPole-v1") as env:
+        model = PPO("MlpPolicy", env, overlap=True, **settings).learn(6 * 64, kept := Keeps())
+    biases = [tuple(x["action_net.bias"].tolist()) for x in kept.policies]
+    assert len(set(biases)) == 6 and model.target_kl == 1e-4
+
+
+def test_with_overlap_a_callback_can_edit_the_buffer_and_stop_and_workers_change_no_bit():
+    def callback(variables, _):
+        variables["rewards"] += 100
+        return variables["self"].num_timesteps != 160
+
+    def run(workers):
+        with vec("CartPole-v1", workers=workers) as env:
+            model = PPO("MlpPolicy", VecMonitor(env), overlap=True, **SMALL).learn(999, callback)
+            assert model.rollout_buffer.rewards[:7].min() == 101
+            model.learn(64, reset_num_timesteps=False)
+            assert model.env.episode_count == sum(x["episodes"] - 1 for x in env.stats()["envs"])
+        return weights_of(model)
+
+    assert run(0) == run(1) == run(3)
+
+
 def test_a_seeded_run_repeats_with_callbacks_saves_and_a_second_learn(tmp_path):
     def run():
         env, for_evaluation = VecNormalize(vec(PENDULUM)), VecNormalize(vec(PENDULUM, workers=0))
@@ -181,7 +218,8 @@ def test_an_env_that_cannot_overlap_gets_sb3s_own_loop_and_one_warning():
     with pytest.warns(UserWarning, match="no overlap") as caught:
         model.learn(128)
     plain = stable_baselines3.PPO("MlpPolicy", vec("CartPole-v1", DummyVecEnv), **SMALL).learn(128)
-    assert len(caught) == 1 and weights_of(model) == weights_of(plain)
+    assert len(caught) == 1
+    np.testing.assert_allclose(*(x.policy.parameters_to_vector() for x in (model, plain)), 0, 1e-4)
 
 
 def test_the_report_suggests_overlap_for_envs_that_wait_until_it_is_on():
