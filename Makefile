@@ -7,7 +7,7 @@ LOCAL := -n 3 --dist worksteal -m "not slow" --ignore tests/test_cluster.py --ig
 # What needs no simulator.
 CORE := -n 3 --dist worksteal -m "not slow and not linux" -k "not HalfCheetah" \
 	tests/test_system.py tests/test_api.py tests/test_packing.py tests/memory \
-	tests/failures/test_restart.py $(patsubst %,tests/faces/test_%.py,algorithms asyncio compiled control pool rollouts)
+	tests/failures/test_restart.py $(patsubst %,tests/faces/test_%.py,algorithms same_run asyncio compiled control pool rollouts)
 # Modules are compiled on first use, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 # Ray's tests and benchmarks get a network of loopback alone, where the system allows that.
@@ -113,9 +113,9 @@ bench-basket: .venv/basket
 	.venv/basket/bin/python -m benchmarks.basket --docs
 
 bench-suite: .venv/installed bench-basket
-	-$(BIN)/pip install -q -c .ci/constraints.txt envpool==1.2.5
-	-$(BIN)/pip install -q --no-deps pufferlib==1.0.1 gym==0.26.2 gym-notices
-	$(LOOPBACK) $(BIN)/python -m benchmarks.suite --docs
+	-.venv/basket/bin/python -m pip install -q -c .ci/constraints.txt envpool==1.2.5 sbx-rl==0.28.0
+	-.venv/basket/bin/python -m pip install -q --no-deps pufferlib==1.0.1 gym==0.26.2 gym-notices
+	$(LOOPBACK) .venv/basket/bin/python -m benchmarks.suite --docs
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.learning
 

@@ -19,6 +19,7 @@ nav:
   - Using shmvec:
       - guide.md
       - moving.md
+      - training.md
       - options.md
       - sharing.md
       - troubleshooting.md

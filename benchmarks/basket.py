@@ -1,4 +1,4 @@
-"""Time PPO's collecting on real third-party envs, with default options, beside SB3's vec envs.
+"""Time all of PPO's learn() on real third-party envs, with default options, beside SB3's vec envs.
 
 python -m benchmarks.basket [--docs] [--rounds N] [--seconds S] [WORD ...]
 
@@ -27,7 +27,7 @@ from benchmarks.running import DOCS, Case, Makers, command_line, fill_docs, roun
 from shmvec.bench._method import Rounds
 
 PEERS = "DummyVecEnv", "SubprocVecEnv"
-LOCK_STEP, IN_WORKERS = "ShmVecEnv", "shmvec.sb3.PPO"
+OURS = ENV_ALONE, CLASS_ALONE, BOTH = "ShmVecEnv alone", "shmvec.sb3.PPO alone", "Both"
 
 
 @dataclasses.dataclass
@@ -52,38 +52,39 @@ def door_key() -> gymnasium.Env:
 
 
 TASKS = [
-    Task("Junction, a user's own", own_envs.Junction, 32, 64),
+    Task("Junction, a user's own", own_envs.Junction, 32, 32),
     Task("Battery, a user's own", own_envs.Battery, 16, 32),
-    Task("AnyTrading", registered("gym_anytrading:stocks-v0"), 32, 64),
-    Task("FlappyBird", registered("flappy_bird_gymnasium:FlappyBird-v0", use_lidar=False), 32, 64),
-    Task("MiniGrid", door_key, 16, 64),
-    Task("LunarLander", registered("LunarLander-v3"), 16, 64),
+    Task("AnyTrading", registered("gym_anytrading:stocks-v0"), 32, 32),
+    Task("FlappyBird", registered("flappy_bird_gymnasium:FlappyBird-v0", use_lidar=False), 32, 32),
+    Task("MiniGrid", door_key, 16, 32),
+    Task("LunarLander", registered("LunarLander-v3"), 16, 32),
     Task("PushT", registered("gym_pusht:gym_pusht/PushT-v0"), 16, 32),
-    Task("PointMaze", registered("gymnasium_robotics:PointMaze_UMaze-v3"), 16, 64),
+    Task("PointMaze", registered("gymnasium_robotics:PointMaze_UMaze-v3"), 16, 32),
     Task("Ant", registered("Ant-v5"), 8, 64),
     Task("PandaReach", registered("panda_gym:PandaReach-v3"), 8, 32),
-    Task("Highway", registered("highway_env:highway-fast-v0"), 4, 8),
-    Task("Pong, with a CNN", "ale_py:PongNoFrameskip-v4", 8, 16),
+    Task("Highway", registered("highway_env:highway-fast-v0"), 4, 16),
+    Task("Pong, with a CNN", "ale_py:PongNoFrameskip-v4", 8, 8),
 ]
 
 
 def contenders(task: Task) -> Makers:
-    def make(algorithm: Any, kind: Any, **keywords: Any) -> peers.Rollouts:
+    def make(algorithm: Any, kind: Any, **keywords: Any) -> peers.Learning:
         settings = {"seed": 0, "vec_env_cls": kind, "vec_env_kwargs": keywords}
         if isinstance(task.env, str):
             env = VecFrameStack(make_atari_env(task.env, task.count, **settings), 4)
-            return peers.Rollouts(algorithm, env, "CnnPolicy", task.steps)
+            return peers.Learning(algorithm, env, "CnnPolicy", task.steps)
         env = make_vec_env(task.env, task.count, **settings)
         is_dict = isinstance(env.observation_space, gymnasium.spaces.Dict)
         policy = "MultiInputPolicy" if is_dict else "MlpPolicy"
-        return peers.Rollouts(algorithm, env, policy, task.steps)
+        return peers.Learning(algorithm, env, policy, task.steps)
 
     # SubprocVecEnv comes first, so that it forks a program that has no threads or envs yet.
     return {
         "SubprocVecEnv": lambda: make(PPO, SubprocVecEnv, start_method="fork"),
         "DummyVecEnv": lambda: make(PPO, DummyVecEnv),
-        LOCK_STEP: lambda: make(PPO, shmvec.ShmVecEnv),
-        IN_WORKERS: lambda: make(shmvec.sb3.PPO, shmvec.ShmVecEnv),
+        ENV_ALONE: lambda: make(PPO, shmvec.ShmVecEnv),
+        CLASS_ALONE: lambda: make(shmvec.sb3.PPO, DummyVecEnv),
+        BOTH: lambda: make(shmvec.sb3.PPO, shmvec.ShmVecEnv),
     }
 
 
@@ -94,20 +95,20 @@ class Row:
     """The faster of SB3's two vec envs on this env."""
     peer_speed: float
     ratios: dict[str, float]
-    """The speed of each of shmvec's two contenders over the peer's."""
+    """The speed of each of shmvec's contenders over the peer's."""
 
     @classmethod
     def of(cls, run: dict[str, Any]) -> Row:
         timings = Rounds({name: result["rounds"] for name, result in run["results"].items()})
         peer = max((name for name in PEERS if name in timings.rates), key=timings.rate)
-        ratios = {name: timings.ratio(name, peer) for name in (LOCK_STEP, IN_WORKERS)}
+        ratios = {name: timings.ratio(name, peer) for name in OURS}
         return cls(run["title"], peer, timings.rate(peer), ratios)
 
 
 def markdown(rows: list[Row]) -> str:
     lines = [
-        f"| Envs | The better peer | Its steps/s | {LOCK_STEP} vs it | {IN_WORKERS} vs it |",
-        "| --- | --- | ---: | ---: | ---: |",
+        f"| Envs | The better peer | Its steps/s | {' | '.join(OURS)} |",
+        "| --- | --- | ---: | ---: | ---: | ---: |",
     ]
     for row in rows:
         figures = " | ".join(map(rounded, (row.peer_speed, *row.ratios.values())))
@@ -123,8 +124,8 @@ def plot(path: Path, rows: list[Row]) -> None:
     figure = Figure((9, 1.3 + 0.45 * len(rows)), layout="constrained")
     axes = figure.add_subplot()
     series = [
-        (LOCK_STEP, "ShmVecEnv: lock-step", "#8fbbe0", -0.2),
-        (IN_WORKERS, "shmvec.sb3.PPO: the policy in the workers", "#1f6fb5", 0.2),
+        (ENV_ALONE, "SB3's PPO on ShmVecEnv", "#8fbbe0", -0.2),
+        (BOTH, "shmvec.sb3.PPO on ShmVecEnv", "#1f6fb5", 0.2),
     ]
     for name, label, colour, offset in series:
         ratios = [row.ratios[name] for row in rows]
@@ -136,7 +137,9 @@ def plot(path: Path, rows: list[Row]) -> None:
     axes.set_yticks(range(len(rows)), [row.title for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.margins(x=0.08)
-    axes.set_xlabel("PPO's speed of collecting, over the better of DummyVecEnv and SubprocVecEnv")
+    axes.set_xlabel(
+        "Speed of all of learn(), over SB3 on the better of DummyVecEnv and SubprocVecEnv"
+    )
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=90)
@@ -155,7 +158,7 @@ def main() -> None:
         Case(
             "basket",
             f"{task.count} \N{MULTIPLICATION SIGN} {task.name}",
-            LOCK_STEP,
+            BOTH,
             functools.partial(contenders, task),
             arguments.seconds,
         )

@@ -154,15 +154,27 @@ class Rollouts:
         self.model.env.close()
 
 
-class LongRollouts(Rollouts):
-    steps = 64
+class Learning(Rollouts):
+    """All of `learn()`, with the algorithm's default settings but for the length of a rollout.
 
+    That length doesn't change the number of gradient steps for each sample.
+    """
 
-class Learning(LongRollouts):
-    """An on-policy algorithm collecting experience and also taking its gradient steps."""
+    def __init__(
+        self, algorithm: Any, env: Any, policy: str = "MlpPolicy", steps: int = 128
+    ) -> None:
+        self.model = algorithm(policy, env, n_steps=steps, seed=0).learn(1)
 
     def advance(self) -> None:
         self.model.learn(1, reset_num_timesteps=False)
+
+
+class Updates(Learning):
+    """The gradient steps alone, again and again on one rollout."""
+
+    def advance(self) -> None:
+        self.model.train()
+        self.model.num_timesteps += self.model.n_steps * self.model.n_envs
 
 
 class Training:

@@ -6,13 +6,14 @@ python -m benchmarks.suite [--docs] [--rounds N] [WORD ...]
 from __future__ import annotations
 
 import functools
+import importlib.util
 import tempfile
 from typing import Any
 
 import gymnasium
 import torch
-from sb3_contrib import MaskablePPO
-from stable_baselines3 import PPO, SAC
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import A2C, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
@@ -56,20 +57,31 @@ def rollouts(algorithm: Any, factory: Any, count: int, one_thread: bool) -> Make
     }
 
 
-def in_workers(factory: Any, count: int, measure: Any) -> Makers:
+def slow_resets(measure: Any) -> Makers:
     def make(algorithm: Any, kind: Any, **options: Any) -> Any:
-        env = make_vec_env(factory, count, vec_env_cls=kind, vec_env_kwargs=options)
-        return measure(algorithm, env)
+        env = make_vec_env(envs.SlowReset, 8, vec_env_cls=kind, vec_env_kwargs=options)
+        return measure(algorithm, env, steps=64)
 
-    makers = {"shmvec.sb3.PPO": lambda: make(shmvec.sb3.PPO, shmvec.ShmVecEnv)}
-    if factory is envs.SlowReset:
-        return makers | {
-            "PPO on SubprocVecEnv": lambda: make(PPO, SubprocVecEnv, start_method="fork"),
-            "PPO with spare_envs=1": lambda: make(PPO, shmvec.ShmVecEnv, spare_envs=1),
-        }
-    if env_id := {CARTPOLE: "CartPole-v1", CHEETAH: "HalfCheetah-v5"}.get(factory):
-        makers["PPO on EnvPool"] = lambda: measure(PPO, peers.envpool_for_sb3(env_id, count))
-    return makers | {"PPO on DummyVecEnv": lambda: make(PPO, DummyVecEnv)}
+    return {
+        "PPO on SubprocVecEnv": lambda: make(PPO, SubprocVecEnv, start_method="fork"),
+        "shmvec.sb3.PPO": lambda: make(shmvec.sb3.PPO, shmvec.ShmVecEnv),
+        "PPO with spare_envs=1": lambda: make(PPO, shmvec.ShmVecEnv, spare_envs=1),
+    }
+
+
+def training(stock: Any, factory: Any, count: int, measure: Any = peers.Learning) -> Makers:
+    def make(algorithm: Any, kind: Any = DummyVecEnv) -> Any:
+        policy = "MlpLstmPolicy" if stock is RecurrentPPO else "MlpPolicy"
+        env = make_vec_env(factory, count, vec_env_cls=kind)
+        return measure(algorithm, env, policy, 5 if stock is A2C else 128)
+
+    makers = {
+        "shmvec": lambda: make(getattr(shmvec.sb3, stock.__name__), shmvec.ShmVecEnv),
+        "the stock class": lambda: make(stock),
+    }
+    if stock is PPO and importlib.util.find_spec("sbx"):
+        makers["SBX"] = lambda: make(importlib.import_module("sbx").PPO)
+    return makers
 
 
 def overlapping(algorithm: Any, factory: Any) -> Makers:
@@ -217,21 +229,15 @@ def cases() -> list[Case]:
             )
         ),
         *(
-            Case(
-                "workers",
-                f"{count} {name}, {part}",
-                "shmvec.sb3.PPO",
-                functools.partial(in_workers, factory, count, measure),
-            )
-            for factory, count, name in (
-                (CARTPOLE, 8, "CartPoles"),
-                (CARTPOLE, 64, "CartPoles"),
-                (envs.Springs, 32, "of a user's own envs"),
-                (CHEETAH, 16, "HalfCheetahs"),
-            )
-            for part, measure in (
-                ("collecting", peers.LongRollouts),
-                ("all of learn()", peers.Learning),
+            Case("training", title, "shmvec", functools.partial(training, *arguments))
+            for title, *arguments in (
+                ("PPO, 16 CartPoles", PPO, CARTPOLE, 16),
+                ("PPO, 16 HalfCheetahs", PPO, CHEETAH, 16),
+                ("PPO, 16 HalfCheetahs, the update alone", PPO, CHEETAH, 16, peers.Updates),
+                ("A2C, 16 CartPoles", A2C, CARTPOLE, 16),
+                ("MaskablePPO, 16 CartPoles", MaskablePPO, envs.MaskedCartPole, 16),
+                ("RecurrentPPO, 4 CartPoles", RecurrentPPO, CARTPOLE, 4),
+                ("RecurrentPPO, 4 Pendulums", RecurrentPPO, factory_for("Pendulum-v1"), 4),
             )
         ),
         *(
@@ -239,11 +245,11 @@ def cases() -> list[Case]:
                 "spares",
                 f"8 envs with slow resets, {part}",
                 "PPO with spare_envs=1",
-                functools.partial(in_workers, envs.SlowReset, 8, measure),
+                functools.partial(slow_resets, measure),
                 0.6,
             )
             for part, measure in (
-                ("collecting", peers.LongRollouts),
+                ("collecting", peers.Rollouts),
                 ("all of learn()", peers.Learning),
             )
         ),
