@@ -137,9 +137,7 @@ def plot(path: Path, rows: list[Row]) -> None:
     axes.set_yticks(range(len(rows)), [row.title for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.margins(x=0.08)
-    axes.set_xlabel(
-        "Speed of all of learn(), over SB3 on the better of DummyVecEnv and SubprocVecEnv"
-    )
+    axes.set_xlabel("Speed of learn(), over SB3 on the better of DummyVecEnv and SubprocVecEnv")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=90)

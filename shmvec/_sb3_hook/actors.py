@@ -81,7 +81,8 @@ class Actor:
             obs = each_array(lambda x: x[rows], self.first_obs)
         elif self.normalize:
             obs = self.normalize(obs)
-        actions = self._draw(obs, extras)
+        with np.errstate(all="ignore"):  # torch doesn't heed `np.seterr` either.
+            actions = self._draw(obs, extras)
         self._step += 1
         space = self.action_space
         if not isinstance(space, spaces.Box):

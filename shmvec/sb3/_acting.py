@@ -13,7 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from shmvec._engine import each_array
-from shmvec._sb3_hook.actors import NOT_FINITE, Normalizer, NumpyActor
+from shmvec._sb3_hook.actors import NOT_FINITE, Normalizer, NumpyActor, count_rows
 from shmvec.sb3._networks import Networks, NotPlain
 from shmvec.sb3._stock import Snapshot, has_own_method
 
@@ -95,36 +95,44 @@ class NumpyPolicy:
 
     def act(self, obs: Any, action_masks: Any = None) -> tuple[Any, Any, Any]:
         """Take and return tensors, as a call of the policy does."""
-        features = self.networks.actor.features(_arrays(obs))
-        rows = len(features)
-        actor = self.actor(rows, is_masked=action_masks is not None)
-        masks = None if action_masks is None else action_masks.reshape(rows, -1)
-        output = actor.output(features, masks)
-        actions = actor.choose(output, draw_noise(actor, 1, rows)[0])
-        latest = _Distribution(self, output, masks)
-        setattr(self.policy.action_dist, self._latest_name, latest)
-        return (
-            torch.from_numpy(actions.reshape(rows, *actor.action_space.shape)),
-            torch.from_numpy(self.networks.critic(features, actor.tile)),
-            torch.from_numpy(actor.log_probs(output, actions)),
-        )
+        with np.errstate(all="ignore"):  # torch doesn't heed `np.seterr` either.
+            features = self.networks.actor.features(_arrays(obs))
+            rows = len(features)
+            actor = self.actor(rows, is_masked=action_masks is not None)
+            masks = None if action_masks is None else action_masks.reshape(rows, -1)
+            output = actor.output(features, masks)
+            actions = actor.choose(output, draw_noise(actor, 1, rows)[0])
+            self.note_output(output, masks, self.networks.log_std)
+            return (
+                torch.from_numpy(actions.reshape(rows, *actor.action_space.shape)),
+                torch.from_numpy(self.networks.critic(features, actor.tile)),
+                torch.from_numpy(actor.log_probs(output, actions)),
+            )
 
     def predict_values(self, obs: Any) -> Any:
-        critic = self.networks.critic
-        features = critic.features(_arrays(obs))
-        return torch.from_numpy(critic(features, tile_for(len(features))))
+        obs = _arrays(obs)
+        return torch.from_numpy(self.values(obs, tile_for(count_rows(obs))))
 
-    def _torch_dist(self, output: Any, masks: Any) -> Any:
-        """Return a copy of the policy's `action_dist`, as it is after acting on this output."""
+    def values(self, obs: Any, tile: int) -> Any:
+        with np.errstate(all="ignore"):
+            return self.networks.critic(self.networks.critic.features(obs), tile)
+
+    def note_output(self, output: Any, masks: Any, log_std: Any) -> None:
+        """Leave the distribution in the policy that torch would have left after this output."""
+        latest = _Distribution(self, output, masks, log_std)
+        setattr(self.policy.action_dist, self._latest_name, latest)
+
+    def _torch_dist(self, output: Any, masks: Any, log_std: Any) -> Any:
+        """Return a copy of the policy's `action_dist`, as it is after that."""
         dist = copy.copy(self.policy.action_dist)
-        log_std = [] if self.networks.log_std is None else [self.policy.log_std.detach()]
-        dist.proba_distribution(torch.from_numpy(output), *log_std)
+        arrays = [output] if self.networks.log_std is None else [output, log_std]
+        dist.proba_distribution(*map(torch.from_numpy, arrays))
         if masks is not None:
             dist.apply_masking(masks)
         return dist
 
-    def distribution(self, output: Any, masks: Any) -> Any:
-        return getattr(self._torch_dist(output, masks), self._latest_name)
+    def distribution(self, *arguments: Any) -> Any:
+        return getattr(self._torch_dist(*arguments), self._latest_name)
 
     def _check_against_torch(self) -> None:
         """Act in both ways on made-up observations, and leave the generator as it was.
@@ -138,7 +146,8 @@ class NumpyPolicy:
         masks = {"action_masks": rng.random(shape) < 0.7} if self.networks.is_maskable else {}
 
         def in_torch() -> Any:
-            return *self.policy(obs, **masks), self._torch_dist(output, None).get_actions()
+            dist = self._torch_dist(output, None, self.networks.log_std)
+            return *self.policy(obs, **masks), dist.get_actions()
 
         def in_numpy() -> Any:
             acted, actor = self.act(obs, **masks), self.actor(_CHECKED_ROWS, is_masked=False)
@@ -183,8 +192,8 @@ class _Distribution:
     make, so this makes it on first use. It may be a list of distributions.
     """
 
-    def __init__(self, policy: NumpyPolicy, output: Any, masks: Any) -> None:
-        self._arguments = policy, output, masks
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
 
     @functools.cached_property
     def _real(self) -> Any:

@@ -65,6 +65,11 @@ def begin(request: Request, ahead: Lookahead) -> None:
 def finish(request: Request, ahead: Lookahead) -> bool:
     """Take in the rollout that `begin` has planned. Values come from the current critic."""
     inner, (actor, steps) = request.inner, ahead.plan
+    if steps != request.steps:
+        raise ValueError(
+            f"n_steps has become {request.steps}, but with overlap=True a rollout of {steps} steps "
+            "has already been begun. Change it between two calls of learn()."
+        )
     was_sent, ahead.is_sent = ahead.is_sent, True
     with blas().limit(limits=1):
         if was_sent:
@@ -97,6 +102,8 @@ def _actor(request: Request) -> Actor:
     else:
         seed = torch.randint(2**31, (2,)).numpy()
         actor = TorchActor(model.action_space, None, request.is_masked, policy, seed)
+    if isinstance(model.action_space, spaces.Box):  # SB3 clips to the model's, not the policy's.
+        actor.action_space = model.action_space
     actor.normalize = frozen(next((x for x in wrappers if type(x) is VecNormalize), None))
     actor.first_obs = model._last_obs
     if not reads_infos(request):
@@ -142,12 +149,19 @@ class _Stretch:
         obs = actor.normalize(raw.obs) if actor.normalize else raw.obs
         each_array(lambda x, first: np.copyto(x[0], first, "unsafe"), obs, request.model._last_obs)
         if isinstance(actor, NumpyActor):
-            log_probs = actor.log_probs(_as_batch(raw.extras["output"]), _as_batch(actions))
+            with np.errstate(all="ignore"):
+                log_probs = actor.log_probs(_as_batch(raw.extras["output"]), _as_batch(actions))
         else:
             log_probs = raw.extras["log_prob"]
         values = _values(request, each_array(_as_batch, obs), tile_for(count)).reshape(-1, count)
         dones = raw.terminated | raw.truncated
         return cls(raw, obs, values, actions, log_probs.reshape(-1, count), dones)
+
+    def note_output(self, quick: NumpyPolicy | None, step: int) -> None:
+        extras = self.raw.extras
+        if quick is not None and "output" in extras:
+            masks = extras["masks"][step] if "masks" in extras else None
+            quick.note_output(extras["output"][step], masks, quick.networks.log_std)
 
 
 def _as_batch(array: Any) -> Any:
@@ -160,8 +174,7 @@ def _values(request: Request, obs: Any, tile: int) -> Any:
     for start in range(0, count_rows(obs), size):
         batch = each_array(itemgetter(slice(start, start + size)), obs)
         if quick is not None:
-            critic = quick.networks.critic
-            parts.append(critic(critic.features(batch), tile))
+            parts.append(quick.values(batch, tile))
         else:
             with torch.no_grad():
                 values = policy.predict_values(obs_as_tensor(batch, policy.device))
@@ -191,6 +204,7 @@ def _fill(request: Request, stretches: Iterator[_Stretch]) -> None:
         model.num_timesteps += stretch.dones.size
         model._last_obs = each_array(lambda x: x[-1].copy(), stretch.obs)
         model._last_episode_starts = stretch.dones[-1].copy()
+    stretch.note_output(request.in_numpy, -1)
     buffer.full = buffer.pos == buffer.buffer_size
     buffer.compute_returns_and_advantage(torch.from_numpy(stretch.values[-1]), stretch.dones[-1])
 
@@ -255,6 +269,7 @@ class _Replay:
 
     def decision(self) -> list[Any]:
         stretch, step = self._current()
+        stretch.note_output(self._request.in_numpy, step)
         return [stretch.actions[step], stretch.values[step, :, None], stretch.log_probs[step]]
 
     def step(self, _: Any) -> tuple[Any, ...]:

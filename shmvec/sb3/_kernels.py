@@ -80,19 +80,19 @@ class Samples(NamedTuple):
 @_compiled
 def train(
     network: Network, loss: Loss, optimizer: Optimizer, data: Samples, size: int, figures: Any
-) -> tuple[int, int]:
-    """Take a step for each batch of `size` rows. Return why it ended, and the batches it saw.
+) -> tuple[int, int, Any, Any]:
+    """Take a step for each batch of `size` rows, and give each a row of `figures`.
 
-    Each of those batches gets a row of `figures`.
+    Return why it ended, how many batches it saw, and the last one's actor output and `log_std`.
     """
     for batch in range(len(figures)):
         rows = slice(batch * size, (batch + 1) * size)
         features, actions, masks = data.features[rows], data.actions[rows], data.masks[rows]
         actor_outputs = _forward(network.actor, network.weights, features)
         output = actor_outputs[-1]
-        log_std = network.weights[len(network.weights) - output.shape[1] :]
+        log_std = network.weights[len(network.weights) - output.shape[1] :].copy()
         if not _is_valid(output, log_std, network.distribution):
-            return NOT_FINITE, batch
+            return NOT_FINITE, batch, output, log_std
         # For each row: log-probability and entropy, and their gradients by the actor's output.
         scores = np.zeros((2, len(output)), _f)
         slopes = np.zeros((2, *output.shape), _f)
@@ -108,12 +108,12 @@ def train(
         values = critic_outputs[-1]
         by_value = _value_loss(loss, values, data.old_values[rows], data.returns[rows], row)
         if row[KL] > loss.max_kl:
-            return KL_TOO_LARGE, batch + 1
+            return KL_TOO_LARGE, batch + 1, output, log_std
         by_output = _actor_gradient(network, loss.ent_coef, by_log_prob, slopes, log_std)
         _backward(network.actor, network, actor_outputs, by_output)
         _backward(network.critic, network, critic_outputs, by_value)
         _step(optimizer, network.weights, network.gradients)
-    return FINISHED, len(figures)
+    return FINISHED, len(figures), output, log_std
 
 
 @_compiled

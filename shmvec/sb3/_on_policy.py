@@ -50,7 +50,7 @@ class _FastPaths:
         if known is None or not (known[0].is_current(policy) and known[2].holds()):
             in_numpy = NumpyPolicy(policy)
             classes = map(type, [policy.action_dist, *policy.modules()])
-            known = in_numpy, Update(in_numpy.networks), Snapshot([], classes)
+            known = in_numpy, Update(in_numpy), Snapshot([], classes)
         self._checked = known
         return known[:2]
 

@@ -22,6 +22,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import explained_variance
 
 from shmvec._sb3_hook.actors import NOT_FINITE
+from shmvec.sb3._acting import NumpyPolicy
 from shmvec.sb3._buffers import is_plain, with_rows
 from shmvec.sb3._networks import Networks, NotPlain, blas, check_stock, for_travel
 from shmvec.sb3._stand_in import StandIn
@@ -63,13 +64,17 @@ def _kind_of(own_train: Any) -> Any:
 class Update:
     """The fast `train` for one policy. Making it changes nothing."""
 
-    def __init__(self, networks: Networks) -> None:
-        self._networks = networks
+    def __init__(self, in_numpy: NumpyPolicy) -> None:
+        self._in_numpy = in_numpy
+        self._networks = in_numpy.networks
         self._checked: dict[Any, bool] = {}
 
     def prepare(self, model: Any, own_train: Any) -> Callable[[], None]:
         """Return the function that does what `own_train` does, or raise `NotPlain`."""
         kind, policy, buffer = _kind_of(own_train), model.policy, model.rollout_buffer
+        for step in (model._update_learning_rate, torch.nn.utils.clip_grad_norm_):
+            if not is_stock_function(step):  # It would run amid the update, and may do anything.
+                raise NotPlain("the update calls a function that has been replaced")
         if not is_plain(buffer):
             raise NotPlain(f"the buffer is not SB3's own {type(buffer).__name__}")
         _check_optimizer(policy, self._networks.parameters)
@@ -88,7 +93,7 @@ class Update:
             self._checked[setup] = _agrees_with_torch(model, kind)
         if not self._checked[setup]:
             raise NotPlain("a trial batch gave other results than in torch")
-        return functools.partial(_train, model, kind, self._networks, size)
+        return functools.partial(_train, model, kind, self._in_numpy, size)
 
 
 def _check_optimizer(policy: Any, parameters: list[Any]) -> None:
@@ -121,23 +126,22 @@ def _setup_of(model: Any, kind: type) -> tuple[Any, ...]:
     return (
         kind,
         type(model.policy.optimizer),
-        torch.nn.utils.clip_grad_norm_,
         *(bool(getattr(model, name, None)) for name in switches),
     )
 
 
-def _train(model: Any, kind: type, networks: Networks, size: int) -> None:
+def _train(model: Any, kind: type, in_numpy: NumpyPolicy, size: int) -> None:
     kernels, policy, is_ppo = _kernels(), model.policy, kind is not stable_baselines3.A2C
     policy.set_training_mode(True)
     model._update_learning_rate(policy.optimizer)
     loss = _loss_of(model, is_ppo=is_ppo)
-    state = _FlatState(networks, policy.optimizer, model.max_grad_norm)
+    state = _FlatState(in_numpy.networks, policy.optimizer, model.max_grad_norm)
     epochs, buffer = [], model.rollout_buffer
     try:
         buffer.to_torch = np.asarray  # So its `get` gives arrays.
         with blas().limit(limits=1):
             for _ in range(model.n_epochs if is_ppo else 1):
-                ending, figures = _run_epoch(buffer, networks, state, loss, size)
+                ending, figures = _run_epoch(buffer, in_numpy, state, loss, size)
                 epochs.append(figures)
                 model._n_updates += 1
                 if ending == kernels.KL_TOO_LARGE:
@@ -164,15 +168,18 @@ def _loss_of(model: Any, *, is_ppo: bool) -> Any:
 
 
 def _run_epoch(
-    buffer: Any, networks: Networks, state: _FlatState, loss: Any, size: int
+    buffer: Any, in_numpy: NumpyPolicy, state: _FlatState, loss: Any, size: int
 ) -> tuple[int, Any]:
     """Return why the epoch ended, and the figures of each of its batches."""
     kernels, parts = _kernels(), []
-    for samples in _chunks(buffer, networks, size):
+    for samples in _chunks(buffer, in_numpy.networks, size):
         figures = np.zeros((math.ceil(len(samples.features) / size), len(kernels.FIGURES)))
-        ending, seen = kernels.train(state.network, loss, state.optimizer, samples, size, figures)
+        arguments = state.network, loss, state.optimizer, samples, size, figures
+        ending, seen, output, log_std = kernels.train(*arguments)
         if ending == kernels.NOT_FINITE:
             raise ValueError(NOT_FINITE)
+        masks = samples.masks[(seen - 1) * size : seen * size]
+        in_numpy.note_output(output, masks if masks.size else None, log_std)
         parts.append(figures[:seen])
         if ending == kernels.KL_TOO_LARGE:
             break
@@ -242,6 +249,13 @@ class _FlatState:
         self.optimizer = kernels.Optimizer(is_adam, *numbers, steps, *averages)
 
     def copy_back(self) -> None:
+        try:
+            self._copy_back()
+        except BaseException:  # Ctrl-C must not leave some layers updated and others not.
+            self._copy_back()
+            raise
+
+    def _copy_back(self) -> None:
         if (steps := float(self.optimizer.steps[0])) == self._first_step:
             return
         end = 0
@@ -252,8 +266,8 @@ class _FlatState:
             parameter.grad = torch.from_numpy(self.network.gradients[span].reshape(own.shape))
             state = self._optimizer.state[parameter]
             if not state:
-                state["step"] = torch.tensor(0.0)
-                state.update({name: torch.zeros_like(parameter) for name in self._averages})
+                zeros = {name: torch.zeros_like(parameter) for name in self._averages}
+                state.update(step=torch.tensor(0.0), **zeros)
             state["step"].fill_(steps)
             for name, flat in self._averages.items():
                 state[name].numpy()[...] = flat[span].reshape(own.shape)
@@ -288,10 +302,11 @@ def _agrees_with_torch(model: Any, kind: Any) -> bool:
     finally:
         np.random.set_state(before)
     expected, found = results
-    return expected.keys() == found.keys() and all(
-        np.linalg.norm(found[key] - value) <= 1e-2 * np.linalg.norm(value) + 1e-5
-        for key, value in expected.items()
-    )
+    with np.errstate(all="ignore"):
+        return expected.keys() == found.keys() and all(
+            np.linalg.norm(found[key] - value) <= 1e-2 * np.linalg.norm(value) + 1e-5
+            for key, value in expected.items()
+        )
 
 
 def _trial(model: Any, kind: Any, *, is_fast: bool) -> dict[str, Any]:
@@ -320,7 +335,7 @@ def _trial(model: Any, kind: Any, *, is_fast: bool) -> dict[str, Any]:
     )
     np.random.seed(0)
     if is_fast:
-        _train(trial, kind, Networks(policy), _CHECKED_ROWS)
+        _train(trial, kind, NumpyPolicy(policy), _CHECKED_ROWS)
     else:
         kind.train(trial)
     parameters = list(policy.parameters())

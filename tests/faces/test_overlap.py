@@ -120,6 +120,15 @@ def test_with_overlap_a_callback_can_edit_the_buffer_and_stop_and_workers_change
     assert run(0) == run(1) == run(3)
 
 
+def test_a_rollout_that_was_begun_is_not_cut_to_another_length():
+    class Shortens(PPO):
+        def train(self):
+            self.n_steps = self.rollout_buffer.buffer_size = 8
+
+    with vec("CartPole-v1") as env, pytest.raises(ValueError, match="n_steps has become 8"):
+        Shortens("MlpPolicy", env, overlap=True, **SMALL).learn(256)
+
+
 def test_a_seeded_run_repeats_with_callbacks_saves_and_a_second_learn(tmp_path):
     def run():
         env, for_evaluation = VecNormalize(vec(PENDULUM)), VecNormalize(vec(PENDULUM, workers=0))

@@ -112,10 +112,17 @@ def train(case, library=shmvec.sb3, kind=shmvec.ShmVecEnv, **options):
         "buffer": {k: x for k, x in vars(model.rollout_buffer).items() if is_data(x)},
         "model": [model.num_timesteps, model._n_updates, model._last_obs, model.policy.training],
         "episodes": [list(model.ep_info_buffer), list(model.ep_success_buffer)],
+        "entropy": [x.entropy() for x in distributions_of(model)],
         "statistics": normalizer and [vars(normalizer.ret_rms), normalizer.returns],
         "callback": getattr(callback, "seen", None),
     }
     return found, report
+
+
+def distributions_of(model):
+    dist = model.policy.action_dist
+    latest = getattr(dist, "distributions", None) or dist.distribution
+    return latest if isinstance(latest, list) else [latest]
 
 
 def is_data(value):
@@ -162,12 +169,10 @@ class Spy(callbacks.BaseCallback):
         assert variables.pop("self") is model and variables.pop("env") is model.env
         assert variables.pop("callback") is self
         assert variables.pop("rollout_buffer") is model.rollout_buffer
-        dist = model.policy.action_dist
-        latest = getattr(dist, "distributions", None) or dist.distribution
         self.seen.append(
             [
                 copy.deepcopy(variables),
-                [x.entropy() for x in (latest if isinstance(latest, list) else [latest])],
+                [x.entropy() for x in distributions_of(model)],
                 self.training_env.get_attr("time"),
                 model.rollout_buffer.rewards.copy(),
                 float(torch.rand(())),
@@ -232,6 +237,16 @@ def frozen(env):
 def tie(model):
     trunk = model.policy.mlp_extractor
     trunk.value_net[2].weight = trunk.policy_net[2].weight
+
+
+def halve_batches(model):
+    own = model._update_learning_rate
+
+    def update(optimizer):
+        model.batch_size //= 2
+        own(optimizer)
+
+    model._update_learning_rate = update
 
 
 def in_torch(**case):
@@ -338,6 +353,8 @@ CASES = {
     "a hook on a gradient": updated_in_torch(
         tweak=lambda x: x.policy.log_std.register_hook(torch.neg)
     ),
+    "a step that changes settings": updated_in_torch(tweak=halve_batches),
+    "narrower bounds": Case(tweak=lambda x: setattr(x, "action_space", spaces.Box(0, 0.1, (2, 2)))),
     "tied weights": updated_in_torch(tweak=tie),
     "SGD": updated_in_torch(policy={"optimizer_class": torch.optim.SGD}),
     "weight decay": updated_in_torch(policy={"optimizer_kwargs": {"weight_decay": 0.1}}),
@@ -421,9 +438,10 @@ def test_no_bit_depends_on_the_workers_or_on_where_the_policy_runs(action, count
         (torch, "tanh", lambda _: torch.sigmoid),
         (torch.nn.functional, "mse_loss", lambda _: torch.nn.functional.l1_loss),
         (torch, "multinomial", lambda own: lambda x, *rest: own(x * x, *rest)),
+        (nn.utils, "clip_grad_norm_", lambda own: lambda *given: own(*given)),
         (stable_baselines3.PPO, "train", lambda own: lambda model: (own(model), own(model))),
     ],
-    ids=["a class", "a function", "the loss", "the sampling", "train"],
+    ids=["a class", "a function", "the loss", "the sampling", "clipping", "train"],
 )
 def test_a_library_that_computes_something_else_is_followed(owner, name, wrong, monkeypatch):
     monkeypatch.setattr(owner, name, wrong(getattr(owner, name)))
@@ -449,6 +467,13 @@ def test_a_nan_raises_before_any_env_gets_it(spoilt, callback):
         with pytest.raises(ValueError, match="invalid values"):
             model.learn(256, callback)
         assert env.get_attr("has_got_nan") == [False, False]
+
+
+@pytest.mark.parametrize("callback", [None, Spy], ids=["workers", "lock-step"])
+def test_numpys_errors_on_underflow_change_nothing(callback):
+    with np.errstate(all="raise"):
+        report = assert_same_run(masked("Discrete", callback=callback))
+    assert report["updates"].startswith(COMPILED)
 
 
 def test_a_saved_model_trains_on_in_plain_sb3_as_its_own_would(tmp_path):
