@@ -33,6 +33,7 @@ class Report:
         restarts: The restarts of all envs together.
         placement: How many workers there are, and why.
         advice: The one change that is likely to help most.
+        origin: Whether the workers are copies of the trainer or have started afresh, and why.
         training: Under an algorithm of `shmvec.sb3`, how it does its "collecting" and its
             "updates" and why, and whether it uses "overlap". Otherwise it is empty.
     """
@@ -47,6 +48,7 @@ class Report:
     restarts: int
     placement: str
     advice: str
+    origin: str = ""
     training: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def _rows(self) -> list[tuple[str, str]]:
@@ -63,6 +65,7 @@ class Report:
             ("Memory", f"{self.memory / 1e6:,.0f} MB, counting shared pages in each process"),
             ("Restarts", str(self.restarts)),
             ("Placement", self.placement),
+            *([("Origin", self.origin)] if self.origin else []),
             *((part.capitalize(), how) for part, how in self.training.items()),
             ("Advice", self.advice),
         ]
@@ -119,6 +122,7 @@ def report(engine: Engine, kind: str, rows: Sequence[int] | None = None) -> Repo
         restarts=sum(x["restarts"] for x in envs),
         placement=f"{placement(engine)}, {_reason(engine, kind)}",
         advice="Take some steps first.",
+        origin=engine.session.settings.origin,
         training=dict(engine.training),
     )
     if timed:
@@ -167,8 +171,8 @@ def counted(count: int, thing: str) -> str:
 
 def _apart(engine: Engine) -> str | None:
     """Say why the first env that needs a process of its own does, if there is such an env."""
-    for env, apart in sorted(engine.session.ledger.apart.items()):
-        return f"env {env} can't share one: {apart.reason or 'it says so'}"
+    for env, reason in sorted(engine.session.ledger.apart.items()):
+        return f"env {env} can't share one: {reason or 'it says so'}"
     return None
 
 
@@ -180,10 +184,10 @@ def _reason(engine: Engine, kind: str) -> str:
     if options.spare_envs:
         return "as each copy needs a process"
     apart = " (envs with different environ never share one)" * (options.environ is not None)
-    if options.workers != "auto":
-        return f"as workers={options.workers!r} asks{apart}"
     if reason := _apart(engine):
         return f"because {reason}"
+    if options.workers != "auto":
+        return f"as workers={options.workers!r} asks{apart}"
     return f"up to one for each core{apart}"
 
 
@@ -210,7 +214,9 @@ def _advice(engine: Engine, kind: str, found: Report, envs: list[Any], serial_st
     if in_lock_step and slow_resets and not options.spare_envs:
         return "Every env waits for each reset. Pass spare_envs=1, and leave workers out."
     if engine.notices.has_given("packing"):
-        return 'There are more workers than cores. If these envs can share, pass workers="cores".'
+        return (
+            "There are more workers than cores. If these envs can share, declare shmvec_packable."
+        )
     if options.workers == 0 and serial_step > 4 * _CHEAP_STEP and len(envs) > 1:
         return "The envs step one after another. Leave out workers=0."
     may_overlap = engine.training.get("overlap") == "off" if engine.training else has_rolled

@@ -55,6 +55,10 @@ class EnvError(ShmVecError):
     _original: BaseException | None = None
 
 
+class PackingError(ShmVecError):
+    """An env that shares a process has turned out to need one of its own."""
+
+
 class NonFiniteError(EnvError):
     """With `check_finite`, an observation or a reward held a NaN or an infinity.
 

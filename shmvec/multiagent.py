@@ -42,7 +42,7 @@ class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
         env_fns: One function for each parallel env, which makes it. They run where the envs do.
         autoreset_mode: "NextStep", "SameStep" or "Disabled", as in Gymnasium.
         start_method: A multiprocessing start method. With None shmvec chooses: on Linux,
-            workers are forked from a clean template process.
+            workers are forks of the trainer where that is safe.
     """
 
     def __init__(

@@ -41,7 +41,7 @@ class ShmEnvPool(GymnasiumFace):
         batch_size: How many envs `recv` returns; by default all.
         autoreset_mode: "NextStep", "SameStep" or "Disabled", as in Gymnasium.
         start_method: A multiprocessing start method. With None shmvec chooses: on Linux,
-            workers are forked from a clean template process.
+            workers are forks of the trainer where that is safe.
     """
 
     is_async = False

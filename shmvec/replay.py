@@ -19,9 +19,9 @@ import numpy as np
 
 from shmvec._blocks.building import make_env
 from shmvec._blocks.finite import FiniteCheck
+from shmvec._isolation.registry import adopt_registry
 from shmvec._memory.moved import unpickle
 from shmvec._memory.serial import unpickle_each
-from shmvec._packing.registry import adopt_registry
 from shmvec._replay import tape
 from shmvec._replay.file import Replay
 from shmvec._sb3_hook import SB3Hook
@@ -45,7 +45,7 @@ class _Replayer:
     def play(self) -> None:
         replay = self._replay
         sys.path += [entry for entry in replay.path if entry not in sys.path]
-        adopt_registry(replay.registry, load=unpickle)
+        adopt_registry(replay.registry, unpickle)
         hook = SB3Hook() if replay.hook is None else unpickle(replay.hook)
         with protect(replay.memo or []):
             # The Monitor must not overwrite the files of the recorded run.

@@ -52,7 +52,7 @@ class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
         env_fns: One function for each env, which makes it. They run where the envs do.
         shared_memory: Accepted, and changes nothing: every space works.
         context: A multiprocessing start method. With None shmvec chooses: on Linux,
-            workers are forked from a clean template process.
+            workers are forks of the trainer where that is safe.
         daemon: Accepted, and changes nothing: envs may start children.
         worker: Must be None.
         observation_mode: "same", "different" for spaces whose bounds differ, or a pair of the

@@ -21,6 +21,7 @@ if sys.platform == "win32":  # These need simulators or programs that only Linux
     collect_ignore_glob = [
         "*/test_sb3.py",
         "*/test_breadth.py",
+        "*/test_forks.py",
         "*/test_julia.py",
         "*/test_vector.py",
     ]

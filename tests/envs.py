@@ -81,12 +81,12 @@ class Counter(gymnasium.Env):
         self._maybe_fail("close")
 
 
-def counters(count=4, culprit=2, **keywords):
-    """Only the culprit gets the fault."""
+def counters(count=4, culprit=2, packed=False, **keywords):
+    """Only the culprit gets the fault. With `packed`, it shares a process whatever the fault is."""
+    kind = Declared if packed else Counter
     shared = {k: v for k, v in keywords.items() if k in ("length", "closed")}
     return [
-        functools.partial(Counter, i, **(keywords if i == culprit else shared))
-        for i in range(count)
+        functools.partial(kind, i, **(keywords if i == culprit else shared)) for i in range(count)
     ]
 
 
@@ -226,7 +226,13 @@ class RandomlyMasked(Counter):
         return self.np_random.random(3) < 0.5
 
 
-class SharesAGlobal(Counter):
+class Declared(Counter):
+    """It shares a process, whatever it holds or does."""
+
+    metadata = {"shmvec_packable": True}
+
+
+class SharesAGlobal(Declared):
     total = 0
 
     def step(self, action):
@@ -245,10 +251,10 @@ class Solo:
     """A Gymnasium env as a parallel env with one agent, so the same faults reach every face."""
 
     possible_agents = ["solo"]
-    metadata = {}
 
     def __init__(self, factory):
         self.unwrapped = factory()
+        self.metadata = self.unwrapped.metadata
 
     def observation_space(self, agent):
         return self.unwrapped.observation_space
@@ -310,6 +316,10 @@ class Global(Counter):
 
     def step(self, action):
         return np.array([np.random.random(), random.random(), 0]), 0.0, False, False, {}
+
+
+class DeclaredGlobal(Global, Declared):
+    pass
 
 
 class Untidy(Counter):

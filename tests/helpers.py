@@ -1,10 +1,12 @@
 import contextlib
+import logging
 import os
 import re
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -36,10 +38,10 @@ def is_gone(pid):
 
 
 def _is_worker(process):
-    """On Linux, one that has a named semaphore open, whatever it is called or started by."""
+    """On Linux, one that has opened shmvec's semaphores, whatever it is called or started by."""
     if sys.platform == "win32":
         return "shmvec._os.fresh" in " ".join(process.cmdline())
-    return "/dev/shm/sem." in Path(f"/proc/{process.pid}/maps").read_text()
+    return "/dev/shm/sem.sv" in Path(f"/proc/{process.pid}/maps").read_text()
 
 
 def workers_left(trainer):
@@ -124,3 +126,27 @@ def python_of(page):
 
 def weights_of(model):
     return {name: x.tolist() for name, x in model.policy.state_dict().items()}
+
+
+@contextlib.contextmanager
+def threads_that_log(path):
+    logger, stop = logging.getLogger("busy"), threading.Event()
+    logger.propagate = False
+    logger.addHandler(handler := logging.FileHandler(path))
+    with open(os.devnull, "w") as file:
+
+        def chatter():
+            while not stop.wait(1e-4):
+                logger.error("from a thread")
+                print("x" * 9000, file=file, flush=True)
+
+        threads = [threading.Thread(target=chatter) for _ in range(3)]
+        for thread in threads:
+            thread.start()
+        try:
+            yield logger, file
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join()
+            logger.removeHandler(handler), handler.close()

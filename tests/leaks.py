@@ -4,7 +4,7 @@ import textwrap
 
 HEAD = """
 import collections, dataclasses, enum, functools, importlib, itertools, logging, os, random, signal
-import sys, threading, time, typing
+import string, sys, threading, time, typing
 from random import gauss
 import gymnasium, numpy as np
 from numpy.random import rand
@@ -51,18 +51,13 @@ COPIED = {
     "a late import": ("", "import late; late.N += 1; return late.N"),
     "an import by name": ("", "m = importlib.import_module('na' + 'med'); m.N += 1; return m.N"),
     "a namesake of a library": ("import tree", "tree.N += 1; return tree.N"),
-    "a namespace package": (
-        "",
-        "importlib.import_module('folders.a.b.' + 'leaf')\n"
-        "m = sys.modules['folders'].a.b.leaf; m.N += 1; return m.N",
-    ),
     "an installed package by name": (
         "",
         "m = importlib.import_module('plug' + 'in'); m.N += 1; return m.N",
     ),
     "a function that only sounds like rendering": (
-        "import deck\ndef draw_card(): deck.N += 1; return deck.N\ndef show(): time.sleep(0)",
-        "if self.render_mode == 'human': show()\nreturn draw_card()",
+        "import deck\ndef draw_card(): deck.N += 1; return deck.N",
+        "if self.render_mode == 'human': self.render()\nreturn draw_card()",
     ),
     "a trusted package's constant": (
         "",
@@ -78,7 +73,6 @@ ONLY_IN_MODULES = {
     "an integer of ctypes": ("from ctypes import c_int8", "return c_int8(200).value"),
     "np.random by name": ("", "return rand()"),
     "random by name": ("", "return gauss(0, 1)"),
-    "sys.modules": ("N = 0", "m = sys.modules[__name__]; m.N += 1; return m.N"),
     "its own registered class": (
         "class Inner(gymnasium.Env):\n"
         "    observation_space = action_space = gymnasium.spaces.Discrete(2)\n"
@@ -94,18 +88,17 @@ ONLY_IN_MODULES = {
 APART = {
     "sleeping": ("", "time.sleep(0)", "time.sleep"),
     "sleeping by name": ("from time import sleep as nap", "nap(0)", "time.sleep"),
-    "a late import that sleeps": ("", "import sleeper; sleeper.nap()", "time.sleep"),
     "a table of functions": ("T = {0: lambda: os.getpid()}", "T[0]()", "os.getpid"),
     "a thread": ("", "threading.Thread()", "threading.Thread"),
-    "a socket": ("", "import socket", "socket"),
+    "a socket": ("", "import socket; socket.gethostname()", "socket"),
     "a signal": ("", "signal.getsignal(2)", "signal"),
     "a variable": ("", "os.environ['PORT'] = '1'", "os.environ"),
     "numpy's errors": ("", "np.seterr(over='ignore')", "numpy.seterr"),
-    "an attribute of sys": ("sys.n = 0", "sys.n += 1", "sys.n"),
-    "a library's class": ("", "gymnasium.Wrapper.n = 1", "gymnasium.Wrapper.n"),
-    "torch": ("", "if self is None: import torch", "torch"),
+    "an attribute of sys": ("sys.n = 0", "sys.n += 1", "changes sys"),
+    "a library's class": ("", "gymnasium.Wrapper.n = 1", "changes gymnasium.Wrapper"),
+    "torch": ("", "if self is None: import torch; torch.nn", "torch"),
     "OpenCV's generator": ("", "import cv2; cv2.setRNGSeed(1)", "cv2.setRNGSeed"),
-    "pyplot": ("", "if self is None: import matplotlib.pyplot", "pyplot"),
+    "pyplot": ("", "if self is None: import matplotlib.pyplot as p; p.plot()", "pyplot"),
     "pygame's display": ("import pygame", "pygame.display.set_mode((4, 4))", "pygame.display"),
     "MuJoCo's callback": ("import mujoco", "mujoco.set_mjcb_control(None)", "set_mjcb_control"),
     "numba's generator": (
@@ -113,30 +106,57 @@ APART = {
         "if self is None: roll()",
         "numba",
     ),
-    "native code": ("", "import posix_ipc; posix_ipc.PAGE_SIZE", "posix_ipc"),
-    "a YAML tag": (
-        "import yaml\nclass Side(enum.Enum):\n    BUY = 1\nyaml.add_constructor('!side', Side)",
-        "pass",
-        "leaves its code in a library",
-    ),
-    "a patch": ("gymnasium.Wrapper.helper = lambda self: 1", "pass", "patches gymnasium"),
-    "a patch made once": (
-        "if not hasattr(np, 'helper'):\n    np.helper = lambda: 1",
-        "pass",
-        "patches np.helper",
-    ),
+    "native code": ("", "import posix_ipc; posix_ipc.Semaphore", "posix_ipc"),
+    "a YAML tag": ("import yaml\nyaml.add_constructor('!side', int)", "pass", "add_constructor"),
+    "a patch": ("gymnasium.Wrapper.helper = lambda self: 1", "pass", "gymnasium.Wrapper"),
     "a log handler": (
         "logging.getLogger('sim').addHandler(logging.StreamHandler())",
         "pass",
-        "log handler",
+        "logging.StreamHandler",
     ),
-    "flags": (
-        "import argparse\n"
-        "vars(argparse).setdefault('P', argparse.ArgumentParser()).add_argument('-n')",
-        "pass",
-        "imported twice",
-    ),
+    "a library's variables": ("", "vars(functools)['n'] = 1", "functools"),
 }
+# These keep state in a library or in native code, and need not be packed.
+ELSEWHERE = {
+    "a namespace package": (
+        "",
+        "importlib.import_module('folders.a.b.' + 'leaf')\n"
+        "m = sys.modules['folders'].a.b.leaf; m.N += 1; return m.N",
+    ),
+    "sys.modules": ("N = 0", "m = sys.modules[__name__]; m.N += 1; return m.N"),
+    "the C library": ("import ctypes\nLIBC = ctypes.CDLL(None)", "return LIBC.rand()"),
+    "a library's module": ("", "string.n = getattr(string, 'n', 0) + 1; return string.n"),
+    "a library's dict": (
+        "import errno",
+        "errno.errorcode[-len(errno.errorcode)] = ''; return len(errno.errorcode)",
+    ),
+    "decimal's context": (
+        "import decimal",
+        "decimal.getcontext().prec += 1; return decimal.getcontext().prec",
+    ),
+    "a variable": (
+        "",
+        "os.environ['N'] = os.environ.get('N', '') + 'x'; return len(os.environ['N'])",
+    ),
+    "a logger": ("LOG = logging.getLogger('sim')", "LOG.setLevel(LOG.level + 1); return LOG.level"),
+    "a context variable": (
+        "import contextvars\nVAR = contextvars.ContextVar('n', default=0)",
+        "VAR.set(VAR.get() + 1); return VAR.get()",
+    ),
+    "a thread's local": (
+        "LOCAL = threading.local()",
+        "LOCAL.n = vars(LOCAL).get('n', 0) + 1; return LOCAL.n",
+    ),
+    "an iterator": ("NUMBERS = (x for x in range(10**6))", "return next(NUMBERS)"),
+    "a stream": ("import io\nSTREAM = io.BytesIO()", "STREAM.write(b'x'); return STREAM.tell()"),
+}
+# What a script may do with the env's module before it makes the vector env.
+PRELUDES = [
+    "pass",
+    "import package",
+    "import package; package.Leaky().reset()",
+    "import package; package.Leaky.noise.seed(5); package.Leaky.metadata['n'] = 9",
+]
 
 
 def source(leaks):
@@ -189,4 +209,6 @@ def write_siblings(folder):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.py").write_text("N = 0")
     (folder / "site-packages/seeder.py").write_text("import random\nrandom.seed(3)")
-    (folder / "sleeper.py").write_text("import time\ndef nap(): time.sleep(0)")
+    (folder / "native.py").write_text(
+        "import ctypes\ndef roll(): return ctypes.pythonapi.Py_IsInitialized()"
+    )

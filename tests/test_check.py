@@ -52,7 +52,7 @@ class TellsTheTime(envs.Counter):
         (
             InALibrary,
             (True, False, False),
-            ["At step 1, env 1's reward was 2.0, not 1.0", "per_env"],
+            ["At step 1, env 1's reward was 2.0, not 1.0", "a process of its own"],
         ),
         (GoesThroughASet, (False, True, False), ["PYTHONHASHSEED"]),
         (TellsTheTime, (False, True, True), ["info['now']", "info['odd'] (set) is pickled"]),

@@ -52,15 +52,15 @@ def test_proxies_and_shared_tensors_work():
         assert (things[0].get(timeout=5), shared.item(), own.item()) == (2, 2, 0)
 
 
-def test_under_fork_factories_are_not_pickled_and_otherwise_the_error_says_so():
+def test_a_copys_factories_are_not_pickled_and_otherwise_the_error_says_so():
     queue, lock = multiprocessing.get_context("fork").Queue(), threading.Lock()
     fns = [holding((queue, lock), fault=envs.segfault)]
-    with shmvec.ShmVecEnv(fns, "fork", on_failure="restart") as env:
+    with shmvec.ShmVecEnv(fns, on_failure="restart") as env:
         env.reset(), env.step([0])
         env.env_method("run", lambda env: env.thing[0].put(env.thing[1].locked()))
         assert queue.get(timeout=5) is False
-    with pytest.raises(shmvec.SerializationError, match='start_method="fork"'):
-        shmvec.ShmVecEnv(fns)
+    with pytest.raises(shmvec.SerializationError, match="copies of the trainer"):
+        shmvec.ShmVecEnv(fns, "spawn")
 
 
 def test_closed_standard_streams_do_not_become_the_ring(tmp_path):
@@ -89,7 +89,7 @@ def test_workers_have_names_titles_and_the_trainers_current_limits(start_method)
     limits, mask = resource.getrlimit(resource.RLIMIT_NOFILE), os.umask(0o27)
     resource.setrlimit(resource.RLIMIT_NOFILE, (777, limits[1]))
     try:
-        with shmvec.ShmVectorEnv(envs.counters(3), workers=2, context=start_method) as env:
+        with shmvec.ShmVectorEnv([envs.Declared] * 3, workers=2, context=start_method) as env:
             titles = [" ".join(psutil.Process(x.pid).cmdline()).strip() for x in env.processes]
             first, _, second = env.call("run", look)
     finally:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import random
 import sys
 import warnings
 
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 import shmvec
 from shmvec._os import usable_cores
 from tests import leaks
-from tests.helpers import assert_same, run_python
+from tests.helpers import assert_same, examples, run_python
 
 CORES = usable_cores()
 COUNT = 2 * CORES + 1
@@ -64,11 +65,69 @@ def assert_packs_exactly(fns, **options):
     assert_same(packed, trajectory(fns, workers="per_env", **options)[1])
 
 
-@settings(max_examples=6)
-@given(st.lists(st.sampled_from(ALL), min_size=1, max_size=4, unique=True))
-def test_generated_envs_that_leak_are_packed_exactly(write, chosen):
-    module = write(leaks.source(chosen))
-    assert_packs_exactly([lambda: importlib.import_module(module).Leaky()] * COUNT)
+BESIDE_FORKS = """
+import importlib, sys, numpy as np, shmvec
+sys.path.append("site-packages")
+{prelude}
+
+def run(**options):
+    fns = [lambda: importlib.import_module("package").Leaky()] * {count}
+    with shmvec.ShmVectorEnv(fns, **options) as env:
+        seen = [env.reset(seed=0)[0], *(env.step([0] * {count})[0] for _ in range(8))]
+        return len(env.processes), np.array(seen).tolist()
+
+(workers, packed), (_, apart) = run(workers={workers!r}), run(workers="per_env", context="fork")
+print(workers, packed == apart)
+"""
+
+
+def beside_forks(folder, chosen, prelude, workers):
+    """Return the number of workers, after comparing the results with a forked process each."""
+    leaks.write_siblings(folder)
+    (folder / "package.py").write_text(leaks.source(chosen))
+    code = BESIDE_FORKS.format(prelude=prelude, count=COUNT, workers=workers)
+    result = run_python("-c", code, cwd=folder)
+    assert result.stdout.split()[1:] == ["True"], result.stderr
+    return int(result.stdout.split()[0])
+
+
+@pytest.mark.linux
+@settings(max_examples=examples(25))
+@given(
+    st.lists(st.sampled_from(ALL), min_size=1, max_size=4, unique=True),
+    st.lists(st.sampled_from(list(leaks.ELSEWHERE.values())), max_size=1),
+    st.sampled_from(leaks.PRELUDES),
+    st.sampled_from(["auto", 1]),
+)
+def test_generated_envs_give_what_a_forked_process_each_gives(
+    tmp_path_factory, copied, elsewhere, prelude, workers
+):
+    count = beside_forks(tmp_path_factory.mktemp("program"), copied + elsewhere, prelude, workers)
+    # Once the trainer has used a cache, that can't be copied.
+    if not elsewhere and not ("reset" in prelude and leaks.ONLY_IN_MODULES["a cache"] in copied):
+        assert count == (CORES if workers == "auto" else 1)
+
+
+@pytest.mark.long_cases
+@pytest.mark.linux
+@pytest.mark.parametrize("prelude", leaks.PRELUDES[:2])
+@pytest.mark.parametrize("name", leaks.ELSEWHERE)
+def test_state_in_a_library_or_in_native_code_is_never_shared(tmp_path, name, prelude):
+    beside_forks(tmp_path, [leaks.ELSEWHERE[name]], prelude, "auto")
+
+
+def test_no_import_or_factory_runs_more_often_than_with_a_process_each(write, tmp_path):
+    note = f"open({str(tmp_path / 'runs')!r}, 'a').write"
+    code = f"{note}('i')\ndef make():\n    {note}('f')\n    return Leaky()"
+
+    def runs(body, workers):
+        (tmp_path / "runs").write_text("")
+        trajectory(
+            [maker(write(leaks.source([("", body)]) + code), "make")] * COUNT, workers=workers
+        )
+        return sorted((tmp_path / "runs").read_text())
+
+    assert runs("pass", "auto") == runs("os.getpid()", "auto") == runs("pass", "per_env")
 
 
 def life_of(factory, **options):
@@ -151,11 +210,11 @@ def test_a_notebooks_class_is_copied_also_through_the_registry(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("method", METHODS[1:3])
-def test_a_module_that_the_script_has_configured_is_not_imported_anew(tmp_path, method):
+@pytest.mark.parametrize("method", METHODS[:3])
+def test_a_module_that_the_script_has_configured_is_copied_as_it_is(tmp_path, method):
     (tmp_path / "package.py").write_text(leaks.source([leaks.COPIED["a list"]]))
     code = "from package import *\nSEEN.append('configured')"
-    assert compare(tmp_path, code, method) == [str(COUNT), "True"]
+    assert compare(tmp_path, code, method) == [str(CORES), "True"]
 
 
 @pytest.mark.linux
@@ -215,12 +274,10 @@ def test_each_envs_generators_are_saved_and_can_move_to_other_workers(write):
     module = write(leaks.source([leaks.COPIED["numpy's cached normal"], leaks.COPIED["random"]]))
     make = functools.partial(shmvec.ShmVectorEnv, [maker(module)] * COUNT)
     actions = np.zeros(COUNT, int)
-    with make() as env, make(workers="per_env") as apart, make() as again, make(workers=1) as one:
+    with make() as env, make(workers="per_env") as apart, make(workers=1) as again:
         env.reset(seed=0)
         apart.load_state_dict(env.state_dict())
         again.load_state_dict(apart.state_dict())
-        with pytest.raises(shmvec.CheckpointError, match="same `workers`"):
-            one.load_state_dict(env.state_dict())
         expected = env.step(actions)[0]
         assert_same([apart.step(actions)[0], again.step(actions)[0]], [expected] * 2)
 
@@ -234,16 +291,23 @@ def notices(fns, steps=220, **options):
     return [str(warning.message) for warning in caught]
 
 
-def test_a_change_to_the_process_that_no_name_shows_is_warned_of(write):
-    module = write(leaks.source([("", "getattr(np, 'set' + 'err')(over='ignore')")]))
-    [notice] = notices([maker(module)] * COUNT, 1)
-    assert "numpy's handling of errors" in notice and "per_env" in notice
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("getattr(np, 'set' + 'err')(over='ignore')", "numpy's handling of errors"),
+        ("importlib.import_module('nat' + 'ive').roll()", "ctypes"),
+    ],
+)
+def test_what_turns_up_only_in_a_step_is_an_error_that_names_the_remedy(write, body, cause):
+    module = write(leaks.source([("", f"if self.t: {body}")]))
+    with pytest.raises(shmvec.ShmVecError, match=f'(?s){cause}.*workers="per_env"'):
+        trajectory([maker(module)] * COUNT)
 
 
 def test_envs_that_compute_in_a_process_each_get_one_notice(write):
     factory = maker(write(leaks.source([("", "os.getpid()")])))
     [notice] = notices([factory] * COUNT)
-    assert "os.getpid" in notice and 'workers="cores"' in notice
+    assert "os.getpid" in notice and "shmvec_packable" in notice
     assert not notices([factory] * COUNT, workers="per_env")
 
 
@@ -253,12 +317,13 @@ def test_there_is_no_notice_if_they_wait_or_say_so_themselves(write):
     assert not notices([maker(write(refusing))] * COUNT)
 
 
-@pytest.mark.parametrize("options", [{"workers": "cores"}, {}])
-def test_forced_packing_and_a_declaration_leave_globals_shared(write, options):
+@pytest.mark.parametrize("workers", ["auto", "cores"])
+@pytest.mark.parametrize(("is_declared", "expected"), [(True, [1, 2]), (False, [1, 1])])
+def test_only_a_declaration_leaves_globals_shared(write, workers, is_declared, expected):
     code = leaks.source([leaks.COPIED["a global"]])
-    code += "" if options else "Leaky.metadata['shmvec_packable'] = True"
-    workers, (first, _) = trajectory([maker(write(code))] * 2 * CORES, 0, **options)
-    assert workers == CORES and first[:2, 0].tolist() == [1, 2]
+    code += "Leaky.metadata['shmvec_packable'] = True" * is_declared
+    count, (first, _) = trajectory([maker(write(code))] * 2 * CORES, 0, workers=workers)
+    assert count == CORES and first[:2, 0].tolist() == expected
 
 
 def test_a_package_that_makes_warnings_errors_can_register_its_envs_again(write):
@@ -270,17 +335,16 @@ def test_a_package_that_makes_warnings_errors_can_register_its_envs_again(write)
 
 def test_an_installed_package_that_seeds_on_import_seeds_every_env(write):
     module = write(leaks.source([("import seeder", "return random.random()")]))
-    assert_packs_exactly([lambda: importlib.import_module(module).Leaky()] * COUNT)
+    workers, (first, _) = trajectory([lambda: importlib.import_module(module).Leaky()] * COUNT, 0)
+    assert workers == CORES and first[:, 0].tolist() == [random.Random(3).random()] * COUNT
 
 
 def test_envs_that_write_into_the_metadata_of_gymnasiums_class_keep_their_own(write):
     code = "def make(fps):\n    env = Leaky()\n    env.metadata['fps'] = fps\n    return env"
     module = write(f"{leaks.source([])}\ndel Leaky.metadata\n{code}")
-    for rates, workers in [(range(COUNT), COUNT), ([30] * COUNT, CORES)]:
-        fns = [lambda x=x: importlib.import_module(module).make(x) for x in rates]
-        with shmvec.ShmVectorEnv(fns) as env:
-            assert [metadata["fps"] for metadata in env.get_attr("metadata")] == list(rates)
-            assert len(env.processes) == workers
+    fns = [lambda x=x: importlib.import_module(module).make(x) for x in range(COUNT)]
+    with shmvec.ShmVectorEnv(fns) as env:
+        assert [metadata["fps"] for metadata in env.get_attr("metadata")] == list(range(COUNT))
 
 
 def test_a_window_that_only_another_render_mode_opens_keeps_no_env_apart(write):

@@ -31,7 +31,7 @@ def test_trajectories_equal_syncs_in_steps_rollouts_and_the_pool():
 
 
 def test_a_crash_is_named_restarted_and_replayed(tmp_path):
-    fns = envs.counters(2, 1, fault=envs.segfault, at=2)
+    fns = envs.counters(2, 1, fault=envs.segfault, at=2, packed=True)
     with shmvec.ShmVectorEnv(fns, workers=1, on_failure="restart", failure_dir=tmp_path) as env:
         env.reset(), env.step([0, 0])
         failure = env.step([0, 0])[4]["failure"][1]
@@ -56,16 +56,22 @@ def test_an_exit_is_not_taken_for_a_crash_that_was_handled():
 
 
 def test_a_descriptors_number_from_the_trainer_names_nothing_of_shmvecs():
-    def is_a_file(fd):
-        with contextlib.suppress(OSError):
-            return stat.S_ISREG(os.fstat(fd).st_mode)
+    def files(_=None):
+        found = set()
+        for fd in range(3, 200):
+            with contextlib.suppress(OSError):
+                found |= (
+                    {(fd, os.fstat(fd).st_ino)} if stat.S_ISREG(os.fstat(fd).st_mode) else set()
+                )
+        return found
 
+    trainers = files()
     with shmvec.ShmVectorEnv([envs.Counter]) as env:
-        assert env.apply(lambda _: list(filter(is_a_file, range(3, 200))))[0] == []
+        assert env.apply(files)[0] <= trainers
 
 
 def test_a_hang_that_holds_the_gil_shows_its_line():
-    fns = envs.counters(fault=envs.hang_holding_the_gil)
+    fns = envs.counters(fault=envs.hang_holding_the_gil, packed=True)
     with shmvec.ShmVectorEnv(fns, workers=1, step_timeout=0.5) as env:
         env.reset()
         with pytest.raises(shmvec.EnvTimeoutError, match=r"(?s)env 2 .*the hanging line"):
@@ -84,7 +90,7 @@ def test_an_unguarded_script_takes_one_interrupt_and_loads_no_torch(tmp_path):
             envs.wait_for("stepping")
             signal.raise_signal(signal.SIGINT)
         print("top")
-        env = shmvec.ShmVectorEnv(envs.counters(fault=fault), workers=1)
+        env = shmvec.ShmVectorEnv(envs.counters(fault=fault, packed=True), workers=1)
         env.reset()
         try:
             threading.Thread(target=interrupt).start()

@@ -27,13 +27,13 @@ from shmvec._blocks.env import HostedEnv, State
 from shmvec._blocks.faults import Abandoned, Outgrown, portable_error
 from shmvec._blocks.output import Output
 from shmvec._blocks.sharing import Sharing
+from shmvec._isolation.scopes import Scopes
 from shmvec._memory.actions import ActionReader
 from shmvec._memory.counters import HISTORY, Counters, Phase
 from shmvec._memory.ring import Ring
 from shmvec._memory.serial import Parcel, Serializer
-from shmvec._packing.scopes import Scopes
 from shmvec._protocol.messages import BlockSpec, Fault, Reply
-from shmvec.errors import EnvError
+from shmvec.errors import EnvError, PackingError
 
 LOG = logging.getLogger("shmvec")
 ENDLESS_STEPS = 100_000
@@ -57,6 +57,7 @@ class Host:
     """Tells a job of many steps that nobody wants its result any more."""
     shift: int = 0
     """What `env_index` adds for a spare."""
+    inherited_bytes: int = 0
 
 
 class Block(abc.ABC):
@@ -141,6 +142,8 @@ class Block(abc.ABC):
         self._step(envs, self._actions.read_all() if actions is None else actions, slot, began)
         began[len(envs)] = perf_counter()
         counters.rounds[0] += 1
+        if self.sharing.switches:
+            self.check_sharing(Phase.STEP)
         if row == HISTORY - 1:
             counters.add_up_history(len(envs))
             self._check_up(HISTORY)
@@ -182,6 +185,8 @@ class Block(abc.ABC):
             counters.busy_time[env.k] += end - began[env.k]
             end = began[env.k]
         self._check_up(1)
+        if self.sharing.switches:
+            self.check_sharing(Phase.STEP)
 
     def store_extras(self) -> None:
         """An extra that can't be had is left empty, which makes the trainer ask for it."""
@@ -246,13 +251,16 @@ class Block(abc.ABC):
         counters.autoreset_time[k] += perf_counter() - start
         return result
 
+    def _own_memory(self) -> int:
+        return _os.memory_of(os.getpid()) - self.host.inherited_bytes - self.exempt_bytes()
+
     def begin_episode(
         self, env: HostedEnv, arguments: dict[str, Any], derived: int | None = None
     ) -> Any:
         """Reset the env. A `derived` seed is not the user's, so the env need not accept it."""
         build, limit = env.build, self.spec.max_memory
         if build is None:
-            if limit is not None and _os.memory_of(os.getpid()) - self.exempt_bytes() > limit:
+            if limit is not None and self._own_memory() > limit:
                 raise Outgrown
         elif derived is None and (build.force_seed or arguments.get("seed") is None):
             derived = build.seed
@@ -305,6 +313,14 @@ class Block(abc.ABC):
             portable._original = error
         self.reply.faults.append(Fault(index, phase, portable))
 
+    def check_sharing(self, phase: Phase) -> None:
+        """Fail the job if its envs have affected each other, before the trainer takes a result."""
+        try:
+            self.sharing.check(is_step=phase is Phase.STEP)
+        except PackingError as error:
+            if not self.reply.faults:
+                self.fault(self.indices[0], error, phase)
+
     def running_env(self) -> int | None:
         activity = self.counters.activity(len(self.indices))
         return activity and self.indices[activity.k]
@@ -315,7 +331,6 @@ class Block(abc.ABC):
 
     def _check_up(self, steps: int) -> None:
         """Warn if an episode has run very long, and work out when the next check is due."""
-        self.sharing.audit(Phase.STEP, self.reply.notices)
         self._steps_to_checkup -= steps
         if self._steps_to_checkup > 0:
             return

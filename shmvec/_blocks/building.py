@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -20,12 +19,12 @@ from shmvec._blocks.block import Block
 from shmvec._blocks.calls import layers
 from shmvec._blocks.env import HostedEnv, State, WaitWatch
 from shmvec._blocks.finite import FiniteCheck
+from shmvec._isolation.packer import Placed, apart_notice
 from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Layout
 from shmvec._memory.ring import RingSpec, RowSpec
 from shmvec._memory.serial import Serializer
-from shmvec._packing import Placed, apart_notice
-from shmvec._protocol.messages import Apart, Build, Description, Hook
+from shmvec._protocol.messages import Build, Description, Hook
 from shmvec._replay.recorder import Recorder
 from shmvec._replay.tape import Tape
 from shmvec.errors import SerializationError
@@ -37,13 +36,13 @@ _SIGNIFICANT_GROWTH = 64e6
 def build(block: Block, builds: dict[int, Build], *, only_if_packable: bool) -> None:
     """Build the given envs in the block, and describe each in the block's reply.
 
-    With `only_if_packable`, stop at an env that can't share a process, and give up all the others.
+    With `only_if_packable`, stop at an env that can't share a process, and give up the rest.
     """
     inherited = block.host.factories
     factories = {index: each.factory or inherited[index] for index, each in builds.items()}
     is_first_time = not block.envs
-    if is_first_time and block.spec.copies_code and len(block.indices) > 1:
-        block.sharing.give_each_a_scope(factories)
+    if is_first_time and len(block.indices) > 1:
+        block.sharing.give_each_a_scope(block.host.shift, is_counted=block.spec.is_counted)
     budget = Budget(block.spec.envs_on_machine) if is_first_time else None
     for index, each in builds.items():
         if block.reply.faults or index not in block.indices:
@@ -63,36 +62,28 @@ def _build_one(block: Block, index: int, factory: Any, build: Build, *, may_refu
     make = functools.partial(make_env, hook=spec.hook, memo=build.memo, batched=spec.batched)
     placed = sharing.build(index, factory, make, may_refuse=may_refuse)
     if placed.reason is not None:
-        _keep_apart(block, index, placed)
-        if placed.is_spoiled:
+        reply.apart[index] = placed.reason
+        block.indices = kept_envs(block.indices, index)
+        if placed.env is None:
             return
         build = dataclasses.replace(build, apart_because=placed.reason or None)
     env = block.envs[index] = _host(block, index, placed, build)
     spare = index + block.host.shift if block.host.shift else None
     rebuilding.rename_videos(env.own, spare, is_rebuilt=build.seed is not None)
     if build.kept_calls:
-        sharing.note_users_code()
-        rebuilding.repeat_kept_calls(env, reply.notices)
+        rebuilding.repeat_kept_calls(env, reply.notices, sharing.admit)
     for name in build.lost_calls:
         reply.notices.update(effects.lost_in_restart(name, index))
     description = describe(env.own, block.serializer, batched=spec.batched)
     description.memo = spec.hook.memo(env.own)
     description.has_extra = env.extra is not None
     description.has_own_generators = env.scope is not sharing.policy_scope
-    description.may_draw = sharing.may_draw(index)
     reply.descriptions[index] = description
 
 
-def _keep_apart(block: Block, index: int, placed: Placed) -> None:
-    """Give up all other envs. The trainer has them built again in other workers."""
-    if placed.is_spoiled and placed.env is not None:
-        with contextlib.suppress(Exception):
-            placed.env.close()
-    for other in list(block.envs):
-        block.close_env(other)
-    block.indices = range(index, index + 1)
-    block.sharing.keep_one_env()
-    block.reply.apart[index] = Apart(placed.reason or "", placed.is_spoiled)
+def kept_envs(envs: range, apart: int) -> range:
+    """Return the envs that a worker keeps, once it has met one that can't share a process."""
+    return range(envs.start, max(apart, envs.start + 1))
 
 
 def _host(block: Block, index: int, placed: Placed, build: Build) -> HostedEnv:

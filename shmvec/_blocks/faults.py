@@ -12,6 +12,7 @@ from shmvec._memory.serial import Serializer
 from shmvec.errors import (
     EnvError,
     NonFiniteError,
+    PackingError,
     SerializationError,
     ShmVecError,
     SpaceMismatchError,
@@ -20,7 +21,7 @@ from shmvec.errors import (
 _FOLDERS = [
     "_blocks",
     "_checkpoint",
-    "_packing",
+    "_isolation",
     "_protocol",
     "_replay",
     "_rollout",
@@ -43,7 +44,7 @@ class Outgrown(BaseException):
 
 def portable_error(error: BaseException, serializer: Serializer) -> ShmVecError:
     """Return a picklable error with the cause and the stack. The trainer adds the env and phase."""
-    if type(error) in (SpaceMismatchError, SerializationError, NonFiniteError):
+    if type(error) in (SpaceMismatchError, SerializationError, NonFiniteError, PackingError):
         return type(error)(str(error), **vars(error))  # type: ignore[return-value]
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(OWN_FOLDERS):

@@ -36,7 +36,7 @@ class Start(_Setup):
     """The first order of a worker. Its job brings the envs to build."""
 
     only_if_packable: bool = False
-    """The worker stops at an env that can't share a process, and keeps no other."""
+    """The worker stops at an env that can't share a process, and gives up the rest."""
 
 
 class Attach(_Setup):
@@ -96,6 +96,8 @@ class Reset(Order):
         keywords = dict(arguments.keywords.open("the reset options"))
         options = keywords.get("options")
         has_options = isinstance(options, dict) and bool(options)
+        if options is not None:
+            block.sharing.admit(options, env.own)
         result = block.reset(env, keywords)
         if has_options and env.options is None and not block.spec.batched:
             # Some envs keep their options for all later episodes, as highway-env does its config.
@@ -129,8 +131,7 @@ class CallEach(Order):
             env.recorder.record_call(call)
         _copy_latest_observation(env)
         function, *arguments = call.call.open("the call's arguments")
-        if call.keep_as is not None or function is calls.apply:
-            block.sharing.note_users_code()
+        block.sharing.admit(arguments, env.own)
         if call.keep_as is None:
             result = _call_once(block, env, function, arguments)
         else:

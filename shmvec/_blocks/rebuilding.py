@@ -70,11 +70,12 @@ def begin_episode(env: HostedEnv, notices: Notices) -> None:
             layer.needs_reset = True
 
 
-def repeat_kept_calls(env: HostedEnv, notices: Notices) -> None:
+def repeat_kept_calls(env: HostedEnv, notices: Notices, admit: Callable[[Any, Any], None]) -> None:
     """Repeat the kept calls on a new env, before the reset that they may affect."""
     assert env.build is not None
     for call in env.build.kept_calls:
         function, *arguments = call.call.open("a kept call")
+        admit(arguments, env.own)
         if call.after_reset and not env.has_episode and _needs_episode(env, function, arguments):
             begin_episode(env, notices)
         try:

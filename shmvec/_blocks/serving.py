@@ -42,8 +42,8 @@ def serve(
         _run_beside_spares(block, order)
     else:
         order.run(block)
-    if order.phase not in (Phase.START, Phase.STEP):  # The block audits its steps itself.
-        block.sharing.audit(order.phase, block.reply.notices)
+    if order.phase not in (Phase.START, Phase.STEP):  # The block checks its steps itself.
+        block.check_sharing(order.phase)
     if flags & WITH_EXTRAS and not block.reply.faults:
         block.store_extras()
 

@@ -6,14 +6,18 @@ Every run is compared with the first, in which each env has a process to itself.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import textwrap
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import gymnasium
+
 from shmvec._check import speed
 from shmvec._check.runs import Difference, Run, differences
+from shmvec._isolation.survey import DECLARATION
 from shmvec.errors import CheckpointError
 
 _DEFAULTS = {"step_timeout": 20, "reset_timeout": 30, "start_timeout": 45, "close_timeout": 5}
@@ -77,6 +81,12 @@ def check(env_fn: Callable[[], Any], **options: Any) -> Findings:
     return Findings(repeats.is_yes, packs.is_yes, resumes.is_yes, paragraphs)
 
 
+def _declared(factory: Callable[[], Any]) -> Any:
+    env: Any = gymnasium.Wrapper(factory())
+    env.metadata = {**env.metadata, DECLARATION: True}
+    return env
+
+
 class _Trials:
     def __init__(self, factory: Callable[[], Any], options: dict[str, Any]) -> None:
         self._factory = factory
@@ -93,12 +103,14 @@ class _Trials:
         self._expected = run.results
         self._saved_at = max(int(len(self._script) * _SAVED_AFTER), 1)
 
-    def _run(self, *, cores: int | None = None, hash_seed: str = "1", **options: Any) -> Run:
+    def _run(
+        self, factory: Any = None, *, cores: int | None = None, hash_seed: str = "1", **options: Any
+    ) -> Run:
         """Each new program hashes text in its own way, unless the user has fixed the seed."""
         fixed = os.environ.get("PYTHONHASHSEED", "")
         variables = {"PYTHONHASHSEED": fixed if fixed.isdigit() else hash_seed}
         options = {**self._options, **options, "environ": lambda _: variables}
-        return Run(self._factory, options, cores=cores)
+        return Run(factory or self._factory, options, cores=cores)
 
     def _first_difference(self, run: Run) -> Difference | None:
         return next(differences(self._expected, run.results, self._ignored), None)
@@ -156,7 +168,7 @@ class _Trials:
         """Share as the default options do on one core. If they don't share, do it by force."""
         with self._run(cores=1) as run:
             apart = run.engine.session.ledger.apart.values()
-            self.reason_to_stay_apart = next((x.reason or "it says so" for x in apart), None)
+            self.reason_to_stay_apart = next((x or "it says so" for x in apart), None)
             if self.reason_to_stay_apart is None:
                 trouble = self._trouble_in(lambda: self._played(run, self._script))
         if self.reason_to_stay_apart is not None:
@@ -167,7 +179,7 @@ class _Trials:
             return _Answer(
                 False,
                 f"no. {trouble} The likely cause: {self.reason_to_stay_apart}. The default options "
-                'give it a process of its own, as workers="per_env" does, so pass no other.',
+                f"give it a process of its own, so don't declare it {DECLARATION}.",
             )
         return _Answer(
             False,
@@ -176,7 +188,7 @@ class _Trials:
         )
 
     def _packed_by_force(self) -> Run:
-        with self._run(workers=1) as run:
+        with self._run(functools.partial(_declared, self._factory), workers=1) as run:
             return self._played(run, self._script)
 
     def _played(self, run: Run, script: list[Any]) -> Run:

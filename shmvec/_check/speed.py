@@ -72,7 +72,7 @@ def advice(costs: Costs, reason_to_stay_apart: str | None, *, packs: bool) -> li
             "envs wait for it. If episodes are short, pass spare_envs=1."
         )
     if reason_to_stay_apart is not None:
-        remedy = ' As sharing changed nothing, you can pass workers="cores".'
+        remedy = ' As sharing changed nothing, you can declare metadata["shmvec_packable"] = True.'
         slow.append(
             f"Each env stays apart in a process of its own: {reason_to_stay_apart}."
             + (remedy if packs and not costs.waits else "")

@@ -197,10 +197,18 @@ def _order(session: Session, env: int, saved: dict[str, Any]) -> SavedEnv:
         kept_options=options and renew(options, "the kept reset options"),
         seed=saved["seed"],
         builds=saved["builds"],
+        shares_generators_with=_first_sharer(saved["state"]),
         new_seed=derived_seed(
             saved["seed"], saved["builds"], zlib.crc32(pickle.dumps(saved["state"]))
         ),
     )
+
+
+def _first_sharer(state: dict[str, Any]) -> int | None:
+    """Envs that drew from one stream go on doing so, even where each has a scope now."""
+    shared = state["generators"]
+    is_shared = shared and shared["in_use"] and state.get("own_generators") is None
+    return state["block"][0] if is_shared and len(state["block"]) > 1 else None
 
 
 def _try_out(session: Session, entries: list[dict[str, Any]]) -> None:
@@ -212,11 +220,18 @@ def _try_out(session: Session, entries: list[dict[str, Any]]) -> None:
                 f"{envs[0]} to {envs[-1]} must share those again. Pass the same `workers`.",
                 env_index=env,
             )
-        is_regrouped = saved.get("sharing") != _sharing(session, env)
+        # An env that has globals of its own now loses nothing by taking those that it shared.
+        now = _sharing(session, env)
+        is_regrouped = saved.get("sharing") != now and not _was_packed_by_count(session, env, saved)
         trials.append((env, (saving.objection, saved["state"], is_regrouped)))
     for env, objection in enumerate(session.call(trials)):
         if objection is not None:
             raise CheckpointError(f"env {env} can't be loaded: {objection}", env_index=env)
+
+
+def _was_packed_by_count(session: Session, env: int, saved: dict[str, Any]) -> bool:
+    block = next(x for x in session.scheduler.blocks if env in x)
+    return session.settings.block.is_counted and saved.get("sharing") == block
 
 
 def _must_share(session: Session, env: int, saved: dict[str, Any]) -> range | None:
@@ -231,5 +246,4 @@ def _must_share(session: Session, env: int, saved: dict[str, Any]) -> range | No
         return None
     if saved["block"] == alone and now.has_own_generators:
         return None
-    envs_drew = own is None and now.has_own_generators and now.may_draw
-    return saved["block"] if envs_drew or saved["block"] != block else None
+    return saved["block"] if saved["block"] != block else None

@@ -10,10 +10,10 @@ from shmvec._blocks import rebuilding
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv, State
 from shmvec._checkpoint import saving
+from shmvec._isolation.scopes import Scope
 from shmvec._memory.counters import Phase
 from shmvec._memory.ring import ABSENT, TERMINATED, TRUNCATED
 from shmvec._memory.serial import Parcel, Sealed
-from shmvec._packing.scopes import Scope
 from shmvec._protocol.jobs import Order
 from shmvec._protocol.messages import Build, Call, History
 from shmvec._rollout.playing import Roller
@@ -45,6 +45,8 @@ class SavedEnv:
     builds: int
     new_seed: int
     """It is used if the env couldn't be saved, and has to start again."""
+    shares_generators_with: int | None = None
+    """The first of the envs that had one state of the global generators, if this was among them."""
 
 
 class Restore(Order):
@@ -106,8 +108,8 @@ def _restore(block: Block, env: HostedEnv, order: SavedEnv, slot: int) -> None:
     if order.kept_calls and env.build is not None:  # They may expect an env in mid-episode.
         rebuilding.reset_with_derived_seed(env.own.reset, order.new_seed, block.reply.notices)
     for call in order.kept_calls:
-        block.sharing.note_users_code()
         function, *arguments = call.call.open("a kept call")
+        block.sharing.admit(arguments, env.own)
         function(env.own, *arguments)
     env.options = order.kept_options
     env.resets_plainly = env.has_episode = False
@@ -128,6 +130,8 @@ def _restore(block: Block, env: HostedEnv, order: SavedEnv, slot: int) -> None:
         if scope is not None and generators is not None:
             scope.enter()
             scope.seeding.set_state(generators)
+    if order.shares_generators_with is not None and env.scope is not None:
+        env.scope.share_generators(block.envs[order.shares_generators_with].scope)
     block.set_state(env, state)
     # A policy's `starts` comes from this count. Version 1 lacks it, and counts as mid-episode.
     length = saved.get("episode_length", 1)

@@ -70,8 +70,9 @@ class Engine:
         self.notices = Notices()
         self.training: dict[str, str] = {}
         """For the report: how an algorithm of shmvec's does each part of its training."""
-        self._settings, factories = startup.prepare(env_fns, options, autoreset, hook, **details)
-        self._ledger = Ledger(factories, keeps_rows=self._settings.keeps_rows)
+        prepared = startup.prepare(env_fns, options, autoreset, hook, **details)
+        self._settings, self._factories = prepared
+        self._ledger = Ledger(len(self._factories), keeps_rows=self._settings.keeps_rows)
         self.options = self._settings.options
         self.num_envs = self._settings.num_envs
         self.turn = threading.RLock()
@@ -258,7 +259,8 @@ class Engine:
 
     def _open(self) -> None:
         timeout = self.options.close_timeout
-        backend = startup.new_backend(self._settings, _deliver)
+        backend, factories = startup.new_backend(self._settings, self._factories, _deliver)
+        self._ledger.take_factories(factories)
         finalizer = weakref.finalize(self, _close_dropped, backend, timeout)
         try:
             session = Session(self._settings, backend, self._ledger, self.notices)

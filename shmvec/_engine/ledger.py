@@ -12,7 +12,7 @@ from shmvec._memory.counters import Phase
 from shmvec._memory.ring import DONE, UNTOUCHED, Record
 from shmvec._memory.serial import Parcel, Serializer
 from shmvec._protocol.jobs import Job, Outcome
-from shmvec._protocol.messages import Apart, Build, Description, History, Reply
+from shmvec._protocol.messages import Build, Description, History, Reply
 
 
 class Ledger:
@@ -22,11 +22,11 @@ class Ledger:
     repeatable.
     """
 
-    def __init__(self, factories: list[Parcel], *, keeps_rows: bool) -> None:
-        self.histories = {env: History(factory) for env, factory in enumerate(factories)}
+    def __init__(self, count: int, *, keeps_rows: bool) -> None:
+        self.histories = {env: History(Parcel(None)) for env in range(count)}
         self.descriptions: dict[int, Description] = {}
-        self.apart: dict[int, Apart] = {}
-        """The envs that were found unable to share a process."""
+        self.apart: dict[int, str] = {}
+        """The envs that were found unable to share a process, each with its reason."""
         self.keeps_rows = keeps_rows
         self.owed: dict[int, Build] = {}
         """The builds whose new env has yet to deliver the end of the old env's episode.
@@ -34,6 +34,10 @@ class Ledger:
         If the new env fails too, the next build takes that ending over.
         """
         self._results: Results | None = None
+
+    def take_factories(self, factories: list[Parcel]) -> None:
+        for env, factory in enumerate(factories):
+            self.histories[env] = self.histories[env]._replace(factory=factory)
 
     def attach(self, results: Results | None) -> None:
         self.owed = {}

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
+import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -17,11 +19,13 @@ from shmvec._blocks.orders import Start
 from shmvec._engine import slots
 from shmvec._engine.ledger import Ledger
 from shmvec._engine.scheduler import Scheduler
+from shmvec._isolation import program, registry
+from shmvec._isolation.origin import Needs
 from shmvec._memory.layout import Leaf, mismatch
 from shmvec._memory.ring import RECORD_BYTES, Record, RingSpec
 from shmvec._memory.serial import Inherited, Parcel, Serializer
 from shmvec._protocol.messages import BlockSpec, Description, Hook
-from shmvec._runners import context, patches, preload
+from shmvec._runners import context
 from shmvec._runners.base import Backend, Settings, split_evenly
 from shmvec._runners.inline import InlineBackend
 from shmvec._runners.logs import LogEntry
@@ -50,8 +54,8 @@ def prepare(
     batched: bool = False,
     actions_by_env: bool = False,
     cores: int | None = None,
-) -> tuple[Settings, list[Parcel]]:
-    """Check what the user has given. Return the settings, and the factories ready to be sent."""
+) -> tuple[Settings, list[Callable[[], Any]]]:
+    """Check what the user has given. Return the settings, and the factories."""
     options = _Options.parse(keywords)
     factories = _listed(env_fns, batched=batched)
     count = len(factories)
@@ -67,40 +71,15 @@ def prepare(
         taped=options.failure_dir is not None,
         has_spares=bool(options.spare_envs),
         check_finite=options.check_finite,
-        copies_code=options.workers == "auto",
+        is_counted=options.workers != "auto",
     )
-    _os.plug_standard_descriptors()
-    variables = _variables_of(options, count)
-    serializer = Serializer(options.serializer)
-    settings = Settings(options, context.capture(serializer), block, start_method, count, variables)
+    if start_method is not None:
+        multiprocessing.get_context(start_method)  # This raises for an unknown one.
+    settings = Settings(options, block, start_method, count, _variables_of(options, count))
     settings.max_concurrency = max_concurrency
     settings.actions_by_env = actions_by_env
     settings.cores = cores
-    return settings, _seal_factories(factories, settings, serializer)
-
-
-def _seal_factories(
-    factories: list[Callable[[], Any]], settings: Settings, serializer: Serializer
-) -> list[Parcel]:
-    """Return a parcel for each factory, and add what workers need to load them to `settings`."""
-    if settings.options.workers == 0:
-        return list(map(Parcel, factories))
-    is_forked = settings.start_method == "fork" and settings.options.nodes is None
-    parcels: dict[int, Parcel] = {}  # By id, so that a repeated factory is pickled once.
-    for env, factory in enumerate(factories):
-        if id(factory) in parcels:
-            continue
-        if is_forked:
-            parcels[id(factory)] = Inherited(factory)
-        else:
-            parcels[id(factory)] = serializer.seal(factory, "the factory", env, "start")
-    if is_forked:
-        settings.factories = factories
-    elif settings.start_method is None:
-        needs, trainer = preload.needs_of(factories), settings.trainer
-        settings.preload = preload.choose(needs, trainer.environ, settings.variables.values())
-        trainer.script = patches.capture(needs.all_modules, needs.words)
-    return [parcels[id(factory)] for factory in factories]
+    return settings, factories
 
 
 def ignored_options(keywords: Mapping[str, Any]) -> list[str]:
@@ -109,14 +88,62 @@ def ignored_options(keywords: Mapping[str, Any]) -> list[str]:
     return [name for name in _NEED_WORKERS if is_inline and keywords.get(name) is not None]
 
 
-def new_backend(settings: Settings, tell: Callable[[LogEntry], None]) -> Backend:
-    options = settings.options
+def new_backend(
+    settings: Settings, factories: list[Callable[[], Any]], tell: Callable[[LogEntry], None]
+) -> tuple[Backend, list[Parcel]]:
+    """Return the backend, and the factories ready to be sent. Envs see the program as it is now."""
+    options, serializer = settings.options, Serializer(settings.options.serializer)
+    _os.plug_standard_descriptors()
+    trainer = settings.trainer = context.capture()
+    if options.failure_dir is not None:
+        trainer.registry = registry.capture(serializer)  # A replay starts afresh.
     if options.workers == 0:
-        return InlineBackend(settings, tell)
+        settings.origin = "the envs run in the trainer"
+        return InlineBackend(settings, tell), list(map(Parcel, factories))
+    needs = Needs(factories)
+    copy = _copy_trainer(settings, factories, needs)
+    if not isinstance(copy, str):
+        settings.origin = "copies of the trainer, as it was when the vector env was made"
+        trainer.is_copied = True
+        trainer.inherited_bytes = copy.inherited_bytes
+        inherit = functools.partial(
+            Inherited, serializer=serializer if options.failure_dir else None
+        )
+        return local_backend(settings, tell, copy), _parcels(factories, lambda x, _: inherit(x))
+    settings.origin = f"started afresh, because {copy}"
+    context.add_what_a_fork_would_have(trainer, serializer)
+    if settings.start_method is None:
+        has_script = options.nodes is None and program.has_main_guard()
+        trainer.program = program.capture(needs.survey, serializer, has_script=has_script)
+    parcels = _parcels(factories, lambda x, env: serializer.seal(x, "the factory", env, "start"))
     if options.nodes is not None:
-        backend: Backend = options.nodes._backend(settings, tell)
-        return backend
-    return local_backend(settings, tell)
+        return options.nodes._backend(settings, tell), parcels
+    return local_backend(settings, tell), parcels
+
+
+def _copy_trainer(settings: Settings, factories: list[Callable[[], Any]], needs: Needs) -> Any:
+    """Return the template that is a copy of the trainer, or the reason why there is none."""
+    options, method = settings.options, settings.start_method
+    program.note_place_in_script()
+    if options.nodes is not None:
+        return "they run on other machines"
+    if method not in (None, "fork"):
+        return f"the start method is {method!r}"
+    if method is None and options.environ is not None:
+        return "the environ option has to precede the envs' imports"
+    if method is None and (reason := needs.why_not_copy()):
+        return reason
+    kept = needs.descriptors() if method is None else None
+    prepare = functools.partial(context.cap_threads, settings.trainer.environ)
+    return _os.copy_trainer(factories, kept, prepare, options.start_timeout)
+
+
+def _parcels(factories: list[Any], seal: Callable[[Any, int], Parcel]) -> list[Parcel]:
+    parcels: dict[int, Parcel] = {}  # By id, so that a repeated factory is pickled once.
+    for env, factory in enumerate(factories):
+        if id(factory) not in parcels:
+            parcels[id(factory)] = seal(factory, env)
+    return [parcels[id(factory)] for factory in factories]
 
 
 def _listed(env_fns: Iterable[Callable[[], Any]], *, batched: bool) -> list[Callable[[], Any]]:
@@ -156,19 +183,12 @@ def build_envs(scheduler: Scheduler, backend: Backend, ledger: Ledger) -> list[D
     builds = ledger.first_builds()
     blocks = _plan_blocks(backend)
     backend.check_room(len(blocks))
-    is_guess = backend.settings.options.workers == "auto" and len(blocks) < len(builds)
-    scheduler.start(blocks, Start(only_if_packable=is_guess), builds)
-    # A worker that met an env which can't share a process has kept only that env, or no env. The
-    # envs that it gave up get new workers.
-    others = []
-    for block, kept in zip(blocks, scheduler.blocks, strict=True):
-        if kept.start > block.start:
-            others.append(range(block.start, kept.start))
-        others += [range(env, env + 1) for env in range(kept.stop, block.stop)]
-    for env, apart in ledger.apart.items():
-        if apart.needs_new_process:
-            others.append(range(env, env + 1))
-            builds[env] = dataclasses.replace(builds[env], apart_because=apart.reason or None)
+    scheduler.start(blocks, Start(only_if_packable=True), builds)
+    # A worker that met an env which can't share a process has given up the rest of its envs.
+    given_up = (range(kept.stop, x.stop) for x, kept in zip(blocks, scheduler.blocks, strict=True))
+    others = [range(env, env + 1) for rest in given_up for env in rest]
+    for env, reason in ledger.apart.items():
+        builds[env] = dataclasses.replace(builds[env], apart_because=reason or None)
     if others:
         backend.check_room(len(others))
         scheduler.start(others, Start(), builds)

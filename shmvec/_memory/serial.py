@@ -8,7 +8,6 @@ import importlib
 import inspect
 import io
 import marshal
-import os
 import pickle
 import pkgutil
 import socket
@@ -26,14 +25,14 @@ from shmvec.errors import SerializationError
 
 _HINT = 'Create it inside the env or its factory, leave it out, or try serializer="dill".'
 _FILL_CLASS = "_class_setstate"
-FORK_HINT = (
-    'start_method="fork" (context="fork" in ShmVectorEnv) gives workers all that the trainer has '
-    "at construction, without pickling it."
-)
+_FUNCTION_STEPS = {"_make_function": "make_function", "_function_setstate": "fill_function"}
+FORK_HINT = "Only workers that are copies of the trainer get such things, through their factories."
 
 
 COPIED_MODULES: set[str] = set()
 """The modules of which each env of this worker has its own copy. It is empty in the trainer."""
+current_script: list[Callable[[], Any]] = []
+"""In a worker, its one item returns the `Script` of the running env, if there is one."""
 _policy_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -63,6 +62,7 @@ class _Unpickler(pickle.Unpickler):
     cloudpickle sends a script's class by value, and would set all its attributes again whenever
     it arrives. A call that merely names the class would then undo what the env has kept there.
     Only a class that has come with a policy is brought up to date, by the next policy.
+    The script's functions get the env's own globals, unless they come with a policy.
     """
 
     def __init__(self, data: bytes, buffers: Any, *, is_policy: bool) -> None:
@@ -75,6 +75,9 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if name == _FILL_CLASS and module.startswith("cloudpickle."):
             return functools.partial(_fill_class, found, self._unchanged, self._is_policy)
+        script = current_script[0]() if current_script and not self._is_policy else None
+        if script is not None and name in _FUNCTION_STEPS and module.startswith("cloudpickle."):
+            return functools.partial(getattr(script, _FUNCTION_STEPS[name]), found)
         return found
 
 
@@ -244,13 +247,16 @@ class Sealed(Parcel):
 class Inherited(Parcel):
     """A parcel for a factory that a fork of the trainer has already. It is unpickled as None."""
 
-    def __init__(self, content: Any) -> None:
+    def __init__(self, content: Any, serializer: Serializer | None) -> None:
+        """With a `serializer`, the factory is pickled now, in case a replay file needs it."""
         super().__init__(content)
-        # Pickling gives the script's classes their ids, by which later calls find them in a fork.
-        with contextlib.suppress(Exception), open(os.devnull, "wb") as nowhere:
-            pickler = _Cloudpickler(nowhere, pickle.HIGHEST_PROTOCOL)
-            pickler.reduce_handle = functools.partial(_skip_handle, pickler)  # type: ignore[method-assign]
-            pickler.dump(content)
+        self._sealed = Parcel(content)
+        if serializer is not None:
+            with contextlib.suppress(SerializationError):
+                self._sealed = serializer.seal(content, "the factory")
+
+    def pickled(self, serializer: Serializer) -> bytes:
+        return self._sealed.pickled(serializer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _nothing, ()
@@ -361,14 +367,14 @@ class Serializer:
         data: Any, what: str, env: int | None = None, buffers: Any = (), *, is_policy: bool = False
     ) -> Any:
         try:
-            if _FILL_CLASS.encode() in (data := bytes(data)):
+            if b"cloudpickle" in (data := bytes(data)):
                 return _Unpickler(data, buffers, is_policy=is_policy).load()
             return pickle.loads(data, buffers=buffers)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             hint = "Its class must be importable on both sides, and must survive pickling."
             if "__main__" in cause:
-                hint += f" Workers don't run your script. {FORK_HINT}"
+                hint += " A worker that starts afresh runs your script only if it has a main guard."
             message = f"{what} could not be unpickled ({cause}). {hint}"
             raise SerializationError(message, env_index=env, cause=cause, hint=hint) from error
 

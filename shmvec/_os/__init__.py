@@ -4,8 +4,6 @@ import sys
 
 from shmvec._os.common import (
     STATUS_BYTES,
-    Library,
-    Preload,
     cpu_time_of,
     memory_at,
     memory_of,
@@ -34,7 +32,9 @@ affinity = _system.affinity
 around_forks = _system.around_forks
 available_memory = _system.available_memory
 brief_spinning = _system.brief_spinning
+copy_trainer = _system.copy_trainer
 current_core = _system.current_core
+inherited_files = _system.inherited_files
 killer_of = _system.killer_of
 make_private = _system.make_private
 make_room_for_descriptors = _system.make_room_for_descriptors
@@ -49,8 +49,6 @@ yield_core = _system.yield_core
 
 __all__ = [
     "STATUS_BYTES",
-    "Library",
-    "Preload",
     "cpu_time_of",
     "memory_at",
     "memory_of",

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing import util
-from typing import NamedTuple
 
 import psutil
 
@@ -20,25 +19,6 @@ STATUS_BYTES = 128
 
 Main = Callable[..., None]
 """A worker's main function. It takes the semaphores, the files, and what a fork has inherited."""
-
-
-class Library(NamedTuple):
-    """A library that a template may import once for all its workers."""
-
-    name: str
-    modules: tuple[str, ...]
-    reads: tuple[str, ...]
-    """The prefixes of the environment variables that it reads as it is imported."""
-
-
-class Preload(NamedTuple):
-    """The libraries that a launcher is asked to import ahead, on systems where it can."""
-
-    group: str = ""
-    """Vector envs of one group share a template."""
-    libraries: tuple[Library, ...] = ()
-    unsettled: frozenset[str] = frozenset()
-    """Prefixes of variables that the envs may set. No library that reads one may be loaded."""
 
 
 def poll(condition: Callable[[], object], timeout: float) -> bool:

@@ -39,41 +39,52 @@ class Hook:
         return None
 
 
-class Digest(NamedTuple):
-    """A summary of one variable's value, by which two processes can compare it."""
+class Value(NamedTuple):
+    """A variable of a module, as the trainer has it."""
 
-    checksum: int
-    item_checksums: frozenset[int] | None
-    """The checksums of the items, or None if the value is not a container."""
-    is_code: bool
+    digest: int | None
+    """It is None if the value can't be pickled."""
+    pickled: bytes | None
+    kind: str
+    is_wanted: bool
+    """Whether the envs' code is known to name it."""
 
 
 @dataclasses.dataclass
-class ScriptState:
-    """What a worker needs to notice that the script has changed a module."""
+class Program:
+    """What a worker that starts afresh needs, to see the program as the trainer does."""
 
-    digests: dict[str, dict[str, Digest]] = dataclasses.field(default_factory=dict)
-    """The digest of each variable, by module name and then by variable name."""
-    files: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The path of each module's file."""
-    sources: list[str] = dataclasses.field(default_factory=list)
-    """The source code of the user's files that were on the stack when the vector env was made."""
+    needed: list[str]
+    """The loaded modules that the factories reach."""
+    values: dict[str, dict[str, Value]] = dataclasses.field(default_factory=dict)
+    """By module, and by the name of a variable or of a class's attribute."""
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Further names of libraries in `sys.modules`."""
+    script: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """How multiprocessing imports the script. It is empty unless that has a main guard."""
 
 
 @dataclasses.dataclass
 class TrainerState:
     """The trainer process's state when the vector env was made. Workers copy it."""
 
-    registry: dict[str, bytes | str]
-    """Each Gymnasium spec, pickled, or the reason why it couldn't be."""
     path: list[str]
     argv: list[str]
     cwd: str | None
     environ: dict[str, str]
     log_levels: dict[str, int]
     inheritance: Inheritance
+    entropy: list[int]
+    """The source of the envs' global random numbers."""
+    is_copied: bool = False
+    inherited_bytes: int = 0
+    """The resident memory that a copy has from the start. It doesn't count as a worker's."""
+    """Whether workers are copies of the trainer, and so need none of the following."""
+    registry: dict[str, bytes | str] = dataclasses.field(default_factory=dict)
+    """Each Gymnasium spec, pickled, or the reason why it couldn't be."""
     settings: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    script: ScriptState = dataclasses.field(default_factory=ScriptState)
+    warning_filters: list[Any] = dataclasses.field(default_factory=list)
+    program: Program | None = None
 
 
 @dataclasses.dataclass
@@ -89,8 +100,8 @@ class BlockSpec:
     taped: bool
     has_spares: bool = False
     check_finite: bool = False
-    copies_code: bool = False
-    """Whether envs that share a process each get a private copy of their code."""
+    is_counted: bool = False
+    """Whether the user has chosen the number of workers."""
 
     @property
     def same_step(self) -> bool:
@@ -178,7 +189,8 @@ class Welcome(NamedTuple):
     """What a new worker is told with its first request."""
 
     trainer: TrainerState
-    start_method: str | None
+    own_environ: dict[str, str]
+    """The variables that the `environ` option gives this worker."""
     spec: BlockSpec
     envs: range
     shift: int
@@ -211,18 +223,6 @@ class Description:
     """Whether rewards seem to be vectors. The first nonzero reward settles the question."""
     has_own_generators: bool = False
     """Whether the env has a private state for the global generators, in a shared process."""
-    may_draw: bool = False
-    """Whether the env's code names a global generator, such as `np.random`."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Apart:
-    """A worker has met an env that can't share a process, and has given up all its other envs."""
-
-    reason: str
-    """Why the env can't share a process. It is empty if the env declares that itself."""
-    needs_new_process: bool
-    """Whether the worker differs from a new process by now, so that it gave up this env too."""
 
 
 @dataclasses.dataclass
@@ -243,7 +243,11 @@ class Reply:
     spills: dict[int, bytes] = dataclasses.field(default_factory=dict)
     answers: dict[int, bytes] = dataclasses.field(default_factory=dict)
     descriptions: dict[int, Description] = dataclasses.field(default_factory=dict)
-    apart: dict[int, Apart] = dataclasses.field(default_factory=dict)
+    apart: dict[int, str] = dataclasses.field(default_factory=dict)
+    """An env that can't share a process, and why. The reason is "" if the env says so itself.
+
+    The worker keeps the envs before it, or this env alone if it is the first.
+    """
     faults: list[Fault] = dataclasses.field(default_factory=list)
     notices: dict[str, str] = dataclasses.field(default_factory=dict)
     """Warnings by topic. The user gets one warning for each topic."""

@@ -14,10 +14,10 @@ import numpy as np
 from shmvec._blocks import calls
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv
+from shmvec._isolation.generators import NUMPY, PYTHON, Seeding
+from shmvec._isolation.scopes import Scope, new_classes
 from shmvec._memory.counters import Phase
 from shmvec._memory.serial import Parcel
-from shmvec._packing.generators import NUMPY, PYTHON, Seeding
-from shmvec._packing.scopes import Scope, new_classes
 from shmvec._protocol.jobs import Order
 from shmvec._rollout.keywords import has_masks
 from shmvec._rollout.playing import by_row, decide, loading

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._packing import libraries
+from shmvec._isolation import libraries
 from shmvec._rollout.parts import describe_constant, members_of, names_in
 
 _MOST_VALUES = 1000

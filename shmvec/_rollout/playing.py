@@ -15,11 +15,11 @@ import numpy as np
 from shmvec import _os
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv
+from shmvec._isolation.generators import TORCH
 from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Layout, each_array, mismatch
 from shmvec._memory.ring import DONE, LOGGED_RECORDS, selector
 from shmvec._memory.serial import Parcel
-from shmvec._packing.generators import TORCH
 from shmvec._protocol.jobs import Order, Outcome
 from shmvec._rollout.keywords import KeywordReader
 from shmvec._rollout.log import LogWriter, PolicyOutput, RolloutLog, StepRecords

@@ -7,12 +7,14 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from shmvec._blocks.building import kept_envs
 from shmvec._memory.counters import Counters
 from shmvec._memory.ring import Ring, RingSpec
-from shmvec._os import Preload, SharedFile
+from shmvec._os import SharedFile
 from shmvec._protocol.jobs import Cause, Failure, Job, Outcome, failure_of
 from shmvec._protocol.messages import BlockSpec, Reply, TrainerState
 from shmvec._replay.tape import read_tape
+from shmvec._runners import context
 from shmvec._runners.logs import LogEntry
 from shmvec.options import _Options
 
@@ -42,9 +44,9 @@ class Runner(abc.ABC):
         """Ask a rollout to end after its current step. The caller must still poll the job."""
 
     def narrow(self, reply: Reply) -> None:
-        """Shrink `envs` if the worker gave up all but one env, which can't share a process."""
+        """Shrink `envs` if the worker has met an env that can't share a process."""
         for env in reply.apart:
-            self.envs = range(env, env + 1)
+            self.envs = kept_envs(self.envs, env)
 
 
 Busy = Mapping[Runner, Sequence[Job]]
@@ -56,15 +58,14 @@ class Settings:
     """Everything that a backend needs to know in order to start workers."""
 
     options: _Options
-    trainer: TrainerState
     block: BlockSpec
     start_method: str | None
     num_envs: int
     variables: dict[int, dict[str, str]]
     """The environment variables that the `environ` option gave for each `env_index()`."""
-    preload: Preload = dataclasses.field(default_factory=Preload)
-    factories: Sequence[Callable[[], Any]] = ()
-    """The factories, which workers inherit unpickled if the start method is "fork"."""
+    trainer: TrainerState = dataclasses.field(default_factory=context.capture)
+    origin: str = ""
+    """For the report: where the workers come from, and why."""
     max_concurrency: int | None = None
     cores: int | None = None
     """If given, envs are divided among workers as on a machine with so many cores."""

@@ -6,16 +6,15 @@ import contextlib
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 
-import gymnasium
-
 from shmvec import _os
+from shmvec._isolation import registry, settings
+from shmvec._isolation.generators import trainers_entropy
 from shmvec._memory.serial import Serializer
 from shmvec._protocol.messages import TrainerState
-from shmvec._runners import settings
 from shmvec._runners.logs import log_levels
-from shmvec.errors import SerializationError
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -34,14 +33,8 @@ def thread_caps(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: "1" for name in THREAD_VARIABLES if name not in environ}
 
 
-def capture(serializer: Serializer) -> TrainerState:
+def capture() -> TrainerState:
     """Return a snapshot of this process's state, for workers to `adopt`."""
-    registry: dict[str, bytes | str] = {}
-    for name, spec in list(gymnasium.registry.items()):
-        try:
-            registry[name] = serializer.dump(spec, f"the registered spec of {name}")
-        except SerializationError as error:
-            registry[name] = str(error)
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
@@ -50,12 +43,29 @@ def capture(serializer: Serializer) -> TrainerState:
     environ = {k: x for k, x in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
     path = [str(entry) for entry in sys.path]
     inheritance = _os.Inheritance.capture()
-    return TrainerState(
-        registry, path, list(sys.argv), cwd, environ, log_levels(), inheritance, settings.capture()
-    )
+    entropy = trainers_entropy()
+    return TrainerState(path, list(sys.argv), cwd, environ, log_levels(), inheritance, entropy)
 
 
-def adopt(trainer: TrainerState, start_method: str | None) -> None:
+def add_what_a_fork_would_have(trainer: TrainerState, serializer: Serializer) -> None:
+    trainer.registry = trainer.registry or registry.capture(serializer)
+    trainer.settings = settings.capture()
+    # Unpickling any other category would import its library.
+    trainer.warning_filters = [x for x in warnings.filters if x[2].__module__ == "builtins"]
+
+
+def cap_threads(environ: Mapping[str, str]) -> None:
+    """Limit the libraries that were loaded before the variables of `thread_caps` were set."""
+    caps = thread_caps(environ)
+    if len(caps) == len(THREAD_VARIABLES):
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(1)
+    if caps and (torch := sys.modules.get("torch")) and torch.get_num_threads() != 1:
+        torch.set_num_threads(1)
+
+
+def adopt(trainer: TrainerState) -> None:
     """Apply the trainer's snapshot to this worker process."""
     caps = thread_caps(trainer.environ)
     os.environ.clear()
@@ -67,13 +77,9 @@ def adopt(trainer: TrainerState, start_method: str | None) -> None:
     sys.argv[:] = trainer.argv
     importlib.invalidate_caches()
     trainer.inheritance.adopt()
-    if start_method != "fork":
+    if not trainer.is_copied:
+        warnings.filters[:] = trainer.warning_filters  # type: ignore[index]
         settings.adopt(trainer.settings)
-    if start_method is not None and len(caps) == len(THREAD_VARIABLES):
-        import threadpoolctl
-
-        threadpoolctl.threadpool_limits(1)  # This worker loaded numpy before the caps were set.
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-        if caps and torch.get_num_threads() != 1:
-            torch.set_num_threads(1)
+        registry.adopt_registry(trainer.registry)
+        if trainer.program is None:  # multiprocessing has started this worker.
+            cap_threads(trainer.environ)

@@ -8,6 +8,7 @@ import functools
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -27,8 +28,24 @@ class Logged:
     def deliver(self) -> None:
         record = logging.makeLogRecord(self.fields)
         logger = logging.getLogger(None if record.name == "root" else record.name)
-        if logger.isEnabledFor(record.levelno):
-            logger.handle(record)
+        if not logger.isEnabledFor(record.levelno) or not logger.filter(record):
+            return
+        # A named logger's own handlers may write a file that a program reads, so only the root's
+        # get the env's index in the text.
+        is_handled = False
+        while logger is not logging.root:
+            for handler in logger.handlers:
+                is_handled = True
+                if record.levelno >= handler.level:
+                    handler.handle(record)
+            if not logger.propagate:
+                return
+            logger = logger.parent or logging.root
+        if record.name != "shmvec":
+            text = _with_env(record.msg, self.fields.get("env_index"))
+            record = logging.makeLogRecord(self.fields | {"msg": text})
+        if logger.handlers or not is_handled:
+            logger.callHandlers(record)
 
 
 @dataclasses.dataclass
@@ -98,9 +115,11 @@ class Forwarder(logging.Handler):
             logging.getLogger(None if name == "root" else name).setLevel(level)
         logging.root.addHandler(self)
         logging.basicConfig = functools.partial(self._basic_config, logging.basicConfig)
-        # Send each warning once, and let the trainer's filters decide what to do with it.
+        # A warning that is an error has to be raised in the env. Any other is sent once, and the
+        # trainer's filters decide what to do with it.
+        filters = [("error" if x[0] == "error" else "default", *x[1:]) for x in warnings.filters]
         warnings.resetwarnings()
-        warnings.simplefilter("default")
+        warnings.filters.extend([*filters, ("default", None, Warning, None, 0)])  # type: ignore[attr-defined]
         warnings.showwarning = self._show_warning  # type: ignore[assignment]
         if "PYTHONBREAKPOINT" not in os.environ:
             sys.breakpointhook = _skip_breakpoint
@@ -119,19 +138,28 @@ class Forwarder(logging.Handler):
             fields = {k: x if type(x) in _PLAIN else repr(x) for k, x in vars(record).items()}
             env, text = self._running_env(), record.getMessage()
             fields.update(args=None, exc_info=None, env_index=env)
-            fields["msg"] = text if record.name == "shmvec" else _with_env(text, env)
+            fields["msg"] = text
             if record.exc_info:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-            self._send(Logged(fields), fields["msg"])
+            self._send(Logged(fields), _with_env(text, env))
         except Exception:
             self.handleError(record)
 
     def _show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:
-        modules = list(sys.modules.items())
-        names = (name for name, x in modules if getattr(x, "__dict__", {}).get("__file__") == file)
+        frames = (x for x, _ in traceback.walk_stack(sys._getframe()))
+        names = (str(x.f_globals.get("__name__")) for x in frames if x.f_code.co_filename == file)
         lineage = [(base.__module__, base.__qualname__) for base in category.__mro__]
         text = _with_env(str(message), self._running_env())
-        self._send(Warned(text, lineage, file, line, next(names, "__main__")), text)
+        self._send(
+            Warned(
+                text,
+                lineage,
+                file,
+                line,
+                next(names, file.removesuffix(".py")).replace("__mp_", "__"),
+            ),
+            text,
+        )
 
     def _send(self, entry: LogEntry, text: str) -> None:
         assert self.lock is not None

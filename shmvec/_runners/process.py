@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import multiprocessing
 import os
 import time
 from collections.abc import Callable
@@ -43,7 +42,7 @@ class ProcessRunner(Runner):
         super().__init__(envs)
         self._shift = shift
         trainer = backend.settings.trainer
-        own = backend.settings.variables.get(envs.start + shift, {})
+        self._own_environ = own = backend.settings.variables.get(envs.start + shift, {})
         self._trainer = dataclasses.replace(trainer, environ={**trainer.environ, **own})
         self.handle: WorkerHandle | None = None
         """The handle of the latest process that was started, even if that process has ended."""
@@ -82,8 +81,10 @@ class ProcessRunner(Runner):
         if backend.ring is not None and (job.fresh or isinstance(job.order, Attach)):
             request.ring = backend.ring.spec
         if job.fresh:
-            method, spec = backend.settings.start_method, backend.settings.block
-            request.welcome = Welcome(self._trainer, method, spec, self.envs, self._shift)
+            spec = backend.settings.block
+            request.welcome = Welcome(
+                self._trainer, self._own_environ, spec, self.envs, self._shift
+            )
         return request
 
     def _replace_process(self) -> WorkerHandle:
@@ -175,13 +176,13 @@ class ProcessRunner(Runner):
     def stats(self) -> dict[str, Any] | None:
         if (handle := self.handle) is None:
             return None
-        process = handle.process
+        process, inherited = handle.process, self._trainer.inherited_bytes
         return {
             "envs": env_stats(handle.counters, self.envs),
             "restarts": self._restarts,
             "pid": process.pid,
             "node": None,
-            "memory": _os.memory_of(process.pid) if process.is_alive() else 0,
+            "memory": max(_os.memory_of(process.pid) - inherited, 0) if process.is_alive() else 0,
         }
 
 
@@ -190,29 +191,20 @@ class ProcessBackend(Backend):
 
     has_short_path = True
 
-    def __init__(self, settings: Settings, tell: Callable[[LogEntry], None]) -> None:
+    def __init__(
+        self, settings: Settings, tell: Callable[[LogEntry], None], copy: Any = None
+    ) -> None:
+        """`copy` is a template that is a copy of the trainer. Without it, workers start afresh."""
         super().__init__(settings, tell)
-        if settings.start_method is not None:
-            # This raises for an unknown start method.
-            multiprocessing.get_context(settings.start_method)
+        self._copy = copy
         self.absences = Absences()
         self.runners: list[ProcessRunner] = []
         self.ring_file = _os.SharedFile()
         self._owner = os.getpid()
 
     def launcher(self, environ: dict[str, str]) -> _os.Launcher:
-        settings = self.settings
-        modules = ["numpy.random", worker.__name__, "shmvec._sb3_hook"]
-        environ = {**environ, **thread_caps(environ)}
-        return _os.Launcher(
-            worker.main,
-            settings.start_method,
-            modules,
-            settings.preload,
-            environ,
-            settings.trainer.path,
-            settings.factories,
-        )
+        method, path = self.settings.start_method, self.settings.trainer.path
+        return _os.Launcher(worker.main, method, self._copy, environ | thread_caps(environ), path)
 
     def shares(self, num_envs: int) -> list[tuple[range, int]]:
         return [(range(num_envs), self.settings.cores or _os.usable_cores())]
@@ -293,3 +285,5 @@ class ProcessBackend(Backend):
             self.runners = []
             self.ring = None
             self.ring_file.close()
+            if self._copy is not None:
+                self._copy.retire()

@@ -304,8 +304,8 @@ def _as_autoreset(outcome: Outcome) -> Outcome:
 class SpareBackend(ProcessBackend):
     has_short_path = False
 
-    def __init__(self, settings: Settings, tell: Callable[[LogEntry], None]) -> None:
-        super().__init__(settings, tell)
+    def __init__(self, settings: Settings, tell: Callable[[LogEntry], None], copy: Any) -> None:
+        super().__init__(settings, tell, copy)
         self.same_step = settings.block.same_step
         self._spare_runners: list[SpareRunner] = []
 
@@ -336,5 +336,7 @@ class SpareBackend(ProcessBackend):
         return [runner.stats() for runner in self._spare_runners]
 
 
-def local_backend(settings: Settings, tell: Callable[[LogEntry], None]) -> ProcessBackend:
-    return (SpareBackend if settings.options.spare_envs else ProcessBackend)(settings, tell)
+def local_backend(
+    settings: Settings, tell: Callable[[LogEntry], None], copy: Any = None
+) -> ProcessBackend:
+    return (SpareBackend if settings.options.spare_envs else ProcessBackend)(settings, tell, copy)

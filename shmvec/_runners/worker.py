@@ -13,9 +13,11 @@ from typing import Any
 from shmvec import _os
 from shmvec._blocks import identity
 from shmvec._blocks.block import Block, Host
-from shmvec._blocks.faults import Abandoned
+from shmvec._blocks.faults import Abandoned, portable_error
 from shmvec._blocks.orders import AskForMasks, Step
 from shmvec._blocks.serving import new_block, serve
+from shmvec._isolation.program import Catchup
+from shmvec._isolation.scopes import Scopes
 from shmvec._memory.channel import (
     BACK_SOON,
     CHOSEN_COUNT,
@@ -38,13 +40,10 @@ from shmvec._memory.channel import (
 )
 from shmvec._memory.counters import Phase
 from shmvec._memory.ring import Ring
-from shmvec._packing.registry import adopt_registry
-from shmvec._packing.scopes import Scopes
-from shmvec._protocol.messages import Reply, Request
+from shmvec._memory.serial import Serializer
+from shmvec._protocol.messages import Fault, Reply, Request
 from shmvec._runners import context
 from shmvec._runners.logs import Forwarder
-from shmvec._runners.patches import PatchCheck
-from shmvec._runners.preload import VariableCheck
 
 WORKER_SPIN_SECONDS = 2e-3
 # A spinning worker rarely changes cores, so it goes back to its own core only every 64th step.
@@ -64,8 +63,6 @@ class _Worker:
     _block: Block | None = None
     _home: int | None = None
     _offered_home: int | None = None
-    _variable_check: VariableCheck | None = None
-    _patch_check: PatchCheck | None = None
 
     def __init__(
         self,
@@ -175,10 +172,6 @@ class _Worker:
         if request.order.is_collective and self._home is not None:
             self._on_core(self._home, _os.yield_core)
         serve(block, request.order, request.builds, ring, word, self._after_building)
-        if self._patch_check is not None:  # An env may import a module as late as in a reset.
-            if self._patch_check.has_suspects:  # Reading source must not count as a slow step.
-                channel.counters.began[Phase.START][0] = perf_counter()
-            self._reply.notices.update(self._patch_check.notices())
         return block
 
     def _after_building(self) -> None:
@@ -186,8 +179,6 @@ class _Worker:
         self._channel.counters.idle_since[0] = perf_counter()
         _os.set_title(self._block.indices)
         self._choose_home()
-        if self._variable_check is not None:
-            self._reply.notices.update(self._variable_check.notices())
 
     def _choose_home(self) -> None:
         """Accept the core that the trainer offered, unless a factory has set its own affinity."""
@@ -197,16 +188,17 @@ class _Worker:
     def _set_up(self, request: Request) -> Block:
         """Set this process up from its first request, and create its empty block."""
         assert request.welcome is not None
-        trainer, start_method, spec, envs, shift = request.welcome
+        trainer, own_environ, spec, envs, shift = request.welcome
+        context.adopt(trainer)
+        if trainer.program is not None:
+            self._channel.counters.began[Phase.START][0] = perf_counter()
+            try:
+                Catchup(trainer.program, own_environ).run()
+            except BaseException as error:
+                portable = portable_error(error, Serializer(spec.serializer))
+                self._reply.faults.append(Fault(envs.start, Phase.START, portable))
         Forwarder(self._channel.journal, self._reply, self._running_env).install(trainer.log_levels)
-        context.adopt(trainer, start_method)
-        scopes = Scopes(ran_script=start_method is not None)
-        adopt_registry(
-            trainer.registry, lambda: scopes.current.specs, is_fork=start_method == "fork"
-        )
-        if start_method is None:
-            self._variable_check = VariableCheck()
-            self._patch_check = PatchCheck(trainer.script)
+        scopes = Scopes(trainer.entropy, envs.start + shift)
         self._trainers_cores = trainer.inheritance.cores
         tape = self._tape[0] if self._tape else None
         host = Host(
@@ -218,6 +210,7 @@ class _Worker:
             scopes,
             self._channel.should_stop,
             shift,
+            trainer.inherited_bytes,
         )
         self._block = new_block(spec, envs, host)
         identity.in_worker[:] = [self._block.env_index]
@@ -247,7 +240,7 @@ class _Worker:
         self._channel.counters.idle_since[0] = perf_counter()
         # Flush all files first. In a reference cycle, the garbage collector may close a raw file
         # before the buffer that wraps it, and the buffered data would be lost.
-        for thing in gc.get_objects():
+        for thing in (*gc.get_objects(), *_os.inherited_files()):
             if issubclass(type(thing), io.IOBase):
                 with contextlib.suppress(Exception):
                     thing.flush()

@@ -52,7 +52,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
     Args:
         env_fns: One function for each env, which makes it. They run where the envs do.
         start_method: A multiprocessing start method. With None shmvec chooses: on Linux,
-            workers are forked from a clean template process.
+            workers are forks of the trainer where that is safe.
     """
 
     _kind = "sb3"

@@ -25,7 +25,7 @@ class Case:
 
     def __init__(self, on_failure="restart", **options):
         self.options = _Options(on_failure=on_failure, max_worker_memory=1, **options)
-        self.ring, self.ledger = ring_of(), Ledger([Parcel(None)] * 3, keeps_rows=True)
+        self.ring, self.ledger = ring_of(), Ledger(3, keeps_rows=True)
         self.ledger.attach(Results(self.ring, reward_vectors=False))
         self.ring.slots[0][0][:] = np.arange(3)[:, None]
         self.ledger.keep_rows(BLOCK, 0)

@@ -92,7 +92,7 @@ def test_envs_go_on_exactly(factory):
 
 
 def test_envs_that_shared_a_global_generator_are_not_split():
-    make = functools.partial(shmvec.ShmVectorEnv, [envs.Global] * 2)
+    make = functools.partial(shmvec.ShmVectorEnv, [envs.DeclaredGlobal] * 2)
     with make(workers=1) as env, make(workers=2) as resumed:
         env.reset(seed=0), env.step([0, 0])
         with pytest.raises(shmvec.CheckpointError, match="same `workers`"):

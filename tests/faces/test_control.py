@@ -58,7 +58,7 @@ def test_environ_is_set_before_the_envs_module_loads(tmp_path, monkeypatch):
         return __import__("reads_at_import").GPU, os.getpid()
 
     options = {"workers": 1, "environ": lambda i: {"GPU": i // 2}, "on_failure": "restart"}
-    with shmvec.ShmVectorEnv(envs.counters(), **options) as env:
+    with shmvec.ShmVectorEnv(envs.counters(packed=True), **options) as env:
         gpus, pids = zip(*env.apply(look), strict=True)
         assert gpus == ("0", "0", "1", "1") and pids[0] == pids[1] != pids[2] == pids[3]
         env.processes[1].kill()

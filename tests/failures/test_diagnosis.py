@@ -219,7 +219,8 @@ def test_a_bad_call_fails_alone(face):
     assert driver.step().obs[:, 1].tolist() == [1] * 4
 
 
-def test_a_factory_that_cannot_be_serialised_names_its_variable(face):
+def test_a_factory_that_cannot_be_serialised_names_its_variable(face, monkeypatch):
+    monkeypatch.setenv("SHMVEC_FRESH_WORKERS", "1")
     guard, nest = threading.Lock(), []
     for _ in range(100_000):
         nest = [nest]
@@ -229,7 +230,8 @@ def test_a_factory_that_cannot_be_serialised_names_its_variable(face):
         face([lambda: nest and envs.Counter()])
 
 
-def test_dill_carries_what_cloudpickle_cannot(face):
+def test_dill_carries_what_cloudpickle_cannot(face, monkeypatch):
+    monkeypatch.setenv("SHMVEC_FRESH_WORKERS", "1")
     guard = threading.Lock()
     driver = face([lambda: guard and envs.Counter(7)], serializer="dill")
     assert driver.reset()[0, 0] == 7
@@ -237,8 +239,9 @@ def test_dill_carries_what_cloudpickle_cannot(face):
 
 
 @pytest.mark.linux
-def test_workers_are_rebuilt_after_their_template_is_killed():
-    with shmvec.ShmVectorEnv(counters()) as env:
+@pytest.mark.parametrize("options", [{}, {"environ": lambda _: {}}], ids=["copies", "fresh"])
+def test_workers_are_rebuilt_after_their_template_is_killed(options):
+    with shmvec.ShmVectorEnv(counters(), **options) as env:
         env.reset()
         template = parent_of(env.processes[0])
         template.kill()
@@ -248,6 +251,10 @@ def test_workers_are_rebuilt_after_their_template_is_killed():
                 env.step([0] * 4)
                 for process in env.processes:
                     process.is_alive()
+        if "copies" in env.report().origin:  # The program as it was is gone with the template.
+            with pytest.raises(shmvec.WorkerDiedError, match=r"as it was"):
+                env.reset()
+            return
         assert env.reset()[0][:, 0].tolist() == [0, 1, 2, 3]
 
 

@@ -62,7 +62,7 @@ def test_close_timeout_is_for_each_env_and_close_overrides_it(face, tmp_path, ca
 
 @pytest.mark.parametrize("fault", [envs.hang_holding_the_gil, envs.segfault])
 def test_envs_that_a_bad_close_takes_with_it_are_named(fault, caplog):
-    fns = envs.counters(fault=fault, phase="close")
+    fns = envs.counters(fault=fault, phase="close", packed=True)
     shmvec.ShmVectorEnv(fns, workers=1, close_timeout=0.2).close()
     assert [message[:5] for message in caplog.messages] == ["env 2", "env 3"]
 

@@ -12,6 +12,7 @@ import pytest
 from stable_baselines3 import SAC
 
 import shmvec
+from tests.helpers import run_python
 
 JULIA = shutil.which("julia")
 pytestmark = [
@@ -69,3 +70,17 @@ def test_a_reset_that_retries_for_ever_in_julia_is_reported_with_its_line(serial
         with pytest.raises(shmvec.EnvTimeoutError, match=r"(?s)env 1 .*the retrying line"):
             env.reset()
         assert not env.processes[1].is_alive()
+
+
+def test_envs_run_julia_after_the_trainer_has_started_it(serializer):
+    code = f"""
+import shmvec
+from tests.failures.test_julia import factory
+
+factory()().reset()
+with shmvec.ShmVectorEnv([factory()] * 3, serializer={serializer!r}, step_timeout=60) as env:
+    env.reset()
+    print(env.step([[0.5]] * 3)[0].tolist(), env.report().origin)
+"""
+    result = run_python("-c", code)
+    assert str([[0.5, 1.0]] * 3) in result.stdout and "Julia" in result.stdout, result.stderr

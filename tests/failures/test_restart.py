@@ -22,7 +22,7 @@ RESTART = {"on_failure": "restart", "step_timeout": 0.5, "reset_timeout": 0.5}
 @pytest.mark.same_step
 @pytest.mark.every_face
 def test_a_lost_episode_ends_truncated_and_the_others_go_on(face, fault):
-    driver = face(counters(fault=fault, at=3), workers=2, **RESTART)
+    driver = face(counters(fault=fault, at=3, packed=True), workers=2, **RESTART)
     driver.reset()
     driver.set_attr("gain", 4)
     driver.step()

@@ -18,8 +18,8 @@ from gymnasium import Wrapper
 
 from shmvec._checkpoint.saving import atari, contents, pickling, stored_calls, views
 from shmvec._checkpoint.saving.surroundings import Surroundings
+from shmvec._isolation.generators import GLOBAL_GENERATORS
 from shmvec._memory.serial import blame
-from shmvec._packing.generators import GLOBAL_GENERATORS
 from shmvec.errors import SerializationError
 
 _INNER = ("parallel_env", "aec_env", "env")

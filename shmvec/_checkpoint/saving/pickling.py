@@ -31,9 +31,9 @@ from gymnasium.utils import EzPickle
 from shmvec._checkpoint.saving import contents, views
 from shmvec._checkpoint.saving.contents import attributes_of, set_attributes
 from shmvec._checkpoint.saving.surroundings import Key, Surroundings, describe
+from shmvec._isolation import libraries
 from shmvec._memory import moved
 from shmvec._memory.serial import is_handle
-from shmvec._packing import libraries
 
 _CHUNK = 16384
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.TextIOWrapper)

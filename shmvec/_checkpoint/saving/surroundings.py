@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from shmvec._checkpoint.saving import contents
-from shmvec._packing import libraries
-from shmvec._packing.generators import GLOBAL_GENERATORS
+from shmvec._isolation import libraries
+from shmvec._isolation.generators import GLOBAL_GENERATORS
 
 Key = tuple[Any, ...]
 

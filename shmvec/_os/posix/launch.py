@@ -13,11 +13,14 @@ import socket
 import subprocess
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 from shmvec._os import fresh
-from shmvec._os.common import Library, Main, Preload, poll
-from shmvec._os.posix import child, offspring, signals
+from shmvec._os.common import Main, poll
+from shmvec._os.posix import child, forking, offspring, signals
 from shmvec._os.posix.child import (
     DISOWNED,
     EXIT_CODE,
@@ -29,124 +32,116 @@ from shmvec._os.posix.child import (
     status_words,
 )
 from shmvec._os.posix.files import SharedFile
-from shmvec._os.posix.template import FRESH_WORKERS, LOADED, REQUEST_BYTES, Load, WorkerRequest
+from shmvec._os.posix.template import REQUEST_BYTES, WorkerRequest, serve
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
 
-# Python, numpy and torch read the variables with these prefixes as they load, so a change in one of
-# them needs a new template.
-_READ_AT_LOAD = (
-    "LD_",
-    "DYLD_",
-    "PYTHON",
-    "OPENBLAS",
-    "OMP_",
-    "MKL_",
-    "VECLIB_",
-    "NUMEXPR_",
-    "NPY_",
-)
 _IDENTITY = ("_name", "_identity", "_parent_pid", "_parent_name")
+_COPY_IS_GONE = (
+    "the template process has been killed, so the envs can't be rebuilt from the program as it "
+    "was. Make a new vector env, which sees the program as it is now."
+)
 
 
-class _TemplateHandle:
-    """Starts a template process, and talks to it from the trainer.
+class Template:
+    """The trainer's handle on a template process.
 
     The process is told to end when this handle is dropped, which each of its workers prevents.
     """
 
-    def __init__(self, modules: str, environ: dict[str, str], path: list[str]) -> None:
-        # The prefixes of the environment variables that the template's libraries have read.
-        self._prefixes: tuple[str, ...] = ()
-        self._variables = _read_at_load(environ, ())
-        self._loaded: set[str] = set()
-        self._can_fork = True
-        self._socket, theirs = socket.socketpair()
+    def __init__(self, connection: socket.socket, pid: int, *, is_copy: bool) -> None:
+        self._socket = connection
         self._socket.settimeout(None)
         self._ready = False
-        arguments = [str(theirs.fileno()), str(os.getpid()), modules]
-        # The template leaves the trainer's process group at once, so that Ctrl-C can't reach it.
-        entry = "shmvec._os.posix.template:main"
-        command = fresh.command(entry, arguments, path, first="os.setpgid(0, 0)")
-        with theirs:
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=environ,
-            )
-        self.retire = weakref.finalize(self, _retire, self._socket, self.process, os.getpid())
+        self.pid = pid
+        self.is_copy = is_copy
+        self.retire = weakref.finalize(self, _retire, connection, pid, os.getpid())
         self.retire.atexit = False  # type: ignore[misc,unused-ignore]
         _living.add(self)
 
     @property
     def has_ended(self) -> bool:
-        # `Popen.poll` is avoided, because an interrupt could leave its lock taken.
-        return signals.has_ended(self.process.pid)
+        return signals.has_ended(self.pid)
 
     @property
     def is_running(self) -> bool:
-        return signals.is_running(self.process.pid)
+        return signals.is_running(self.pid)
+
+    @property
+    def inherited_bytes(self) -> int:
+        """The resident bytes that each fork of this process begins with."""
+        memory: Any = psutil.Process(self.pid).memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
 
     def wait_until_ready(self, timeout: float | None) -> None:
         if self._ready:
             return
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
-        limit = _time_to_load(timeout)
+        limit = min(max(timeout or 600, 120), 86_400)  # A slow start is no env's fault.
         if not poller.poll(limit * 1000):
             message = f"the template process did not start within {limit:g} s"
             raise EnvTimeoutError(message, phase="start")
         if not self._socket.recv(1, socket.MSG_PEEK):
             raise WorkerDiedError(
-                f"the template process ended with code {self.process.wait()} as it started; see "
-                'its output above. start_method="spawn" starts workers in another way.',
+                "the template process ended as it started; see its output above. "
+                'start_method="spawn" starts workers in another way.',
                 phase="start",
             )
         self._ready = True
 
-    def suits(self, environ: dict[str, str], unsettled: frozenset[str]) -> bool:
-        """Whether the template's libraries are as a worker's own import would leave them."""
-        return (
-            self._can_fork
-            and unsettled.isdisjoint(self._prefixes)
-            and self._variables == _read_at_load(environ, self._prefixes)
-            and self.is_running
-        )
-
-    def load(
-        self, library: Library, environ: dict[str, str], path: list[str], timeout: float | None
-    ) -> bool:
-        """Have the template import a library. If that fails, it must fork no more workers."""
-        if self._loaded.issuperset(library.modules):
-            return True
-        self._can_fork = False  # If this call is interrupted, the template stays unusable.
-        answer = b""
-        ours, theirs = socket.socketpair()
-        with ours, theirs, contextlib.suppress(OSError):
-            self.send(None, [theirs.fileno()])
-            theirs.close()
-            ours.settimeout(_time_to_load(timeout))
-            ours.sendall(pickle.dumps(Load(library.modules, environ, _absolute(path))))
-            ours.shutdown(socket.SHUT_WR)
-            answer = ours.recv(1)
-        if answer != LOADED:
-            return False
-        self._loaded.update(library.modules)
-        self._prefixes = tuple({*self._prefixes, *library.reads})
-        self._variables = _read_at_load(environ, self._prefixes)
-        self._can_fork = True
-        return True
-
-    def send(self, request: WorkerRequest | None, fds: list[int]) -> None:
-        """Send a request with descriptors. None means that a `Load` comes through the only one."""
+    def send(self, request: WorkerRequest, fds: list[int]) -> None:
         socket.send_fds(self._socket, [pickle.dumps(request).ljust(REQUEST_BYTES)], fds)
 
 
-def _read_at_load(environ: dict[str, str], more: tuple[str, ...]) -> dict[str, str]:
-    """Return the variables that libraries read on import, and those with prefixes in `more`."""
-    prefixes = (*_READ_AT_LOAD, "SHMVEC_", *more)
-    return {name: value for name, value in environ.items() if name.startswith(prefixes)}
+def copy_trainer(
+    inherited: Any, kept: set[int] | None, prepare: Callable[[], None], timeout: float | None
+) -> Template | str:
+    """Fork a template from this process, or return why that may not be safe.
+
+    Args:
+        inherited: What each worker's main function gets.
+        kept: The pipes and sockets that the copy keeps. With None, the user has asked for a plain
+            fork, which keeps them all and is made in any case.
+        prepare: It is called in the copy.
+        timeout: Seconds to wait for the copy.
+    """
+    if kept is not None and (reason := forking.why_not_fork()):
+        return reason
+    trackers, trainer, threads = child.tracker_descriptors(), os.getpid(), forking.native_threads()
+    ours, theirs = socket.socketpair()
+    # No handler may run between the fork and the moment when each side knows what it is.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if not (pid := forking.fork(None if kept is None else {*kept, *trackers, theirs.fileno()})):
+            ours.close()
+            os.dup2(0, 1)  # Each worker gets the trainer's output anew. This is the null device.
+            prepare()
+            serve(theirs, trainer, inherited)
+        copy = Template(ours, pid, is_copy=True)
+    finally:
+        if os.getpid() != trainer:
+            os._exit(1)
+        theirs.close()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if kept is not None and (reason := forking.why_fork_was_unsafe(threads)):
+        signals.send_signal(pid, signal.SIGKILL)
+        return reason
+    copy.wait_until_ready(timeout)
+    return copy
+
+
+def _start_fresh(path: list[str]) -> Template:
+    ours, theirs = socket.socketpair()
+    arguments = [str(theirs.fileno()), str(os.getpid())]
+    # The template leaves the trainer's process group at once, so that Ctrl-C can't reach it.
+    command = fresh.command(f"{serve.__module__}:main", arguments, path, first="os.setpgid(0, 0)")
+    null, environ = subprocess.DEVNULL, {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    with theirs:
+        process = subprocess.Popen(
+            command, stdin=null, stdout=null, pass_fds=[theirs.fileno()], env=environ
+        )
+    process.returncode = 0  # `_retire` waits for it, and `Popen` must not.
+    return Template(ours, process.pid, is_copy=False)
 
 
 def _absolute(path: list[str]) -> list[str]:
@@ -156,95 +151,73 @@ def _absolute(path: list[str]) -> list[str]:
         return [entry for entry in path if os.path.isabs(entry)]
 
 
-def _time_to_load(timeout: float | None) -> float:
-    """Return the seconds that a template may take to load.
-
-    A slow import of torch is no env's fault, so a short `start_timeout` doesn't apply to it.
-    """
-    return min(max(timeout or 600, 120), 86_400)
-
-
-def _retire(connection: socket.socket, process: subprocess.Popen[bytes], owner: int) -> None:
+def _retire(connection: socket.socket, pid: int, owner: int) -> None:
     """Tell a template to end, by closing its socket, and wait briefly until it has ended."""
-    if owner != os.getpid():
-        process.returncode = 0  # This is a fork of the trainer, which can't wait for the template.
-    else:
-        with contextlib.suppress(OSError):
-            connection.shutdown(socket.SHUT_WR)  # Forks of this process hold the connection too.
-        signals.send_signal(process.pid, signal.SIGCONT)
-    connection.close()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(3)
+    if owner != os.getpid():  # This is a fork of the trainer, which can't wait for the template.
+        connection.close()
+        return
+    with connection, contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_WR)  # Forks of this process hold the connection too.
+    signals.send_signal(pid, signal.SIGCONT)
+    with contextlib.suppress(ChildProcessError):
+        poll(lambda: os.waitpid(pid, os.WNOHANG)[0], 3)
 
 
 def _retire_all() -> None:
-    for template in list(_living):
-        template.retire()
+    for each in list(_living):
+        each.retire()
 
 
-_living: weakref.WeakSet[_TemplateHandle] = weakref.WeakSet()
+_living: weakref.WeakSet[Template] = weakref.WeakSet()
 # At exit the oldest finalizer runs last, so open envs are closed before their templates end.
-weakref.finalize(_TemplateHandle, _retire_all)
-_templates: dict[str, _TemplateHandle] = {}  # The latest template of each group.
-# The libraries that a template failed to load safely. Workers import these themselves.
-_refused: set[str] = set()
+weakref.finalize(Template, _retire_all)
+_fresh: list[Template] = []  # All vector envs that have no copy of the trainer share this one.
 _lock = threading.RLock()
 
 
 def _forget_templates() -> None:
     global _lock
     _lock = threading.RLock()
-    _templates.clear()
+    _fresh.clear()
 
 
 os.register_at_fork(after_in_child=_forget_templates)
 
 
 class Launcher:
-    """Holds what is needed to start the workers of one vector env, and finds them a template."""
+    """Holds what is needed to start one worker."""
 
     def __init__(
         self,
         main: Main,
         start_method: str | None,
-        modules: list[str],
-        preload: Preload,
+        copy: Template | None,
         environ: dict[str, str],
         path: list[str],
-        inherited: Any = None,
     ) -> None:
-        """A template starts with `modules`, and adds the libraries of `preload` on request."""
+        """The worker is a fork of `copy`, or else starts afresh with `environ` and `path`."""
         self.main = main
-        self.context: Any = start_method and multiprocessing.get_context(start_method)
-        self.inherited = inherited
-        self._modules = "" if FRESH_WORKERS else " ".join(modules)
-        self._preload = Preload() if FRESH_WORKERS else preload
-        self._environ = environ
-        self._path = path
+        self.context: Any = not copy and start_method and multiprocessing.get_context(start_method)
+        self.environ = environ
+        self.path = _absolute(path)
+        self._copy = copy
 
-    def prepare(self, timeout: float | None) -> _TemplateHandle:
+    def prepare(self, timeout: float | None) -> Template:
         """Return a template that is ready, after starting one if necessary.
 
         Every start method needs a template, since only it can clean up after a trainer is killed.
         """
+        if self._copy is not None:
+            if self._copy.has_ended:
+                raise WorkerDiedError(_COPY_IS_GONE, phase="start")
+            signals.send_signal(self._copy.pid, signal.SIGCONT)
+            return self._copy
         with _lock:
-            template = self._suitable_template(timeout)
-            for library in self._preload.libraries:
-                if library.name in _refused:
-                    continue
-                if not template.load(library, self._environ, self._path, timeout):
-                    _refused.add(library.name)
-                    return self.prepare(timeout)
-            return template
-
-    def _suitable_template(self, timeout: float | None) -> _TemplateHandle:
-        group = self._preload.group
-        template = _templates.get(group)
-        if template is None or not template.suits(self._environ, self._preload.unsettled):
-            template = _templates[group] = _TemplateHandle(self._modules, self._environ, self._path)
-        child.tracker_descriptors()  # This starts the resource tracker while the template loads.
-        template.wait_until_ready(timeout)
-        return template
+            if not (_fresh and _fresh[0].is_running):
+                _fresh[:] = [_start_fresh(self.path)]
+            child.tracker_descriptors()  # This starts the resource tracker in the meantime.
+            _fresh[0].wait_until_ready(timeout)
+            return _fresh[0]
 
 
 class Process:
@@ -255,7 +228,7 @@ class Process:
 
     def __init__(self, first_file: SharedFile) -> None:
         self._status = status_words(first_file)
-        self._template: _TemplateHandle | None = None
+        self._template: Template | None = None
         self._child: Any = None
         self._token = ""
         self._exitcode: int | None = None
@@ -278,7 +251,12 @@ class Process:
         stand_in = multiprocessing.Process()
         identity = {name: getattr(stand_in, name) for name in _IDENTITY}
         request = WorkerRequest(token, launcher.main, identity, bytes(stand_in.authkey), len(fds))
-        template.send(request, [*fds, 1, 2, *child.tracker_descriptors()])
+        fds += [1, 2, *child.tracker_descriptors()]
+        if not template.is_copy:
+            setup = SharedFile()
+            setup.write(pickle.dumps((launcher.environ, launcher.path)), 0)
+            fds.append(setup.fd)
+        template.send(request, fds)
         if not poll(lambda: self.pid, 0.05):
             poll(lambda: self.pid or template.has_ended, min(timeout or 60, 60))
         if self.pid <= 0:
@@ -291,7 +269,7 @@ class Process:
 
     def _start_by_multiprocessing(self, launcher: Launcher, token: str, fds: list[int]) -> None:
         descriptors = [child.Descriptor(fd, borrowed=True) for fd in fds]
-        arguments = launcher.main, token, descriptors, launcher.inherited
+        arguments = launcher.main, token, descriptors
         self._child = launcher.context.Process(target=child.run, args=arguments, daemon=True)
         self._child.start()
         self._status[PID] = self._child.pid

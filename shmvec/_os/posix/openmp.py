@@ -123,6 +123,22 @@ def brief_spinning() -> Iterator[None]:
         runtime.spins[0] = _spins_now()
 
 
+def end_idle_threads() -> None:
+    """End the calling thread's OpenMP threads, for which a fork would wait for ever."""
+    if _is_fork():
+        return
+    paths = {line.split(maxsplit=5)[-1] for line in kernel_file("/proc/self/maps").splitlines()}
+    for path in (x for x in paths if "libgomp" in os.path.basename(x)):
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.PyDLL(path).omp_pause_resource_all(_SOFT_PAUSE)
+
+
+def _is_fork() -> bool:
+    """In a fork, the runtime may count on threads that only the parent has."""
+    status = kernel_file("/proc/self/stat").rpartition(")")[2].split()
+    return not status or bool(int(status[6]) & _FORKED_WITHOUT_EXEC)
+
+
 def _spins_now() -> int:
     return _BRIEF_SPINS if _brief_spinners else _USUAL_SPINS
 
@@ -152,9 +168,8 @@ def _find_runtime(_pid: int) -> _Runtime | None:
 
     The pid is only the cache's key, so that a fork doesn't use its parent's result.
     """
-    status = kernel_file("/proc/self/stat").rpartition(")")[2].split()
-    if not status or int(status[6]) & _FORKED_WITHOUT_EXEC:
-        return None  # A region in a fork would wait for its parent's threads for ever.
+    if _is_fork():
+        return None
     library = ctypes.PyDLL(sys.modules["torch._C"].__file__)
     if not all(hasattr(library, name) for name in ("GOMP_parallel", "omp_pause_resource_all")):
         return None

@@ -1,8 +1,9 @@
 """The template process, which forks workers and reports how they ended.
 
-The template outlives the trainer just long enough to kill the workers, including those that
-multiprocessing started. It never runs a user's code and has one thread, so it is safe to fork and
-can't get stuck.
+It is either a copy of the trainer, whose forks are the workers, or a fresh interpreter, whose forks
+start a fresh interpreter each. The template outlives the trainer just long enough to kill the
+workers, including those that multiprocessing started. It runs none of the user's code and has one
+thread, so it is safe to fork and can't get stuck.
 """
 
 from __future__ import annotations
@@ -10,8 +11,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
-import gc
-import importlib
 import multiprocessing
 import os
 import pickle
@@ -19,15 +18,13 @@ import select
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
-import warnings
 from typing import Any, NoReturn
 
 from shmvec._os import fresh
 from shmvec._os.common import Main, flush_each_line, poll
-from shmvec._os.posix import child, offspring, signals
+from shmvec._os.posix import child, forking, offspring, signals
 from shmvec._os.posix.child import (
     DISOWNED,
     EXIT_CODE,
@@ -42,12 +39,7 @@ from shmvec._os.posix.files import SharedFile, move_high
 from shmvec._os.posix.libc import PORTABLE, libc
 from shmvec._os.posix.semaphores import Semaphores
 
-FRESH_WORKERS = sys.platform == "darwin" or os.environ.get("SHMVEC_FRESH_WORKERS") == "1"
-"""Whether each fork runs a new interpreter. On macOS, a fork that uses Objective-C may abort."""
 REQUEST_BYTES = 1024
-LOADED, HAS_THREADS = b"+", b"-"
-_ABANDONED = (OSError, EOFError, pickle.UnpicklingError)
-_FATAL_SIGNALS = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGQUIT
 _TICK_MS = 250
 _PAUSE_NS = 750_000_000  # A tick this late means that this process was suspended.
 _PEAK_MEMORY_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -59,6 +51,7 @@ class WorkerRequest:
     """Asks the template to fork a worker, or to watch one.
 
     Descriptors come with the request: the worker's files, stdout, stderr and the resource tracker.
+    For a fresh worker there is one more, a file with its environment variables and `sys.path`.
     """
 
     token: str
@@ -71,54 +64,9 @@ class WorkerRequest:
     """How many of the descriptors are the worker's files."""
 
 
-@dataclasses.dataclass
-class Load:
-    """Asks the template to import modules, with the variables and the path of a worker."""
-
-    modules: tuple[str, ...]
-    environ: dict[str, str]
-    path: list[str]
-
-    def run(self) -> bool:
-        """Import the modules, and return whether that has left no new thread running."""
-        before = _threads()
-        os.environ.clear()
-        os.environ.update(self.environ)
-        # pandas imports pyarrow if it can, whose allocator would start a thread.
-        os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
-        sys.path[:] = self.path
-        os.chdir("/")  # matplotlib would read its settings from an earlier env's folder.
-        importlib.invalidate_caches()
-        for module in self.modules:
-            # A name may turn out not to be a module. A worker will report any real error.
-            with contextlib.suppress(Exception):
-                importlib.import_module(module)
-        for number in _FATAL_SIGNALS:  # pygame turns these into aborts, which would hide the cause.
-            signal.signal(number, signal.SIG_DFL)
-        gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
-        if _threads() > before:
-            _stop_thread_pools()
-        return _threads() <= before
-
-
-def _threads() -> int:
-    try:
-        return len(os.listdir("/proc/self/task"))
-    except OSError:
-        return threading.active_count()
-
-
-def _stop_thread_pools() -> None:
-    """Fork once, which makes a fork-aware pool such as OpenBLAS's stop until its next use."""
-    with warnings.catch_warnings(), contextlib.suppress(OSError):
-        warnings.simplefilter("ignore")  # Python warns of a fork beside threads.
-        if not (pid := os.fork()):
-            os._exit(0)
-        os.waitpid(pid, 0)
-
-
 class _Template:
-    def __init__(self, connection: socket.socket, trainer: int) -> None:
+    def __init__(self, connection: socket.socket, trainer: int, inherited: Any) -> None:
+        self._inherited = inherited
         self._socket = connection
         self._trainer = trainer
         self._watched: dict[str, memoryview] = {}  # Each worker's status words, by token.
@@ -159,10 +107,7 @@ class _Template:
         data, fds, _, _ = socket.recv_fds(self._socket, REQUEST_BYTES, 16, socket.MSG_WAITALL)
         if not data:
             return False
-        request: WorkerRequest | None = pickle.loads(data)
-        if request is None:
-            self._load(*fds)
-            return True
+        request: WorkerRequest = pickle.loads(data)
         files = [SharedFile(fd) for fd in fds]
         status = self._watched[request.token] = status_words(files[0])
         if request.main is not None:
@@ -178,18 +123,6 @@ class _Template:
             status[PID] = pid
         return True
 
-    def _load(self, fd: int) -> None:
-        """Import the modules that the trainer names through this socket, and answer there.
-
-        Each load has its own socket, so the answer to an abandoned load can't be taken for
-        another's.
-        """
-        with socket.socket(fileno=fd) as connection, contextlib.suppress(*_ABANDONED):
-            connection.settimeout(10)
-            with connection.makefile("rb") as file:
-                load: Load = pickle.loads(file.read())
-            connection.send(LOADED if load.run() else HAS_THREADS)
-
     def _become_worker(self, request: WorkerRequest, fds: list[int]) -> NoReturn:
         try:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -203,9 +136,10 @@ class _Template:
             for standard in (1, 2):
                 os.dup2(fd := fds.pop(request.files), standard)
                 os.close(fd)
-            if FRESH_WORKERS:
-                _execute(request, [*fds, self._sentinel])
-            _work(request, [*fds, self._sentinel])
+            if self._inherited is None:
+                _execute(request, SharedFile(fds.pop()), [*fds, self._sentinel])
+            forking.take_own_positions(but=fds)
+            _work(request, [*fds, self._sentinel], self._inherited)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -262,7 +196,7 @@ class _Template:
         return not self._forked and not signals.children_of(os.getpid())
 
 
-def _execute(request: WorkerRequest, fds: list[int]) -> NoReturn:
+def _execute(request: WorkerRequest, setup: SharedFile, fds: list[int]) -> NoReturn:
     """Replace this fork with a new interpreter, which continues in `after_execution`."""
     os.setpgid(0, 0)
     # The request goes through a pipe, as it holds the authkey and a command line is public.
@@ -270,7 +204,11 @@ def _execute(request: WorkerRequest, fds: list[int]) -> NoReturn:
     os.write(writer, pickle.dumps((request, fds)))
     for fd in (reader, *fds):
         os.set_inheritable(fd, True)
-    os.execv(sys.executable, fresh.command(f"{__name__}:after_execution", [str(reader)], sys.path))
+    environ, path = pickle.loads(setup.read(setup.size, 0))
+    setup.close()
+    os.execve(
+        sys.executable, fresh.command(f"{__name__}:after_execution", [str(reader)], path), environ
+    )
 
 
 def after_execution(reader: str) -> NoReturn:
@@ -279,7 +217,7 @@ def after_execution(reader: str) -> NoReturn:
     _work(request, fds)
 
 
-def _work(request: WorkerRequest, fds: list[int]) -> NoReturn:
+def _work(request: WorkerRequest, fds: list[int], inherited: Any = None) -> NoReturn:
     """Run the worker as a `multiprocessing.Process`, so that envs see what they would in one."""
     files, (*trackers, sentinel) = fds[: request.files], fds[request.files :]
     flush_each_line()
@@ -287,7 +225,7 @@ def _work(request: WorkerRequest, fds: list[int]) -> NoReturn:
         child.use_tracker(tracker)
     descriptors = [child.Descriptor(fd, borrowed=False) for fd in files]
     process: Any = multiprocessing.Process(
-        target=child.run, args=(request.main, request.token, descriptors)
+        target=child.run, args=(request.main, request.token, descriptors, inherited)
     )
     vars(process).update(request.identity)
     process.authkey = request.authkey
@@ -299,21 +237,27 @@ def _prctl(option: int, value: int) -> None:
         libc.prctl(option, ctypes.c_ulong(value))
 
 
-def main(connection: str, trainer: str, modules: str) -> NoReturn:
-    os.setpgid(0, 0)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    for number in (signal.SIGINT, *signals.WARNINGS):
-        # The template ignores these signals, and ends only when the trainer does.
-        signal.signal(number, signals.ignore)
-    for module in modules.split():
-        with contextlib.suppress(Exception):
-            # A worker that needs the module will report the error.
-            importlib.import_module(module)
-    gc.freeze()  # A collection in a worker would otherwise copy every page that it visits.
-    template = _Template(socket.socket(fileno=int(connection)), int(trainer))
+def main(connection: str, trainer: str) -> NoReturn:
+    """Run a template that is a fresh interpreter."""
+    serve(socket.socket(fileno=int(connection)), int(trainer), None)
+
+
+def serve(connection: socket.socket, trainer: int, inherited: Any) -> NoReturn:
+    """In a copy of the trainer, `inherited` is what each worker's main function gets."""
     try:
-        with contextlib.suppress(ConnectionError):
-            template.serve()
-    finally:
-        template.clean_up()
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        for number in (signal.SIGINT, *signals.WARNINGS):
+            # The template ignores these signals, and ends only when the trainer does.
+            signal.signal(number, signals.ignore)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        template = _Template(connection, trainer, inherited)
+        try:
+            with contextlib.suppress(ConnectionError):
+                template.serve()
+        finally:
+            template.clean_up()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
     os._exit(0)

@@ -17,7 +17,7 @@ import psutil
 from shmvec._os.windows.api import count_groups, count_processors, yield_core
 from shmvec._os.windows.child import prepare_worker
 from shmvec._os.windows.files import SharedFile
-from shmvec._os.windows.launch import Launcher, Process
+from shmvec._os.windows.launch import Launcher, Process, copy_trainer, inherited_files
 from shmvec._os.windows.semaphores import Bell, Busy, Semaphores
 
 PORTABLE = True

@@ -17,24 +17,29 @@ import sys
 from typing import Any
 
 from shmvec._os import fresh
-from shmvec._os.common import Main, Preload, poll
+from shmvec._os.common import Main, poll
 from shmvec._os.windows import api, child
 from shmvec._os.windows.files import SharedFile
 
 _KILLED = 1
 
 
+def copy_trainer(*_: Any) -> str:
+    return "Windows has no fork"
+
+
+inherited_files = list
+
+
 @dataclasses.dataclass
 class Launcher:
-    """Holds what is needed to start workers. Windows ignores `start_method` and `preload`."""
+    """Holds what is needed to start workers. Windows ignores `start_method`."""
 
     main: Main
     start_method: str | None
-    modules: list[str]
-    preload: Preload
+    copy: None
     environ: dict[str, str]
     path: list[str]
-    inherited: Any = None
 
     def prepare(self, timeout: float | None) -> None:
         pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from collections import ChainMap
@@ -12,8 +13,8 @@ import gymnasium
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
+from shmvec._isolation import libraries
 from shmvec._memory.serial import Serializer
-from shmvec._packing import libraries
 from shmvec.errors import SerializationError
 
 Pickled = dict[str, bytes | str]
@@ -21,21 +22,41 @@ Pickled = dict[str, bytes | str]
 _REGISTER = registration.register.__code__
 
 
-def adopt_registry(
-    pickled: Pickled,
-    own_specs: Callable[[], dict[str, Any]] | None = None,
-    load: Callable[[bytes], Any] | None = None,
-    *,
-    is_fork: bool = False,
-) -> None:
-    """Replace Gymnasium's registry. `own_specs` returns the specs of the env that is running.
+def capture(serializer: Serializer) -> Pickled:
+    pickled: Pickled = {}
+    for name, spec in list(gymnasium.registry.items()):
+        try:
+            pickled[name] = serializer.dump(spec, f"the registered spec of {name}")
+        except SerializationError as error:
+            pickled[name] = str(error)
+    return pickled
 
-    In a fork of the trainer, the first env keeps the specs that have been inherited.
+
+def adopt_registry(pickled: Pickled, load: Callable[[bytes], Any] | None = None) -> None:
+    """Register the trainer's specs, in a process that has started afresh.
+
+    A spec is unpickled on first use, so that the process doesn't import other envs' modules.
     """
-    if is_fork and own_specs is not None:
-        own_specs().update(gymnasium.registry)
-    default_specs: dict[str, Any] = {}
-    registry: Any = _Registry(pickled, own_specs or (lambda: default_specs), load)
+
+    def opened(name: str) -> Any:
+        if isinstance(data := pickled[name], str):
+            raise SerializationError(data)
+        return load(data) if load else Serializer.load(data, f"the registered spec of {name}")
+
+    common = {**gymnasium.registry, **{x: _Unopened(x, functools.cache(opened)) for x in pickled}}
+    own: dict[str, Any] = {}
+    _install(_Registry(common, set(pickled), lambda: own, lambda spec: spec))
+
+
+def give_each_env_its_specs(
+    own_specs: Callable[[], dict[str, Any]], copy: Callable[[Any], Any]
+) -> None:
+    """`own_specs` returns those of the running env, and `copy` makes a spec that env's own."""
+    specs = gymnasium.registry.copy()
+    _install(_Registry(specs, set(specs), own_specs, copy))
+
+
+def _install(registry: Any) -> None:
     gymnasium.registry = gymnasium.envs.registry = registration.registry = registry  # type: ignore[attr-defined,unused-ignore]
 
 
@@ -55,14 +76,15 @@ class _Registry(ChainMap[str, Any]):
 
     def __init__(
         self,
-        pickled: Pickled,
+        common: dict[str, Any],
+        trainers: set[str],
         own_specs: Callable[[], dict[str, Any]],
-        load: Callable[[bytes], Any] | None,
+        copy: Callable[[Any], Any],
     ) -> None:
-        self._pickled = pickled
+        self._common = common
+        self._trainers = trainers
         self._own_specs = own_specs
-        self._load = load
-        self._common = {**gymnasium.registry, **{x: _Unopened(x, self) for x in pickled}}
+        self._copy = copy
 
     @property
     def maps(self) -> list[Any]:  # type: ignore[override]
@@ -77,17 +99,14 @@ class _Registry(ChainMap[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         own = self._own_specs()
-        if name not in own and type(self._common[name]) is _Unopened:
-            # A spec is unpickled on first use, so the worker doesn't import other envs' modules.
-            if isinstance(pickled := self._pickled[name], str):
-                raise SerializationError(pickled)
-            what = f"the registered spec of {name}"
-            own[name] = self._load(pickled) if self._load else Serializer.load(pickled, what)
-        return own[name] if name in own else self._common[name]
+        if name not in own:
+            spec = self._common[name]
+            own[name] = self._copy(spec.opened() if type(spec) is _Unopened else spec)
+        return own[name]
 
     def __setitem__(self, name: str, spec: EnvSpec) -> None:
         module = importing_module()
-        if module is not None and name in self._pickled and name in self:
+        if module is not None and name in self._trainers and name in self:
             return  # The trainer imported this package too, and may have changed the spec since.
         if module is None or not libraries.is_library(module):
             self._own_specs()[name] = spec
@@ -121,18 +140,18 @@ class _Registry(ChainMap[str, Any]):
 class _Unopened:
     """Stands in for a spec that is still pickled. A search of the registry needs only its id."""
 
-    def __init__(self, id: str, registry: _Registry) -> None:
+    def __init__(self, id: str, opened: Callable[[str], Any]) -> None:
         self.id = id
         self.namespace, self.name, self.version = parse_env_id(id)
-        self._registry = registry
+        self.opened = functools.partial(opened, id)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._registry[self.id], name)
+        return getattr(self.opened(), name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._registry[self.id].__reduce_ex__(protocol)
+        return self.opened().__reduce_ex__(protocol)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

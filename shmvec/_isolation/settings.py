@@ -1,8 +1,7 @@
 """Copying library settings that affect results, such as torch's default dtype, to workers.
 
-A script usually sets these at its top, and by default a worker doesn't run the script. Only values
-that differ from the library's default are copied, so a worker's own environment variables still
-apply to the rest.
+Only a worker that starts afresh needs this. Values that equal the library's default are left out,
+so a worker's own environment variables still apply to them.
 """
 
 from __future__ import annotations
@@ -10,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shmvec._runners.importing import after_import
+from shmvec._isolation.importing import after_import
 
 LibrarySettings = dict[str, dict[str, Any]]
 """Values by library and setting. They are plain data, so unpickling them imports no library."""
@@ -65,6 +65,18 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
             "float32", lambda x: x.backend.floatx(), lambda x, to: x.backend.set_floatx(to)
         )
     },
+    "matplotlib": {
+        "style": _Setting(
+            _VARIES,
+            lambda x: pickle.dumps({k: y for k, y in dict.items(x.rcParams) if k != "backend"}),
+            lambda x, to: x.rcParams.update(pickle.loads(to)),
+        )
+    },
+    "sys": {
+        "depth": _Setting(
+            1000, lambda x: x.getrecursionlimit(), lambda x, to: x.setrecursionlimit(to)
+        )
+    },
     "mpmath": {"precision": _attribute("mp.prec", 53)},
     "numpy": {
         "errors": _Setting(
@@ -79,6 +91,9 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
             "float32",
             lambda x: str(x.get_default_dtype()).removeprefix("torch."),
             lambda x, to: x.set_default_dtype(getattr(x, to)),
+        ),
+        "device": _Setting(
+            "cpu", lambda x: str(x.get_default_device()), lambda x, to: x.set_default_device(to)
         ),
         "matmul": _Setting(
             "highest",

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _random
 import functools
+import hashlib
 import numbers
 import os
 import pickle
@@ -15,13 +16,13 @@ import random
 import struct
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from shmvec import _os
-from shmvec._packing import libraries
+from shmvec._isolation import libraries
 
 NUMPY: Any = np.random.mtrand._rand  # type: ignore[attr-defined,unused-ignore]
 PYTHON: Any = random.random.__self__  # type: ignore[attr-defined,unused-ignore]
@@ -39,7 +40,7 @@ _KEY_WORDS = 624
 
 
 class _Torch:
-    """torch's global generator. All scopes share it, as an env that uses torch stays apart.
+    """torch's global generator. Scopes share it, until torch reaches one of their envs.
 
     torch may only be imported with a policy, so a seed or a state waits here until `catch_up`.
     """
@@ -49,10 +50,20 @@ class _Torch:
         """The seed or saved state that is waiting for torch to be imported, or None."""
         self._our_seed: int | None = None
 
-    def start(self) -> None:
-        """Seed torch at random. Otherwise all forks of one process would draw the same numbers."""
+    def start(self, seed: int) -> None:
+        """Seed torch whoever has seeded it before, or have it seeded once it is imported."""
+        self._our_seed = None
+        self.due = seed
         if torch := sys.modules.get("torch"):
-            self._our_seed = torch.default_generator.seed()
+            self._our_seed = torch.initial_seed()
+            self.catch_up()
+
+    def save(self) -> Any:
+        return sys.modules["torch"].get_rng_state(), self._our_seed
+
+    def restore(self, saved: Any) -> None:
+        sys.modules["torch"].set_rng_state(saved[0])
+        self._our_seed = saved[1]
 
     def is_ours(self, torch: Any) -> bool:
         """Whether shmvec may seed the generator, as it may until the user's code has seeded it."""
@@ -93,10 +104,13 @@ class Seeding:
     Its methods act on the global generators, so the env's scope must be the current one.
     """
 
-    def __init__(self) -> None:
-        # Seed at random, or all forks of one process would draw the same numbers.
-        NUMPY.seed(np.frombuffer(os.urandom(16), np.uint32))
-        PYTHON.seed(int.from_bytes(os.urandom(16), "little"))
+    def __init__(self, entropy: Sequence[int] = (0, 0, 0), index: int = 0) -> None:
+        """`entropy` is from `trainers_entropy`, and each `index` gets other numbers from it."""
+        seeds = [np.random.SeedSequence([x, index]).generate_state(4) for x in entropy]
+        NUMPY.seed(seeds[0])
+        PYTHON.seed(seeds[1].tobytes())
+        self.torch_seed = int(seeds[2][0])
+        """The seed that torch would have got last, had this env been alone in its process."""
         self.ours = set(_SETTERS)
         """The generators that the env's code has never seeded."""
         self._last_seeded: bytes | None = _position()
@@ -108,7 +122,7 @@ class Seeding:
                 PYTHON.seed(states[0])
             if "numpy" in self.ours:
                 NUMPY.seed(states[1])
-            TORCH.due = states[2]
+            TORCH.due = self.torch_seed = states[2]
             TORCH.catch_up()
             self._last_seeded = _position()
 
@@ -140,21 +154,34 @@ def _position() -> bytes:
     return pickle.dumps((NUMPY.get_state(legacy=False), PYTHON.getstate()))
 
 
-def watch_seeding(on_seed: Callable[[str], None], *, ran_script: bool) -> None:
+def trainers_entropy() -> list[int]:
+    """Return a number for each of numpy's, Python's and torch's generator, and draw from none.
+
+    So a script that has seeded them gives its envs the same streams in every run.
+    """
+    torch = sys.modules.get("torch")
+    bits = NUMPY._bit_generator
+    is_seeded = bits._seed_seq is None or type(bits) is not np.random.MT19937
+    states = (
+        pickle.dumps(NUMPY.get_state(legacy=False)) if is_seeded else os.urandom(16),
+        repr(PYTHON.getstate()).encode(),
+        torch.get_rng_state().numpy().tobytes() if torch else os.urandom(16),
+    )
+    return [int.from_bytes(hashlib.sha256(x).digest()[:16], "little") for x in states]
+
+
+def watch_seeding(on_seed: Callable[[str], None]) -> None:
     """Patch the functions that seed a generator, so that `on_seed` hears which one was seeded.
 
-    With `ran_script`, code that has imported such a function by name is already loaded, so
-    those names are patched too.
+    The user's modules may have imported such a function by name, so those names are patched too.
     """
-    TORCH.start()
     watchers = {}
     for generator, (module, names) in _SETTERS.items():
         for name in names:
             setter = getattr(module, name)
             watchers[id(setter)] = _watcher(setter, module, functools.partial(on_seed, generator))
     modules: list[Any] = [np.random, random]
-    if ran_script:  # Libraries are skipped, as reading all their globals would take 0.1 s.
-        modules += [x for name, x in list(sys.modules.items()) if not libraries.is_library(name)]
+    modules += [x for name, x in list(sys.modules.items()) if not libraries.is_library(name)]
     for module in modules:
         if type(module) is types.ModuleType:
             names_and_values = list(vars(module).items())

@@ -1,0 +1,407 @@
+"""Copying live modules, classes, functions and objects for one env, without running their code.
+
+A module's copy begins with the variables that the copied functions name. It gets any other one when
+that is first asked for. Libraries, and what their modules hold, are not copied.
+"""
+
+from __future__ import annotations
+
+import _abc  # type: ignore[import-not-found,unused-ignore]
+import abc
+import collections
+import contextlib
+import copy
+import functools
+import gc
+import logging
+import mmap
+import operator
+import re
+import struct
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from shmvec._isolation import code, libraries
+from shmvec._isolation.code import is_module, module_of
+from shmvec._isolation.generators import GLOBAL_GENERATORS
+from shmvec._isolation.libraries import Use
+from shmvec._isolation.survey import ATOMS, library_name_of, public_names
+
+_UNCHANGING = (
+    *(re.Pattern, struct.Struct, slice, np.generic, np.dtype, np.ufunc, logging.Logger),
+    *(types.CodeType, types.GenericAlias, types.UnionType, operator.itemgetter),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
+    *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
+    type(collections.namedtuple("_", "field").field),  # type: ignore[attr-defined]
+)
+_ANNOTATIONS = ("typing", "typing_extensions", "__future__", "annotationlib")
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_CACHED = type(functools.cache(int))
+_VALUES = (int, float, complex, str, bytes)
+_MADE_WITH_THE_CLASS = ("__module__", "__slots__", "__orig_bases__", "__doc__")
+_FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
+_LABELS = ("__qualname__", "__module__", "__doc__")
+_IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
+
+
+class Copier:
+    """Makes one env's copies. Each original is copied once, so what was shared stays shared.
+
+    Args:
+        originals: All loaded modules, as they were before any env.
+        is_shared: Says whether a module stays as it is.
+        refuse: Gets the reason why something can't be copied. If it returns, the original is used.
+        on_demand: Gets the value of each variable that is copied only when it is asked for.
+    """
+
+    def __init__(
+        self,
+        originals: Mapping[str, Any],
+        is_shared: Callable[[str], bool],
+        refuse: Callable[[str], None],
+        on_demand: Callable[[Any], None],
+    ) -> None:
+        self._originals = originals
+        self._is_shared = is_shared
+        self._refuse = refuse
+        self._on_demand = on_demand
+        self.copies: dict[int, Any] = {id(x): x for x in GLOBAL_GENERATORS}
+        """By the id of the original."""
+        self.modules: dict[str, Any] = {}
+        self.classes: list[tuple[type, type]] = []
+        """Each original with its copy."""
+        self._kept: list[Any] = []  # An original must stay alive, or its id could be used again.
+        self._filled: set[tuple[int, str]] = set()
+        # Variables and classes' data are filled in last. That breaks their circles, and an object
+        # then has its methods by the time that it is hashed.
+        self._later: collections.deque[Callable[[], object]] = collections.deque()
+
+    def copy(self, value: Any) -> Any:
+        try:
+            copied = self._of(value)
+            while self._later:
+                self._later.popleft()()
+        except (TypeError, AttributeError, ValueError, RecursionError) as error:
+            self._later.clear()
+            self._refuse(f"copying what it holds raised {error!r:.200}")
+            return value
+        return copied
+
+    def _of(self, value: Any) -> Any:
+        if type(value) in ATOMS:
+            return value
+        if id(value) not in self.copies:
+            self._kept.append(value)
+            self.copies.setdefault(id(value), self._new(value))
+        return self.copies[id(value)]
+
+    def _noted(self, value: Any, new: Any) -> Any:
+        """Record a copy before it is filled, as what it holds may lead back to it."""
+        return self.copies.setdefault(id(value), new)
+
+    def _cannot(self, value: Any, why: str = "") -> Any:
+        self._refuse(why or f"it holds a {type(value).__qualname__}, which can't be copied")
+        return value
+
+    def _new(self, value: Any) -> Any:
+        kind = type(value)
+        if is_module(value):
+            return self._module(value)
+        if issubclass(kind, type):
+            return value if self._is_shared(module_of(value)) else self._class(value)
+        if kind is object or issubclass(kind, _UNCHANGING) or kind.__module__ in _ANNOTATIONS:
+            return value
+        if kind is types.FunctionType and not self._is_shared(module_of(value)):
+            return self._function(value)
+        if library_name_of(value) or (code.is_cythons(value) and self._is_shared(module_of(value))):
+            return value
+        if kind is types.FunctionType:
+            return self._function(value) if value.__closure__ else value
+        if kind is frozenset and all(type(x) in ATOMS for x in value):
+            return value
+        if kind in _SIMPLE:
+            return _SIMPLE[kind](self._of, value)
+        if kind is types.CellType:
+            cell = self._noted(value, types.CellType())
+            if code.is_filled(value):
+                cell.cell_contents = self._of(value.cell_contents)
+            return cell
+        if kind is types.BuiltinFunctionType:
+            if value.__self__ is None or is_module(value.__self__):
+                return value if self._is_shared(module_of(value)) else self._cannot(value)
+            return getattr(self._of(value.__self__), value.__name__)
+        if kind is np.ndarray:
+            return self._array(value)
+        if kind is _CACHED and not value.cache_info().currsize:
+            return functools.lru_cache(**value.cache_parameters())(self._of(value.__wrapped__))
+        if kind in _LOCKS and "unlocked" in repr(value):
+            return _LOCKS[kind]()
+        if kind is weakref.ref and value.__callback__ is None and value() is not None:
+            return weakref.ref(self._of(value()))
+        return self._instance(value)
+
+    # Code.
+
+    def _module(self, module: Any) -> Any:
+        original = vars(module)
+        name = str(original.get("__name__"))
+        if self._is_shared(name):
+            return module
+        if libraries.is_native(module) or type(module) is not types.ModuleType:
+            return self._cannot(module, f"it uses {name}, which is no plain module")
+        new = self.modules[name] = self._noted(module, types.ModuleType(name))
+        namespace = self._noted(original, vars(new))
+        namespace.update({k: original[k] for k in _MODULE_LABELS & original.keys()})
+
+        def get(name: str) -> Any:
+            # To save a local class, pickle asks for the function around it, which isn't needed.
+            is_lookup = sys._getframe(1).f_code.co_name == "_getattribute"
+            is_needed = name in original and (id(original[name]) in self.copies or not is_lookup)
+            if is_needed and (id(original), name) not in self._filled:
+                self._on_demand(original[name])
+                self._later.append(functools.partial(self._variable, original, name))
+                self.copy(None)
+            if name in namespace:
+                return namespace[name]
+            if name == "__all__":
+                return [x for x in {**original, **namespace} if not x.startswith("_")]
+            if "__getattr__" in original and name not in original:
+                self._on_demand(original["__getattr__"])
+                return self.copy(original["__getattr__"])(name)
+            raise AttributeError(f"module {new.__name__!r} has no attribute {name!r}")
+
+        namespace.update(__getattr__=get, __dir__=lambda: list({**original, **namespace}))
+        return new
+
+    def _namespace(self, original: dict[str, Any]) -> dict[str, Any]:
+        """Return the copy of a function's globals."""
+        if id(original) not in self.copies:
+            self._kept.append(original)
+            module = self._originals.get(original.get("__name__", ""))
+            if is_module(module) and vars(module) is original:
+                self._of(module)
+            self._noted(original, {k: original[k] for k in _MODULE_LABELS & original.keys()})
+        namespace: dict[str, Any] = self.copies[id(original)]
+        return namespace
+
+    def _variable(self, original: dict[str, Any], name: str) -> None:
+        if self._is_shared(str(original.get("__name__"))) or (id(original), name) in self._filled:
+            return
+        self._filled.add((id(original), name))
+        if name not in (namespace := self._namespace(original)):  # The env may have set it.
+            namespace[name] = self._of(original[name])
+
+    def _function(self, function: Any) -> Any:
+        is_own = not self._is_shared(module_of(function))
+        namespace = self._namespace(function.__globals__) if is_own else function.__globals__
+        cells = function.__closure__ or ()
+        fresh = [cell for cell in cells if id(cell) not in self.copies]
+        closure = tuple(self._noted(cell, types.CellType()) for cell in cells)
+        # Python specialises code for the globals and classes that it meets, so each has its own.
+        body = _new_code(function.__code__) if is_own else function.__code__
+        new = types.FunctionType(body, namespace, function.__name__, None, closure)
+        self._noted(function, new)
+        for cell in filter(code.is_filled, fresh):
+            self.copies[id(cell)].cell_contents = self._of(cell.cell_contents)
+        for name in _LABELS:
+            setattr(new, name, getattr(function, name))
+        for name in _FUNCTION_PARTS:
+            setattr(new, name, self._of(getattr(function, name)))
+        if sys.version_info < (3, 14):
+            new.__annotations__ = function.__annotations__
+        else:  # Reading annotations would run their code.
+            new.__annotate__ = function.__annotate__
+        if is_own:
+            self._later.append(functools.partial(self._mentioned_by, function))
+        return new
+
+    def _mentioned_by(self, function: Any) -> None:
+        cells = code.cells_of(function)
+        for mention in code.read(function.__code__).mentions:
+            found = code.find(mention, function.__globals__, cells, self._originals)
+            for variable in found.variables:
+                self._variable(*variable)
+            if is_module(found.value) and not mention.is_changed:  # It may look at all of it.
+                for name in public_names(vars(found.value)):
+                    self._variable(vars(found.value), name)
+
+    def _class(self, kind: Any) -> Any:
+        if kind.__flags__ & _IS_IMMUTABLE_TYPE or not kind.__flags__ & _IS_HEAP_TYPE:
+            return self._cannot(kind, f"it uses {kind.__qualname__}, which is native code")
+        meta, bases = self._of(type(kind)), tuple(map(self._of, kind.__bases__))
+        if id(kind) in self.copies:  # A base has led back to it.
+            return self.copies[id(kind)]
+        if is_module(home := self._originals.get(kind.__module__)):
+            self._of(home)
+            self._later.append(functools.partial(self._name_in_module, kind, vars(home)))
+        members = dict(vars(kind))
+        first = {name: members.pop(name) for name in _MADE_WITH_THE_CLASS if name in members}
+        new = self._noted(kind, self._bare_class(meta, kind, bases, first))
+        self.classes.append((kind, new))
+        if issubclass(kind, gymnasium.Env) and kind.metadata is gymnasium.Env.metadata:
+            members["metadata"] = kind.metadata  # Envs write into this dict of Gymnasium's.
+        for name, member in members.items():
+            if name in ("__dict__", "__weakref__", "_abc_impl") or _is_slot_of(kind, member):
+                continue
+            fill = functools.partial(self._member, new, name, member)
+            fill() if type(member) in _METHODS else self._later.append(fill)
+        if issubclass(meta, abc.ABCMeta):
+            _abc._abc_init(new)
+            for reference in _abc._get_dump(kind)[0]:
+                abc.ABCMeta.register(new, self._of(reference()))
+        return new
+
+    def _name_in_module(self, kind: type, namespace: dict[str, Any]) -> None:
+        if namespace.get(name := kind.__qualname__) is kind:
+            self._variable(namespace, name)
+
+    def _member(self, kind: type, name: str, member: Any) -> None:
+        type.__setattr__(kind, name, self._of(member))
+
+    def _bare_class(self, meta: Any, kind: type, bases: tuple[type, ...], first: Any) -> Any:
+        """Make a class, and run neither its metaclass nor its own bases' `__init_subclass__`."""
+        own = {x for base in bases for x in base.__mro__ if not self._is_shared(module_of(x))}
+        hooks = {x: vars(x)["__init_subclass__"] for x in own if "__init_subclass__" in vars(x)}
+        for base in hooks:
+            type.__delattr__(base, "__init_subclass__")
+        try:
+            return type.__new__(
+                meta, kind.__name__, bases, {**first, "__qualname__": kind.__qualname__}
+            )
+        finally:
+            for base, hook in hooks.items():
+                type.__setattr__(base, "__init_subclass__", hook)
+
+    # Data.
+
+    def _array(self, array: Any) -> Any:
+        base = array.base
+        if base is None:
+            new = self._noted(array, array.copy("K"))
+            for index in np.ndindex(array.shape) if array.dtype == object else ():
+                new[index] = self._of(array[index])
+        elif type(base) is bytes or (isinstance(base, mmap.mmap) and not array.flags.writeable):
+            return array
+        elif type(base) is np.ndarray and base.flags.forc and not array.dtype.hasobject:
+            offset = array.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+            memory = self._of(base).ravel("K")
+            new = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
+        elif type(base) is np.ndarray and array.dtype == object:
+            new = self._of(np.array(array))
+        else:  # The memory may be shared with the trainer.
+            return self._cannot(array, f"it holds an array over a {type(base).__name__}")
+        new.flags.writeable = array.flags.writeable
+        return new
+
+    def _instance(self, value: Any) -> Any:
+        kind = type(value)
+        module = module_of(kind)
+        is_library = libraries.is_library(module)
+        if is_library and libraries.use_of(f"{module}.{kind.__name__}") is not Use.FREE:
+            return self._cannot(value)
+        base: Any = next(x for x in kind.__mro__ if not _is_pythons(x))
+        if module.startswith("pandas.") or not (base in _BASES or base in _VALUES):
+            return self._by_its_library(value) if is_library else self._cannot(value)
+        new_kind = self._of(kind)
+        if base in _VALUES:
+            new = base.__new__(new_kind, base.__getnewargs__(value)[0])
+        elif base in (tuple, frozenset):
+            new = base.__new__(new_kind, map(self._of, base.__iter__(value)))
+        else:
+            new = base.__new__(new_kind)
+        if (earlier := self._noted(value, new)) is not new:
+            return earlier
+        if kind is not base:
+            self._attributes(value, new)
+        self._items(base, value, new)
+        return new
+
+    def _attributes(self, value: Any, new: Any) -> None:
+        if type(value).__dictoffset__:
+            attributes = object.__getattribute__(value, "__dict__")
+            self._items(
+                dict, attributes, self._noted(attributes, object.__getattribute__(new, "__dict__"))
+            )
+        for kind in filter(_is_pythons, type(value).__mro__):
+            for name, slot in vars(kind).items():
+                if _is_slot_of(kind, slot):
+                    with contextlib.suppress(AttributeError):  # The slot is empty.
+                        held = slot.__get__(value)
+                        vars(self._of(kind))[name].__set__(new, self._of(held))
+
+    def _items(self, base: Any, value: Any, new: Any) -> None:
+        if base is collections.defaultdict:
+            new.default_factory = self._of(value.default_factory)
+        if issubclass(base, dict):
+            for key, item in list(base.items(value)):
+                base.__setitem__(new, self._of(key), self._of(item))
+        elif base is list:
+            list.extend(new, [self._of(x) for x in list.__iter__(value)])
+        elif base is collections.deque:
+            base.__init__(new, [self._of(x) for x in base.__iter__(value)], value.maxlen)
+        elif base in (set, frozenset):
+            self._members_in_order(base, value, new)
+
+    def _members_in_order(self, base: Any, value: Any, new: Any) -> None:
+        """A set's order follows from its history, and an env's results may follow from it."""
+        members = list(base.__iter__(value))
+        copies = [self._of(x) for x in members]
+        if base is set:
+            set.update(new, set.copy(value) if all(map(operator.is_, members, copies)) else copies)
+        by_address: Any = object.__hash__
+        has_order = all(type(x).__hash__ is not by_address for x in members)
+        if has_order and not all(map(operator.is_, base.__iter__(new), copies)):
+            self._cannot(value, "it holds a set whose copy would have another order")
+
+    def _by_its_library(self, value: Any) -> Any:
+        """Copy as the library would for a pickle, which runs none of the user's code."""
+        try:
+            recipe = value.__reduce_ex__(4)
+        except Exception:
+            return self._cannot(value)
+        if isinstance(recipe, str):
+            return value
+        self._kept.append(recipe)
+        return copy._reconstruct(  # type: ignore[attr-defined]
+            value, self.copies, *recipe, deepcopy=lambda part, _: self._of(part)
+        )
+
+
+_MODULE_LABELS = {"__name__", "__file__", "__path__", "__spec__", "__loader__", "__package__"}
+_MODULE_LABELS |= {"__builtins__", "__doc__"}
+_BASES = (
+    *(object, list, tuple, set, frozenset, dict, types.SimpleNamespace),
+    *(collections.deque, collections.defaultdict, collections.OrderedDict),
+)
+_SIMPLE: dict[type, Callable[[Any, Any], Any]] = {
+    staticmethod: lambda of, x: staticmethod(of(x.__func__)),
+    classmethod: lambda of, x: classmethod(of(x.__func__)),
+    property: lambda of, x: property(of(x.fget), of(x.fset), of(x.fdel), x.__doc__),
+    types.MethodType: lambda of, x: types.MethodType(of(x.__func__), of(x.__self__)),
+    types.MappingProxyType: lambda of, x: types.MappingProxyType(of(gc.get_referents(x)[0])),
+}
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+
+
+def _is_pythons(kind: type) -> bool:
+    """Whether a class was written in Python, so that its instances hold only their attributes."""
+    is_heap = kind.__flags__ & _IS_HEAP_TYPE and not kind.__flags__ & _IS_IMMUTABLE_TYPE
+    has_native_new = getattr(vars(kind).get("__new__"), "__self__", None) is kind
+    is_bound = type(kind).__module__.startswith(("pybind11", "nanobind"))
+    return bool(is_heap) and not has_native_new and not is_bound
+
+
+def _is_slot_of(kind: type, member: Any) -> bool:
+    return type(member) is types.MemberDescriptorType and member.__objclass__ is kind
+
+
+def _new_code(body: types.CodeType) -> types.CodeType:
+    constants = (_new_code(x) if type(x) is types.CodeType else x for x in body.co_consts)
+    return body.replace(co_consts=tuple(constants))
