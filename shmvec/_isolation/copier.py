@@ -307,7 +307,7 @@ class Copier:
         if is_library and libraries.use_of(f"{module}.{kind.__name__}") is not Use.FREE:
             return self._cannot(value)
         base: Any = next(x for x in kind.__mro__ if not _is_pythons(x))
-        if module.startswith("pandas.") or not (base in _BASES or base in _VALUES):
+        if libraries.package_of(module) == "pandas" or not (base in _BASES or base in _VALUES):
             return self._by_its_library(value) if is_library else self._cannot(value)
         new_kind = self._of(kind)
         if base in _VALUES:

@@ -84,7 +84,7 @@ class Survey:
         self._todo: collections.deque[tuple[Any, bool]] = collections.deque()
         self._calls: dict[str, set[str]] = collections.defaultdict(set)
         self._unloaded: list[tuple[Mention, _Body]] = []
-        self._ids = frozenset(gymnasium.registry)
+        self._specs = gymnasium.registry.copy()  # Looking in the registry itself would copy a spec.
 
     def add(self, *roots: Any, skipping: Iterable[Any] = ()) -> Survey:
         self._seen.update({id(x): x for x in skipping})
@@ -122,7 +122,7 @@ class Survey:
 
     def likely_findings(self, *, renders: bool) -> list[Finding]:
         """Leave out what only `render` or a call would run. That is caught if it does run."""
-        called = ["reset", "step", "<module>"] + ["render"] * renders
+        called = ["reset", "step"] + ["render"] * renders
         for name in called:
             called += self._calls.get(name, set()) - {*called, "render"}
         return [x for x in self.findings if not x.function or x.function in called]
@@ -179,8 +179,7 @@ class Survey:
     def _string(self, text: str) -> None:
         """Follow a registered id or an entry point, as far as its module is loaded."""
         module, _, name = text.rpartition(":")
-        if name in self._ids:
-            spec = gymnasium.registry[name]
+        if spec := self._specs.get(name):
             self._follow([spec.entry_point, spec.kwargs, spec.additional_wrappers])
         elif module in self._modules and name.isidentifier():
             self._mention(Mention("import", module, (name,)), _Body("", _NO_CODE, {}, {}))
