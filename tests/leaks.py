@@ -41,6 +41,15 @@ COPIED = {
         "@dataclasses.dataclass\nclass Config:\n    n: typing.Optional[int] = 0\nCONFIG = Config()",
         "CONFIG.n += 1; return CONFIG.n",
     ),
+    "a union of classes": (
+        "class A: pass\nclass B: pass\nITEM, OLD = A | B, typing.Union[A, B]",
+        "return isinstance(A(), ITEM) + isinstance(B(), OLD)",
+    ),
+    "a generic alias": (
+        "class Stack(typing.Generic[typing.TypeVar('T')]): n = 0\nINTS = Stack[int]",
+        "kind = type(INTS()); kind.n += 1; return kind.n",
+    ),
+    "a module's dict": ("import sibling", "return sibling.__dict__.get('N', -1)"),
     "np.random": ("", "return np.random.random()"),
     "numpy's cached normal": ("", "return np.random.normal()"),
     "random": ("", "return random.random()"),
@@ -148,6 +157,11 @@ ELSEWHERE = {
         "LOCAL.n = vars(LOCAL).get('n', 0) + 1; return LOCAL.n",
     ),
     "an iterator": ("NUMBERS = (x for x in range(10**6))", "return next(NUMBERS)"),
+    "a ufunc": (
+        "CALLS2 = []\nCOUNTED = np.frompyfunc(lambda x: CALLS2.append(x) or len(CALLS2), 1, 1)",
+        "return COUNTED(0)",
+    ),
+    "a row of a table": ("ROW = np.zeros(2, [('x', int)])[0]", "ROW['x'] += 1; return ROW['x']"),
     "a stream": ("import io\nSTREAM = io.BytesIO()", "STREAM.write(b'x'); return STREAM.tell()"),
 }
 # What a script may do with the env's module before it makes the vector env.

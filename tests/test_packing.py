@@ -82,11 +82,13 @@ print(workers, packed == apart)
 
 
 def beside_forks(folder, chosen, prelude, workers):
-    """Return the number of workers, after comparing the results with a forked process each."""
+    """Compare with a forked process each. Return the number of workers, or None if refused."""
     leaks.write_siblings(folder)
     (folder / "package.py").write_text(leaks.source(chosen))
     code = BESIDE_FORKS.format(prelude=prelude, count=COUNT, workers=workers)
     result = run_python("-c", code, cwd=folder)
+    if 'Pass workers="per_env"' in result.stderr:
+        return None
     assert result.stdout.split()[1:] == ["True"], result.stderr
     return int(result.stdout.split()[0])
 

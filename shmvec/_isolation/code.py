@@ -155,7 +155,7 @@ def find(
         value = vars(builtins).get(name, MISSING)
     while is_module(value):
         path = str(vars(value).get("__name__"))
-        if not rest:
+        if not rest or rest[0] == "__dict__":
             break
         holder, name, rest = vars(value), rest[0], rest[1:]
         is_library = libraries.is_library(path)

@@ -32,20 +32,23 @@ from shmvec._isolation import code, libraries
 from shmvec._isolation.code import is_module, module_of
 from shmvec._isolation.generators import GLOBAL_GENERATORS
 from shmvec._isolation.libraries import Use
-from shmvec._isolation.survey import ATOMS, library_name_of, public_names
+from shmvec._isolation.survey import ATOMS, library_name_of
 
 _UNCHANGING = (
-    *(re.Pattern, struct.Struct, slice, np.generic, np.dtype, np.ufunc, logging.Logger),
-    *(types.CodeType, types.GenericAlias, types.UnionType, operator.itemgetter),
+    *(re.Pattern, struct.Struct, np.number, np.bool_, np.character, np.datetime64, np.dtype),
+    *(logging.Logger, types.CodeType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
     type(collections.namedtuple("_", "field").field),  # type: ignore[attr-defined]
 )
+# These don't change either, but may hold an env's own class or function.
+_HOLDERS = (slice, np.ufunc, operator.itemgetter, types.GenericAlias, types.UnionType)
 _ANNOTATIONS = ("typing", "typing_extensions", "__future__", "annotationlib")
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _CACHED = type(functools.cache(int))
 _VALUES = (int, float, complex, str, bytes)
 _MADE_WITH_THE_CLASS = ("__module__", "__slots__", "__orig_bases__", "__doc__")
+_NOT_MEMBERS = ("__dict__", "__weakref__", "__slots__", "_abc_impl")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
 _LABELS = ("__qualname__", "__module__", "__doc__")
 _IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
@@ -56,6 +59,7 @@ class Copier:
 
     Args:
         originals: All loaded modules, as they were before any env.
+        surveyed: The variables that the env is known to reach in each module.
         is_shared: Says whether a module stays as it is.
         refuse: Gets the reason why something can't be copied. If it returns, the original is used.
         on_demand: Gets the value of each variable that is copied only when it is asked for.
@@ -64,11 +68,13 @@ class Copier:
     def __init__(
         self,
         originals: Mapping[str, Any],
+        surveyed: Mapping[str, set[str]],
         is_shared: Callable[[str], bool],
         refuse: Callable[[str], None],
         on_demand: Callable[[Any], None],
     ) -> None:
         self._originals = originals
+        self._surveyed = surveyed
         self._is_shared = is_shared
         self._refuse = refuse
         self._on_demand = on_demand
@@ -86,13 +92,22 @@ class Copier:
     def copy(self, value: Any) -> Any:
         try:
             copied = self._of(value)
-            while self._later:
+            while self._later or self._queue_surveyed():
                 self._later.popleft()()
         except (TypeError, AttributeError, ValueError, RecursionError) as error:
             self._later.clear()
             self._refuse(f"copying what it holds raised {error!r:.200}")
             return value
         return copied
+
+    def _queue_surveyed(self) -> bool:
+        """An env that holds a module may look at all of its variables, as `vars` does."""
+        for name in self.modules.keys() & self._surveyed.keys():
+            original = vars(self._originals[name]) if name in self._originals else {}
+            for key in self._surveyed[name] & original.keys():
+                if (id(original), key) not in self._filled:
+                    self._later.append(functools.partial(self._variable, original, key))
+        return bool(self._later)
 
     def _of(self, value: Any) -> Any:
         if type(value) in ATOMS:
@@ -116,7 +131,10 @@ class Copier:
             return self._module(value)
         if issubclass(kind, type):
             return value if self._is_shared(module_of(value)) else self._class(value)
-        if kind is object or issubclass(kind, _UNCHANGING) or kind.__module__ in _ANNOTATIONS:
+        if kind is object or issubclass(kind, _UNCHANGING):
+            return value
+        is_holder = issubclass(kind, _HOLDERS) or kind.__module__ in _ANNOTATIONS
+        if is_holder and not self._holds_own_code(value):
             return value
         if kind is types.FunctionType and not self._is_shared(module_of(value)):
             return self._function(value)
@@ -139,6 +157,8 @@ class Copier:
             return getattr(self._of(value.__self__), value.__name__)
         if kind is np.ndarray:
             return self._array(value)
+        if issubclass(kind, np.ndarray | np.void | np.ufunc):  # A pickle would cut their links.
+            return self._cannot(value)
         if kind is _CACHED and not value.cache_info().currsize:
             return functools.lru_cache(**value.cache_parameters())(self._of(value.__wrapped__))
         if kind in _LOCKS and "unlocked" in repr(value):
@@ -146,6 +166,17 @@ class Copier:
         if kind is weakref.ref and value.__callback__ is None and value() is not None:
             return weakref.ref(self._of(value()))
         return self._instance(value)
+
+    def _holds_own_code(self, holder: Any) -> bool:
+        held, seen = [holder], set()
+        for value in held:
+            is_code = issubclass(type(value), type) or type(value) is types.FunctionType
+            if not self._is_shared(module_of(value if is_code else type(value))):
+                return True
+            if not (is_code or is_module(value) or id(value) in seen):
+                seen.add(id(value))
+                held += gc.get_referents(value)
+        return False
 
     # Code.
 
@@ -192,9 +223,10 @@ class Copier:
         return namespace
 
     def _variable(self, original: dict[str, Any], name: str) -> None:
-        if self._is_shared(str(original.get("__name__"))) or (id(original), name) in self._filled:
-            return
+        is_filled = (id(original), name) in self._filled
         self._filled.add((id(original), name))
+        if is_filled or self._is_shared(str(original.get("__name__"))):
+            return
         if name not in (namespace := self._namespace(original)):  # The env may have set it.
             namespace[name] = self._of(original[name])
 
@@ -215,7 +247,9 @@ class Copier:
         for name in _FUNCTION_PARTS:
             setattr(new, name, self._of(getattr(function, name)))
         if sys.version_info < (3, 14):
-            new.__annotations__ = function.__annotations__
+            self._later.append(
+                lambda: new.__annotations__.update(self._of(function.__annotations__))
+            )
         else:  # Reading annotations would run their code.
             new.__annotate__ = function.__annotate__
         if is_own:
@@ -228,9 +262,6 @@ class Copier:
             found = code.find(mention, function.__globals__, cells, self._originals)
             for variable in found.variables:
                 self._variable(*variable)
-            if is_module(found.value) and not mention.is_changed:  # It may look at all of it.
-                for name in public_names(vars(found.value)):
-                    self._variable(vars(found.value), name)
 
     def _class(self, kind: Any) -> Any:
         if kind.__flags__ & _IS_IMMUTABLE_TYPE or not kind.__flags__ & _IS_HEAP_TYPE:
@@ -242,13 +273,17 @@ class Copier:
             self._of(home)
             self._later.append(functools.partial(self._name_in_module, kind, vars(home)))
         members = dict(vars(kind))
-        first = {name: members.pop(name) for name in _MADE_WITH_THE_CLASS if name in members}
+        first = {name: members[name] for name in _MADE_WITH_THE_CLASS if name in members}
         new = self._noted(kind, self._bare_class(meta, kind, bases, first))
         self.classes.append((kind, new))
-        if issubclass(kind, gymnasium.Env) and kind.metadata is gymnasium.Env.metadata:
-            members["metadata"] = kind.metadata  # Envs write into this dict of Gymnasium's.
+        # Envs write into the dict that they inherit from Gymnasium, so the first own class gets a
+        # copy. That could hide another base's dict, so a class with several bases gets its own.
+        if issubclass(kind, gymnasium.Env) and type(kind.metadata) is dict:
+            is_first = kind.metadata is gymnasium.Env.metadata and bases == kind.__bases__
+            if is_first or len(bases) > 1:
+                members["metadata"] = kind.metadata
         for name, member in members.items():
-            if name in ("__dict__", "__weakref__", "_abc_impl") or _is_slot_of(kind, member):
+            if name in _NOT_MEMBERS or _is_slot_of(kind, member):
                 continue
             fill = functools.partial(self._member, new, name, member)
             fill() if type(member) in _METHODS else self._later.append(fill)
@@ -290,9 +325,14 @@ class Copier:
         elif type(base) is bytes or (isinstance(base, mmap.mmap) and not array.flags.writeable):
             return array
         elif type(base) is np.ndarray and base.flags.forc and not array.dtype.hasobject:
-            offset = array.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+            offset = _address(array) - _address(base)
             memory = self._of(base).ravel("K")
             new = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
+        elif type(base) is memoryview and type(base.obj) is bytes:
+            return array
+        elif type(base) is memoryview and type(base.obj) is bytearray:  # As a pickle leaves it.
+            offset = _address(array) - _address(np.frombuffer(base.obj, np.uint8))
+            new = np.ndarray(array.shape, array.dtype, self._of(base.obj), offset, array.strides)
         elif type(base) is np.ndarray and array.dtype == object:
             new = self._of(np.array(array))
         else:  # The memory may be shared with the trainer.
@@ -385,9 +425,15 @@ _SIMPLE: dict[type, Callable[[Any, Any], Any]] = {
     classmethod: lambda of, x: classmethod(of(x.__func__)),
     property: lambda of, x: property(of(x.fget), of(x.fset), of(x.fdel), x.__doc__),
     types.MethodType: lambda of, x: types.MethodType(of(x.__func__), of(x.__self__)),
+    types.GenericAlias: lambda of, x: types.GenericAlias(of(x.__origin__), of(x.__args__)),
+    types.UnionType: lambda of, x: functools.reduce(operator.or_, of(x.__args__)),
     types.MappingProxyType: lambda of, x: types.MappingProxyType(of(gc.get_referents(x)[0])),
 }
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
+
+
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
 
 
 def _is_pythons(kind: type) -> bool:

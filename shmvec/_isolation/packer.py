@@ -76,7 +76,9 @@ class _Tenant:
         self._scopes = scopes
         self._shares_trusted = survey.is_plain
         self._published = 0
-        self.copier = Copier(scopes.loaded, self._is_shared, packer.refuse, self._on_demand)
+        self.copier = Copier(
+            scopes.loaded, survey.variables, self._is_shared, packer.refuse, self._on_demand
+        )
 
     def _is_shared(self, module: str) -> bool:
         is_trusted = self._shares_trusted and libraries.is_trusted(module)

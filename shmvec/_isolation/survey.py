@@ -36,7 +36,7 @@ DECLARATION = "shmvec_packable"
 ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...)])
 _MOST_BYTES = 8 << 20  # A copy of more than this would cost more memory than a fork does.
 _MOST_OBJECTS = 100_000
-_DEAD_ENDS = (logging.Logger, logging.Handler, types.FrameType, types.CodeType, np.dtype)
+_DEAD_ENDS = (logging.Handler, types.FrameType, types.CodeType, np.dtype)
 HANDLES = (
     *(socket.socket, subprocess.Popen, io.FileIO, *Connection.__bases__),
     *(threading.Thread, concurrent.futures.Executor),
@@ -149,6 +149,8 @@ class Survey:
             self.size += value.nbytes * (value.base is None)
             items = value.ravel()[:_MOST_OBJECTS].tolist() if value.dtype.hasobject else ()
             self._follow([value.base, *items], is_inside=is_inside)
+        elif issubclass(kind, logging.Logger):
+            self.shared[f"the logger {value.name}"] = value
         elif not issubclass(kind, _DEAD_ENDS):
             self._instance(value, is_inside=is_inside)
 
@@ -230,6 +232,8 @@ class Survey:
             self.is_plain &= module_of(function).startswith(_INERT)
         elif self._named(function, is_inside=is_inside):
             self._follow([*held, *(x for x in cells.values() if not is_module(x))])
+            if sys.version_info < (3, 14):  # Later, reading annotations would run their code.
+                self._follow(function.__annotations__.values(), is_inside=True)
             read = code.read(function.__code__)
             self._body(_Body(function.__name__, read, function.__globals__, cells))
 

@@ -56,7 +56,8 @@ def why_not_fork() -> str | None:
 def native_threads() -> set[str]:
     """Return the ids of the threads that `threading` has not started, and nothing is known of."""
     listed = [] if PORTABLE else os.listdir("/proc/self/task")
-    ids = set(listed) - {str(x.native_id) for x in _started_by_threading()}
+    # In a fork, `threading` may still have the parent's id for the main thread.
+    ids = set(listed) - {str(os.getpid()), *(str(x.native_id) for x in _started_by_threading())}
     names = {x: _name_of(x) for x in ids}
     return {x for x, name in names.items() if name and not name.startswith(_HARMLESS_THREADS)}
 
