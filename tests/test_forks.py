@@ -70,8 +70,9 @@ def test_envs_can_use_torchs_threads_after_the_trainer_has(tmp_path):
     import shmvec, torch
     from tests import envs
 
-    def multiply(_=None):
-        torch.set_num_threads(2)
+    def multiply(env=None):
+        if env:
+            torch.set_num_threads(2)
         return (torch.ones(600, 600) @ torch.ones(600, 600)).exp2().isinf().sum().item()
 
     for _ in range(5):

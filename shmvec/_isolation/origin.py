@@ -17,6 +17,8 @@ import cloudpickle.cloudpickle
 from shmvec._isolation import code, libraries
 from shmvec._isolation.survey import Survey, public_names
 
+_MOST_BEYOND = 5000  # How far the search goes into the data of modules that no env names.
+
 
 class Needs:
     """What the factories can reach, as far as a fork would lose or spoil it."""
@@ -27,7 +29,8 @@ class Needs:
             # A class that is later sent by value is recognised by this id, so the fork needs it.
             cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
         # A factory may find its module in a way that no survey sees.
-        self._in_modules = Survey().add(*_data_of(users_modules())).handles
+        data = list(_data_of(users_modules()))
+        self._in_modules = Survey().add(*data, most=len(data) + _MOST_BEYOND).handles
 
     def why_not_copy(self) -> str | None:
         """A fork has no other threads, and all forks would talk over one module's connection."""

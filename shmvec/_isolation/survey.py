@@ -86,10 +86,11 @@ class Survey:
         self._unloaded: list[tuple[Mention, _Body]] = []
         self._specs = gymnasium.registry.copy()  # Looking in the registry itself would copy a spec.
 
-    def add(self, *roots: Any, skipping: Iterable[Any] = ()) -> Survey:
+    def add(self, *roots: Any, skipping: Iterable[Any] = (), most: int = _MOST_OBJECTS) -> Survey:
+        """Follow the roots, the nearest things first, but no further than `most` objects."""
         self._seen.update({id(x): x for x in skipping})
         self._follow(roots)
-        left = _MOST_OBJECTS
+        left = most
         while self._todo and (left := left - 1):
             value, is_inside = self._todo.popleft()
             if type(value) is str:

@@ -113,7 +113,8 @@ class WorkerRollouts(LooksAhead):
         except NotPlain as error:
             reason: str | None = f"in torch, because {error}"
         else:
-            reason = obstacle or _placement.why_lock_step(request)
+            # While a rollout is under way, the envs can't be asked anything.
+            reason = obstacle or (_placement.why_lock_step(request) if ahead.plan is None else None)
             reason = reason and f"in numpy, because {reason}"
         if ahead.plan is not None:
             self._tell("collecting", "in the workers, during the updates")

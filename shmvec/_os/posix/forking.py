@@ -9,10 +9,12 @@ from __future__ import annotations
 import _imp
 import _thread
 import contextlib
+import faulthandler
 import fcntl
 import gc
 import importlib._bootstrap
 import io
+import itertools
 import os
 import signal
 import stat
@@ -76,7 +78,9 @@ def why_fork_was_unsafe(before: set[str]) -> str | None:
     unlisted = max(_thread._count() + 1 - len(_started_by_threading()), 0)
     if poll(lambda: len(before & native_threads()) <= unlisted, 0.05):
         return None
-    return f"the trainer has native threads ({', '.join(sorted(set(map(_name_of, before))))})"
+    return (
+        f"the trainer has native threads ({', '.join(sorted(set(map(_name_of, before)) - {''}))})"
+    )
 
 
 def fork(kept: Collection[int] | None) -> int:
@@ -84,7 +88,7 @@ def fork(kept: Collection[int] | None) -> int:
 
     With None, they all do. The trainer must wait until the copy has taken its files' positions.
     """
-    files = [x for x in gc.get_objects() if type(x) in _FILES]
+    files = _open_files()
     openmp.end_idle_threads()
     libc.fflush(None)
     # Python 3.12 warns of a fork beside any thread.
@@ -107,6 +111,11 @@ def fork(kept: Collection[int] | None) -> int:
         sys.excepthook(*sys.exc_info())
         os._exit(1)
     return 0
+
+
+def _open_files() -> list[Any]:
+    objects = gc.get_objects()  # There may be millions, so no Python code looks at each.
+    return list(itertools.compress(objects, map(_FILES.__contains__, map(type, objects))))
 
 
 @contextlib.contextmanager
@@ -132,8 +141,10 @@ def _no_import_under_way() -> Iterator[None]:
 
 def _let_go_of_signals() -> None:
     signal.set_wakeup_fd(-1)
+    faulthandler.disable()
+    crashes = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE  # pygame's handler would hide them.
     for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
+        if number in crashes or callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
 
 
