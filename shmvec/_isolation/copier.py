@@ -52,6 +52,8 @@ _NOT_MEMBERS = ("__dict__", "__weakref__", "__slots__", "_abc_impl")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
 _LABELS = ("__qualname__", "__module__", "__doc__")
 _IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
+INHERIT_METADATA: weakref.WeakSet[type] = weakref.WeakSet()
+"""The copies that have a `metadata` attribute only because their originals inherit one."""
 
 
 class Copier:
@@ -280,8 +282,9 @@ class Copier:
         # copy. That could hide another base's dict, so a class with several bases gets its own.
         if issubclass(kind, gymnasium.Env) and type(kind.metadata) is dict:
             is_first = kind.metadata is gymnasium.Env.metadata and bases == kind.__bases__
-            if is_first or len(bases) > 1:
+            if (is_first or len(bases) > 1) and "metadata" not in members:
                 members["metadata"] = kind.metadata
+                INHERIT_METADATA.add(new)
         for name, member in members.items():
             if name in _NOT_MEMBERS or _is_slot_of(kind, member):
                 continue

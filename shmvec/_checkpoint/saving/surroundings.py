@@ -22,6 +22,7 @@ import numpy as np
 
 from shmvec._checkpoint.saving import contents
 from shmvec._isolation import libraries
+from shmvec._isolation.copier import INHERIT_METADATA
 from shmvec._isolation.generators import GLOBAL_GENERATORS
 
 Key = tuple[Any, ...]
@@ -117,6 +118,8 @@ class Surroundings:
         key = self._name("class", kind.__module__, kind.__qualname__, kind)
         self._queue.extend((None, base) for base in kind.__bases__)
         for name, value in vars(kind).items():
+            if name == "metadata" and kind in INHERIT_METADATA:
+                continue
             if hasattr(type(value), "__get__"):
                 self._note_hidden_draws(value)
                 self._queue.extend(((key, name), x) for x in _functions_in(value))
