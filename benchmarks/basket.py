@@ -144,7 +144,7 @@ def plot(path: Path, rows: list[Row]) -> None:
 
 
 def main() -> None:
-    parser = command_line(__doc__, rounds=5)
+    parser = command_line(__doc__, rounds=3)
     parser.add_argument("--seconds", type=float, default=0.15, help="the length of a slice")
     arguments = parser.parse_args()
     if arguments.docs and arguments.words:

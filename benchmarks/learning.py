@@ -48,11 +48,9 @@ class Trial:
 
 
 PPO = {"n_steps": 256, "stats_window_size": 32}
-LANDER = {**PPO, "n_epochs": 4, "gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01}
 SOLVING = [
     Trial("PPO", "CartPole-v1", 8, 65_536, PPO),
     Trial("PPO", "Acrobot-v1", 8, 65_536, PPO),
-    Trial("PPO", "LunarLander-v3", 16, 458_752, LANDER),
 ]
 SAC = {
     "learning_rate": 2e-3,
