@@ -58,7 +58,7 @@ lint: .venv/installed
 
 lint-systems: .venv/installed
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
-	$(BIN)/mypy --platform win32 --follow-imports silent shmvec/_os/windows/*.py
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent shmvec/_os/windows/*.py
 
 docs: .venv/installed
 	PATH="$(BIN):$$PATH" mkdocs build --strict --quiet
