@@ -58,6 +58,7 @@ class Host:
     shift: int = 0
     """What `env_index` adds for a spare."""
     inherited_bytes: int = 0
+    """The memory that a copy of the trainer began with. It doesn't count towards the limit."""
 
 
 class Block(abc.ABC):

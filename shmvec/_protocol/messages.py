@@ -76,9 +76,9 @@ class TrainerState:
     inheritance: Inheritance
     entropy: list[int]
     """The source of the envs' global random numbers."""
-    is_copied: bool = False
     inherited_bytes: int = 0
     """The resident memory that a copy has from the start. It doesn't count as a worker's."""
+    is_copied: bool = False
     """Whether workers are copies of the trainer, and so need none of the following."""
     registry: dict[str, bytes | str] = dataclasses.field(default_factory=dict)
     """Each Gymnasium spec, pickled, or the reason why it couldn't be."""
