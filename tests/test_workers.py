@@ -52,6 +52,7 @@ def test_auto_packs_all_but_the_envs_that_must_stay_apart():
     class Apart(Custom):
         metadata = {"shmvec_packable": False}
 
+    gymnasium.vector.utils.batch_space(CARTPOLE().action_space)  # This fills a library's cache.
     for factory in (CARTPOLE, Custom, Declared):
         assert len(blocks([factory] * 6)) == min(usable_cores(), 6)
     assert len(blocks([Apart] * 5)) == 5

@@ -352,7 +352,9 @@ def library_name_of(value: Any, rest: tuple[str, ...] = ()) -> str:
         if libraries.is_library(module) and not is_closure:
             return ".".join([module, value.__name__, *rest])
     package = module_of(value if is_named else kind).partition(".")[0]
-    packages = ("sys", "os") if package in ("builtins", "_io", "io") else (package,)
+    packages = ["sys", "os"] if package in ("builtins", "_io", "io") else [package]
+    if kind is types.FunctionType:  # One library may have decorated a function of another.
+        packages.append(str(value.__module__).partition(".")[0])
     for each in filter(libraries.is_library, packages):
         if (known := _variables_of(each).get(id(value))) is not None and known[1] is value:
             return ".".join([known[0], *rest])
