@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmvec import _checkpoint
-from shmvec._engine import Batch, Engine, IfPending, calls
+from shmvec._engine import ONE_OF_SEVERAL, Batch, Engine, IfPending, calls
 from shmvec._report import Report, placement, report
 from shmvec._rollout import (
     EpisodeOptions,
@@ -89,6 +89,13 @@ def chosen(indices: Indices, count: int) -> Sequence[int]:
     return [env % count for env in envs]
 
 
+def some(indices: Indices, count: int) -> Sequence[int] | None:
+    """Return the envs of a checkpoint, or None for all."""
+    if indices is not None and not (indices := chosen(indices, count)):
+        raise ValueError("indices names no env")
+    return indices
+
+
 class Closing:
     """Makes a vector env a context manager, which those of Gymnasium and SB3 are not."""
 
@@ -123,9 +130,9 @@ class Face(Closing):
             function: It gets what the factory returned, so the outermost wrapper.
             *columns: Each has one item for each chosen env.
             indices: The envs; by default all.
-            keep: Repeat the call after a restart, on spares, in a replay, and before a checkpoint's
-                attributes are loaded. In those envs it replaces the call that was last kept of the
-                same function, or under the same name if this is a string.
+            keep: What any call sets in the env lasts. With this, the call itself is always made
+                again on a new env, for effects outside it. It replaces the call that was last kept
+                of the same function, or under the same name if this is a string.
             **shared: Keyword arguments that `function` gets in every env.
         """
         if not callable(function):
@@ -136,26 +143,37 @@ class Face(Closing):
         orders = [
             (env, (calls.apply, bound, *items)) for env, *items in zip(envs, *lists, strict=True)
         ]
-        name = f"apply {keep if isinstance(keep, str) else _name_of(function)}" if keep else None
-        return self._engine.call("apply", orders, name)
+        name = keep if isinstance(keep, str) else keep and _name_of(function)
+        return self._engine.call("apply", orders, f"apply {name}" if name else None)
 
-    def state_dict(self, *, allow_new_episodes: bool = False) -> dict[str, Any]:
+    def state_dict(
+        self, indices: Indices = None, *, allow_new_episodes: bool = False
+    ) -> dict[str, Any]:
         """A picklable checkpoint of the envs, their wrappers, generators and kept calls.
 
         Args:
+            indices: The envs to save; by default all.
             allow_new_episodes: An env that can't be saved exactly is a `CheckpointError`. With
                 this, its episode is instead truncated at the first step after loading.
         """
-        is_pool = self._kind == "pool"
-        return self._engine.run("state_dict", _checkpoint.save, is_pool, allow_new_episodes)
+        arguments = self._some(indices), self._kind == "pool", allow_new_episodes
+        return self._engine.run("state_dict", _checkpoint.save, *arguments)[0]
 
-    def load_state_dict(self, state: dict[str, Any]) -> Any:
-        """Go on from a `state_dict()`, in place of a `reset()`, and return the observations.
+    def load_state_dict(self, state: dict[str, Any], indices: Indices = None) -> Any:
+        """Go on from a `state_dict()`, in place of a `reset()`. Return all envs' observations.
 
         The number of workers may differ. A state that is foreign, damaged, or from other envs is a
         `CheckpointError`, and changes nothing. Like any pickle it runs code, so it must be trusted.
+
+        Args:
+            state: It has as many envs as are loaded, or one env, which is then copied into each.
+            indices: The envs to load; by default all. The others go on untouched.
         """
-        return self._engine.run("load_state_dict", _checkpoint.load, state, self._kind == "pool")
+        arguments = state, self._some(indices), self._kind == "pool"
+        return self._engine.run("load_state_dict", _checkpoint.load, *arguments)
+
+    def _some(self, indices: Indices) -> Sequence[int] | None:
+        return some(indices, self._engine.num_envs)
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:
         """Counters under "envs" and "workers": steps, times, restarts, memory and process ids."""
@@ -299,12 +317,13 @@ def _column(column: Any, count: int) -> list[Any]:
 
 
 def _name_of(function: Any) -> str:
-    if isinstance(function, functools.partial):
-        return _name_of(function.func)
-    if not hasattr(function, "__qualname__"):
+    """Return the name under which a call of this function is kept."""
+    inner = function.func if isinstance(function, functools.partial) else function
+    if not hasattr(inner, "__qualname__"):
         raise TypeError(f'{function!r:.60} has no name to be kept under: pass keep="a name"')
-    name = f"{getattr(function, '__module__', '')}.{function.__qualname__}"
-    if function.__name__ != "<lambda>":
-        return name
-    code = function.__code__
-    return f"{name}:{code.co_firstlineno}:{code.co_names}:{code.co_consts}"
+    name = f"{getattr(inner, '__module__', '')}.{inner.__qualname__}"
+    if inner.__name__ == "<lambda>":
+        code = inner.__code__
+        name = f"{name}:{code.co_firstlineno}:{code.co_names}:{code.co_consts}"
+    has_values = any(getattr(inner, x, None) for x in ("__closure__", "__defaults__", "__self__"))
+    return name + ONE_OF_SEVERAL * (has_values or inner is not function)

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec import _tianshou
 from shmvec._engine import Batch, Engine, MisuseError, Pool
-from shmvec._face import GymnasiumFace, Seed, split_reset_mask, spread_seed
+from shmvec._face import GymnasiumFace, Indices, Seed, chosen, split_reset_mask, spread_seed
 from shmvec._infos import batch_infos
 from shmvec._sb3_hook import Monitors
 from shmvec.options import _lists_options
@@ -140,14 +140,15 @@ class ShmEnvPool(GymnasiumFace):
             raise MisuseError(f"min_size must be from 1 to {self.batch_size}, not {min_size!r}")
         return int(min_size)
 
-    def load_state_dict(self, state: dict[str, Any]) -> Any:
+    def load_state_dict(self, state: dict[str, Any], indices: Indices = None) -> Any:
         """Go on from a `state_dict()`, and return every env's latest observation.
 
-        What was in flight then comes with the next `recv`. A state that doesn't fit is a
-        `CheckpointError`, and changes nothing.
+        What was in flight in a whole checkpoint comes with the next `recv`. Envs that are chosen by
+        `indices` must not be in flight. A state that doesn't fit is a `CheckpointError`, and
+        changes nothing.
         """
-        obs = super().load_state_dict(state)
-        self._pool.note_loaded()
+        obs = super().load_state_dict(state, indices)
+        self._pool.note_loaded(chosen(indices, self.num_envs))
         return obs
 
     def __len__(self) -> int:

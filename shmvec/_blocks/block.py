@@ -331,7 +331,12 @@ class Block(abc.ABC):
         return None if index is None else index + self.host.shift
 
     def _check_up(self, steps: int) -> None:
-        """Warn if an episode has run very long, and work out when the next check is due."""
+        """Do what is due only now and then: take snapshots, and warn of a very long episode."""
+        if self.spec.restarts and not self.spec.batched and not self.reply.faults:
+            for env in self._in_order:
+                if env.build is None and env.lasting.is_due(self.counters.steps(env.k)):
+                    self.sharing.enter(env.index)
+                    env.lasting.note_steps(self.counters.steps(env.k))
         self._steps_to_checkup -= steps
         if self._steps_to_checkup > 0:
             return

@@ -14,11 +14,12 @@ import gymnasium
 from gymnasium.vector import AutoresetMode
 
 from shmvec import _os
-from shmvec._blocks import effects, rebuilding
+from shmvec._blocks import rebuilding
 from shmvec._blocks.block import Block
 from shmvec._blocks.calls import layers
 from shmvec._blocks.env import HostedEnv, State, WaitWatch
 from shmvec._blocks.finite import FiniteCheck
+from shmvec._blocks.lasting import Lasting
 from shmvec._isolation.packer import Placed, apart_notice
 from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Layout
@@ -72,8 +73,7 @@ def _build_one(block: Block, index: int, factory: Any, build: Build, *, may_refu
     rebuilding.rename_videos(env.own, spare, is_rebuilt=build.seed is not None)
     if build.kept_calls:
         rebuilding.repeat_kept_calls(env, reply.notices, sharing.admit)
-    for name in build.lost_calls:
-        reply.notices.update(effects.lost_in_restart(name, index))
+        env.lasting.note_rebuild()
     description = describe(env.own, block.serializer, batched=spec.batched)
     description.memo = spec.hook.memo(env.own)
     description.has_extra = env.extra is not None
@@ -89,11 +89,13 @@ def kept_envs(envs: range, apart: int) -> range:
 def _host(block: Block, index: int, placed: Placed, build: Build) -> HostedEnv:
     """Wrap a new env in the checks that the options ask for, and set what its first step does."""
     spec, own, k = block.spec, placed.env, index - block.indices.start
-    env = HostedEnv(index, k, own, own, build, build.kept_options, spec.hook.extra(own))
+    lasting = Lasting(index, own, spec, block.reply)
+    lasting.calls = build.kept_calls
+    env = HostedEnv(index, k, own, own, build, build.kept_options, spec.hook.extra(own), lasting)
     env.scope = placed.scope
     if block.host.tape is not None:
         tape = Tape(block.host.tape, k)
-        env.player = env.recorder = Recorder(own, tape, block.serializer, build.kept_calls)
+        env.player = env.recorder = Recorder(own, tape, block.serializer, lambda: lasting.calls)
     if spec.check_finite:
         env.player = FiniteCheck(env.player, own.observation_space, batched=spec.batched)
     if build.apart_because is not None:

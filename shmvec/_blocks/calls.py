@@ -74,6 +74,18 @@ def apply(env: Any, function: Any, *items: Any) -> Any:
     return function(env if isinstance(env, gymnasium.Env) else env.subject, *items)
 
 
+def reset_unplayed(env: Env, keywords: Any) -> None:
+    """Reset with the options in this parcel, only for the sake of what the env keeps of them."""
+    env.reset(options=keywords.open("the reset options")["options"])
+    allow_next_reset(env)
+
+
+def allow_next_reset(env: Env) -> None:
+    for layer in layers(env):
+        if "allow_early_resets" in vars(layer):  # SB3's Monitor may refuse it.
+            layer.needs_reset = True
+
+
 def is_wrapped(env: Env, module: str, name: str) -> bool:
     """Return whether the env has a wrapper of the named class.
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec import _os
-from shmvec._blocks.effects import CallWatch
+from shmvec._blocks.lasting import Lasting
 from shmvec._memory.serial import Parcel
 from shmvec._protocol.messages import Build
 
@@ -42,6 +42,7 @@ class HostedEnv:
     options: Parcel | None
     """The options that automatic resets pass to the env."""
     extra: Callable[[], Any] | None
+    lasting: Lasting
     state: State = State.PLAYING
     stepper: Any = None
     """The object whose `step` the hot loop calls, so that the loop needn't test `state`.
@@ -58,7 +59,8 @@ class HostedEnv:
     held: Any = None
     """The result of the reset that a spare has made ahead of its turn."""
     recorder: Any = None
-    call_watch: CallWatch = dataclasses.field(default_factory=CallWatch)
+    checkpoint: Any = None
+    """What one order of saving or loading leaves for the next."""
     scope: Any = None
     """The env's modules and global generators. It is None with `workers=0`, which uses the user's.
     """

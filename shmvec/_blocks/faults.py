@@ -26,6 +26,7 @@ _FOLDERS = [
     "_replay",
     "_rollout",
     "_runners",
+    "_saving",
     "_sb3_hook",
 ]
 OWN_FOLDERS = tuple(

@@ -7,11 +7,11 @@ import copy
 import dataclasses
 import functools
 import pickle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from shmvec._blocks import calls, effects, rebuilding
+from shmvec._blocks import calls, rebuilding
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv
 from shmvec._memory.counters import Phase
@@ -95,13 +95,12 @@ class Reset(Order):
         env.options = arguments.kept_options
         keywords = dict(arguments.keywords.open("the reset options"))
         options = keywords.get("options")
-        has_options = isinstance(options, dict) and bool(options)
+        names = list(options) if isinstance(options, dict) else []
         if options is not None:
             block.sharing.admit(options, env.own)
         result = block.reset(env, keywords)
-        if has_options and env.options is None and not block.spec.batched:
-            # Some envs keep their options for all later episodes, as highway-env does its config.
-            block.reply.changes.add((env.index, "reset(options=...)"))
+        if names and env.options is None and not block.spec.batched:
+            env.lasting.note_reset(arguments.keywords, names)
         block.store_reset(env, result, self.slot)
 
     def remember(self, env: int, history: History) -> History:
@@ -133,9 +132,11 @@ class CallEach(Order):
         function, *arguments = call.call.open("the call's arguments")
         block.sharing.admit(arguments, env.own)
         if call.keep_as is None:
-            result = _call_once(block, env, function, arguments)
+            steps = block.counters.steps(env.k) if env.build is None or env.has_episode else None
+            result = env.lasting.run(call, function, arguments, steps)
         else:
             result = function(env.own, *arguments)
+            env.lasting.note_kept(call)
             env.extra = block.spec.hook.extra(env.own)
         block.reply.answers[env.index] = block.serializer.dump_result(result, "the result")
 
@@ -170,17 +171,6 @@ class AskForMasks(CallEach):
 def masks_call() -> Call:
     """Return the call to record. A replay repeats it, since `action_masks` may change the env."""
     return Call(Sealed(pickle.dumps(calls.ACTION_MASKS)))
-
-
-def _call_once(block: Block, env: HostedEnv, function: Any, arguments: list[Any]) -> Any:
-    """Make a call that isn't kept. Report it if it changes the env, as other copies miss it."""
-    known = set(env.call_watch.changers)
-    result = env.call_watch.call(env.own, function, arguments)
-    for name in env.call_watch.changers - known:
-        block.reply.changes.add((env.index, name))
-        if block.spec.has_spares:
-            block.reply.notices.update(effects.missed_by_spares(name))
-    return result
 
 
 def _copy_latest_observation(env: HostedEnv) -> None:

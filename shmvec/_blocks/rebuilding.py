@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from gymnasium.wrappers import RecordVideo
 
 from shmvec._blocks import calls
 from shmvec._blocks.env import HostedEnv
-from shmvec._protocol.messages import derived_seed
+from shmvec._protocol.messages import Call, derived_seed
 
 Notices = dict[str, str]
 
@@ -65,33 +66,59 @@ def begin_episode(env: HostedEnv, notices: Notices) -> None:
         reset()
     else:
         reset_with_derived_seed(reset, env.build.seed, notices)
-    for layer in calls.layers(env.own):
-        if "allow_early_resets" in vars(layer):  # SB3's Monitor may refuse the next reset.
-            layer.needs_reset = True
+    calls.allow_next_reset(env.own)
 
 
 def repeat_kept_calls(env: HostedEnv, notices: Notices, admit: Callable[[Any, Any], None]) -> None:
     """Repeat the kept calls on a new env, before the reset that they may affect."""
     assert env.build is not None
     for call in env.build.kept_calls:
-        function, *arguments = call.call.open("a kept call")
-        admit(arguments, env.own)
-        if call.after_reset and not env.has_episode and _needs_episode(env, function, arguments):
-            begin_episode(env, notices)
-        try:
-            function(env.own, *arguments)
-        except Exception:
-            if env.has_episode:
-                raise
-            # The call may need a running episode, as some property setters do.
-            begin_episode(env, notices)
-            function(env.own, *arguments)
+        with tolerating(call, env.index, notices):
+            _repeat(call, env, notices, admit)
+
+
+@contextlib.contextmanager
+def tolerating(call: Call, index: int, notices: Notices) -> Iterator[None]:
+    """A call that was kept unasked may have needed what the old env had at that moment."""
+    name = call.label or call.keep_as
+    if call.has_gaps:
+        notices[f"calls of {name}"] = (
+            f"env {index} can't be saved, and had too many calls of {name} to keep. Only the "
+            "latest were repeated on its new copy. Give it state_dict() and load_state_dict(), or "
+            "set what has to last with set_attr or apply(..., keep=True)."
+        )
+    try:
+        yield
+    except Exception as error:
+        if not call.number:
+            raise
+        notices[f"call of {name}"] = (
+            f"repeating {name} on a new copy of env {index} raised {error!r:.200}, so later "
+            "episodes lack whatever that had set."
+        )
+
+
+def _repeat(
+    call: Call, env: HostedEnv, notices: Notices, admit: Callable[[Any, Any], None]
+) -> None:
+    function, *arguments = call.call.open("a kept call")
+    admit(arguments, env.own)
+    if call.after_reset and not env.has_episode and _needs_episode(env, function, arguments):
+        begin_episode(env, notices)
+    try:
+        function(env.own, *arguments)
+    except Exception:
+        if env.has_episode:
+            raise
+        # The call may need a running episode, as some property setters do.
+        begin_episode(env, notices)
+        function(env.own, *arguments)
 
 
 def _needs_episode(env: HostedEnv, function: Any, arguments: list[Any]) -> bool:
     if function is calls.set_on_owner:  # The env may create the attribute only in its first reset.
         return not calls.has(env.own, arguments[0])
-    return function is calls.apply
+    return function in (calls.apply, calls.method, calls.call_or_get)
 
 
 def rename_videos(own: Any, spare: int | None, *, is_rebuilt: bool) -> None:

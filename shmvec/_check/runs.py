@@ -84,10 +84,10 @@ class Run:
         return self.engine.call("check", [(env, call) for env in range(len(SEEDS))])
 
     def save(self) -> dict[str, Any]:
-        return self.engine.run("state_dict", _checkpoint.save, False, False)
+        return self.engine.run("state_dict", _checkpoint.save, None, False, False)[0]
 
     def load(self, state: dict[str, Any], results_so_far: list[Results]) -> None:
-        self.engine.run("load_state_dict", _checkpoint.load, state, False)
+        self.engine.run("load_state_dict", _checkpoint.load, state, None, False)
         self.results = list(results_so_far)
 
 

@@ -1,65 +1,25 @@
-"""Saving all envs, and going on from there in another program.
-
-A checkpoint is a dict of "format", "version", "crc32" and "payload". The payload is a pickle of a
-dict with "facts" that must match, "envs", and the pool's "in_flight" and "ready". Loading is tried
-out in every env before any is changed.
-
-Version 2 added each env's "own_generators", "doubts", "sharing" and "unkept_calls". Its "data"
-was the pickle of its layers, and became a dict that also holds its globals.
-"""
+"""Saving envs, and loading them into others. Loading is tried out in all before any is changed."""
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shmvec._blocks.orders import Cancel
-from shmvec._checkpoint import saving
-from shmvec._checkpoint.orders import Restore, Save, SavedEnv
-from shmvec._checkpoint.saving import stored_calls
+from shmvec._checkpoint.format import pack, sources, unpack, unpickle
+from shmvec._checkpoint.orders import Fetch, Restore, Save, SavedEnv, Trial, TryOut
 from shmvec._engine.batch import Batch
 from shmvec._engine.session import Session
 from shmvec._memory.ring import ABSENT, DONE, TERMINATED, TRUNCATED
-from shmvec._memory.serial import Serializer
+from shmvec._protocol.jobs import Order
 from shmvec._protocol.messages import Call, derived_seed
-from shmvec.errors import CheckpointError
+from shmvec._saving.envs import SHARED_GENERATORS
+from shmvec.errors import CheckpointError, EnvTimeoutError, SerializationError, WorkerDiedError
 
-_FORMAT, _VERSION = "shmvec-checkpoint", 2
-
-
-def pack(facts: dict[str, Any], **content: Any) -> dict[str, Any]:
-    payload = Serializer("cloudpickle").dump_result({"facts": facts, **content}, "the checkpoint")
-    return {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "crc32": zlib.crc32(payload),
-        "payload": payload,
-    }
-
-
-def unpack(state: Any, facts: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(state, dict) or state.get("format") != _FORMAT:
-        raise CheckpointError(f"this is not the state_dict() of a shmvec env: {state!r:.60}")
-    if state.get("version") not in (1, _VERSION):
-        version = state.get("version")
-        raise CheckpointError(f"the checkpoint has version {version!r}; upgrade shmvec to load it")
-    payload = state.get("payload")
-    if not isinstance(payload, bytes) or zlib.crc32(payload) != state.get("crc32"):
-        raise CheckpointError("the checkpoint is damaged: its checksum doesn't match")
-    content: dict[str, Any] = _unpickle(payload, "the checkpoint")
-    for name, own in facts.items():
-        if (saved := content["facts"].get(name)) != own:
-            raise CheckpointError(f"the checkpoint's {name} is {saved}, but this env's is {own}")
-    return content
-
-
-def _unpickle(data: bytes, what: str) -> Any:
-    try:
-        return stored_calls.StoredCallUnpickler(data).load()
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise CheckpointError(f"{what} could not be unpickled ({cause})", cause=cause) from error
+_CALL_FIELDS = "keep_as", "after_reset", "number", "label", "has_gaps"
 
 
 def _facts(session: Session) -> dict[str, Any]:
@@ -76,14 +36,27 @@ def _facts(session: Session) -> dict[str, Any]:
     }
 
 
-def save(session: Session, pooled: bool, allow_new_episodes: bool) -> dict[str, Any]:
+def _ask(session: Session, order: Order, envs: Sequence[int]) -> list[Any]:
+    session.ask(order.replace(envs=list(dict.fromkeys(envs))))
+    return session.take_results(envs)
+
+
+def _refuse_in_flight(session: Session, envs: Sequence[int]) -> None:
+    for env in envs:
+        if env in session.scheduler.in_flight:
+            raise CheckpointError(f"env {env} is in flight: recv() it first", env_index=env)
+
+
+def save(
+    session: Session, chosen: Sequence[int] | None, pooled: bool, allow_new_episodes: bool
+) -> tuple[dict[str, Any], str | None]:
+    """Return the checkpoint, and the first reason why an env has to begin a new episode."""
     facts, scheduler = _facts(session), session.scheduler
+    envs = range(session.num_envs) if chosen is None else chosen
+    _refuse_in_flight(session, chosen or ())
     scheduler.wait()
-    envs = range(session.num_envs)
-    slot = 0 if pooled else session.latest_observations()
-    session.ask(Save())
-    states = session.take_results(envs)
-    for env, state in enumerate(states):
+    states, tables = _states(session, envs, is_whole=chosen is None)
+    for env, state in zip(envs, states, strict=True):
         if not state["was_reset"]:
             raise CheckpointError(f"reset env {env} before state_dict()", env_index=env)
         if state["obstacle"] is not None and not allow_new_episodes:
@@ -93,25 +66,54 @@ def save(session: Session, pooled: bool, allow_new_episodes: bool) -> dict[str, 
             )
             message = f"env {env} can't be saved exactly: {state['obstacle']}. {hint}"
             raise CheckpointError(message, env_index=env, cause=state["obstacle"], hint=hint)
-    _warn_of_doubts(session, states)
-    _share_chunks(states)
+        _warn_of_doubts(session, env, state)
+    slot = 0 if pooled else session.latest_observations()
     saved = [
-        {"state": states[x], "rows": _rows(session, x, slot), **_entry(session, x)} for x in envs
+        {"state": state, "rows": _rows(session, env, slot), **_entry(session, env)}
+        for env, state in zip(envs, states, strict=True)
     ]
-    return pack(facts, envs=saved, in_flight=[*scheduler.in_flight], ready=[*scheduler.ready])
+    queues = {"in_flight": [*scheduler.in_flight], "ready": [*scheduler.ready]}
+    checkpoint = pack(facts, envs=saved, tables=tables, is_whole=chosen is None, **queues)
+    return checkpoint, next(filter(None, (x["obstacle"] for x in states)), None)
 
 
-def _warn_of_doubts(session: Session, states: list[dict[str, Any]]) -> None:
-    for env, state in enumerate(states):
-        for doubt in state.get("doubts", ()):
-            session.notices.give(doubt, f"env {env} may not resume exactly: {doubt}.")
-
-
-def _share_chunks(states: list[dict[str, Any]]) -> None:
-    """Make equal chunks one object, which the pickle then holds only once."""
+def _states(session: Session, envs: Sequence[int], *, is_whole: bool) -> tuple[list[Any], Any]:
+    """Return each env's state, and their large arrays. What is alike in several is held once."""
+    while True:
+        try:
+            states = _ask(session, Save(is_whole=is_whole), envs)
+            if (tables := _tables(session, envs, states)) is not None:
+                break
+        except (WorkerDiedError, EnvTimeoutError):
+            if not session.options.restarts or session.scheduler.failure is not None:
+                raise  # Otherwise the envs have been restarted, and are saved as they are now.
     known: dict[bytes, bytes] = {}
-    for data in filter(None, (state["data"] for state in states)):
-        data["chunks"] = [known.setdefault(chunk, chunk) for chunk in data["chunks"]]
+    for data in map(_data_of, states):
+        data["chunks"] = [known.setdefault(piece, piece) for piece in data["chunks"]]
+    return states, tables
+
+
+def _data_of(state: dict[str, Any]) -> Any:
+    return state["data"] or state["wrappers"]
+
+
+def _tables(session: Session, envs: Sequence[int], states: list[Any]) -> dict[str, bytes] | None:
+    """Fetch each chunk from one env that has it. Return None if that env has been restarted."""
+    names = (_data_of(state)["tables"] for state in states)
+    owners = {name: env for env, own in zip(envs, names, strict=True) for name in own}
+    tables: dict[str, bytes] = {}
+    if owners:
+        wanted: dict[int, list[str]] = {env: [] for env in envs}
+        for name, env in owners.items():
+            wanted[env].append(name)
+        for chunks in _ask(session, Fetch(by_env=wanted), list(wanted)):
+            tables.update(chunks)
+    return tables if len(tables) == len(owners) else None
+
+
+def _warn_of_doubts(session: Session, env: int, state: dict[str, Any]) -> None:
+    for doubt in state["doubts"]:
+        session.notices.give(doubt, f"env {env} may not resume exactly: {doubt}.")
 
 
 def _sharing(session: Session, env: int) -> range:
@@ -124,11 +126,35 @@ def _sharing(session: Session, env: int) -> range:
     return next(block for block in scheduler.blocks if env in block)
 
 
+def _calls_of(session: Session, env: int) -> list[tuple[bytes, dict[str, Any]]]:
+    calls = []
+    for call in session.ledger.histories[env].kept_calls:
+        # With workers=0, a call that was kept unasked may hold what can't be pickled.
+        with contextlib.suppress(*[SerializationError] * bool(call.number)):
+            fields = {name: getattr(call, name) for name in _CALL_FIELDS}
+            calls.append((call.call.pickled(session.serializer), fields))
+    return calls
+
+
+def save_calls(session: Session) -> list[Any]:
+    """Return only the kept calls, for envs that have no checkpoint at this time."""
+    return [_calls_of(session, env) for env in range(session.num_envs)]
+
+
+def load_calls(session: Session, saved: list[Any]) -> None:
+    """Make those of the calls that the script hasn't made itself in this run."""
+    for env, calls in zip(range(session.num_envs), saved, strict=False):
+        made = {x.keep_as for x in session.ledger.histories[env].kept_calls if x.label}
+        for data, fields in calls:
+            if fields["keep_as"] not in made:
+                name = None if fields["label"] else fields["keep_as"]
+                session.call([(env, unpickle(data, "a kept call"))], name)
+
+
 def _entry(session: Session, env: int) -> dict[str, Any]:
     history, serializer = session.ledger.histories[env], session.serializer
     return {
-        "kept_calls": [(x.keep_as, x.call.pickled(serializer)) for x in history.kept_calls],
-        "unkept_calls": history.unkept_calls,
+        "kept_calls": _calls_of(session, env),
         "kept_options": history.kept_options and history.kept_options.pickled(serializer),
         "seed": history.seed,
         "builds": history.builds,
@@ -158,80 +184,139 @@ def _rows(session: Session, env: int, slot: int) -> list[dict[str, Any]]:
     return rows
 
 
-def load(session: Session, state: Any, pooled: bool) -> Any:
-    """Return the observations."""
-    content, scheduler = unpack(state, _facts(session)), session.scheduler
-    if content["in_flight"] and not pooled:
+def load(
+    session: Session,
+    state: Any,
+    chosen: Sequence[int] | None,
+    pooled: bool,
+    own_settings: Mapping[int, list[Any]] | None = None,
+) -> Any:
+    """Return the observations of all envs. `own_settings` is by env, as in a `Trial`."""
+    content = unpack(state, _facts(session), is_for_all=chosen is None)
+    scheduler, is_whole = session.scheduler, content["is_whole"]
+    envs = range(session.num_envs) if chosen is None else chosen
+    entries = {env: content["envs"][n] for env, n in sources(len(content["envs"]), envs).items()}
+    is_for_all = len(entries) == session.num_envs
+    if is_whole and content["in_flight"] and not pooled:
         raise CheckpointError("the checkpoint has results in flight, which only a pool can take")
-    orders = {env: _order(session, env, saved) for env, saved in enumerate(content["envs"])}
-    if (failure := scheduler.failure) is not None:
+    if not is_whole:
+        _check_copying(session, entries)
+    first_of = {id(entry): env for env, entry in reversed(entries.items())}
+    shared = {key: _order(session, env, entries[env]) for key, env in first_of.items()}
+    failure = scheduler.failure if is_for_all else None
+    if failure is not None:
         scheduler.submit(Cancel())
     try:
-        _try_out(session, content["envs"])
+        _try_out(session, entries, content, own_settings or {})
     except CheckpointError:
         scheduler.fail(failure)
         raise
     try:
-        slot = 0 if pooled else session.slots.choose()
-        restore = Restore(by_env=orders, slot=slot, cancels_earlier=True)
+        if not is_for_all:
+            scheduler.wait()
+        restore = Restore(
+            envs=list(entries) if pooled and not is_for_all else None,
+            by_env={env: shared[id(entry)] for env, entry in entries.items()},
+            slot=0 if pooled else session.slots.choose(),
+            cancels_earlier=is_for_all,
+        )
         obs = session.exchange(lambda _, x: scheduler.submit(x), restore, lambda x: x.obs, [])
-        scheduler.put_back_ready(content["in_flight"], content["ready"])
+        if is_whole:
+            scheduler.put_back_ready(content["in_flight"], content["ready"])
     except KeyboardInterrupt:
         scheduler.fail(CheckpointError("load_state_dict() was interrupted"))
         raise
-    _warn_of_doubts(session, [order.saved for order in orders.values()])
+    for env, entry in entries.items():
+        _warn_of_doubts(session, env, entry["state"])
     return obs
+
+
+def _check_copying(session: Session, entries: dict[int, Any]) -> None:
+    """Refuse to load some of the envs, or to move a state, if that would reach other envs."""
+    _refuse_in_flight(session, list(entries))
+    if len(entries) < session.num_envs and not session.scheduler.has_started():
+        raise CheckpointError("reset the envs before you load only some of them")
+    copies: dict[Any, Any] = {}
+    for env, entry in entries.items():
+        state = entry["state"]
+        generators = state["own_generators"] or state["generators"]
+        draws = SHARED_GENERATORS in state["doubts"] or (generators and generators["in_use"])
+        is_shared = len(_sharing(session, env)) > 1
+        if draws and (is_shared or not generators or session.options.workers == 0):
+            raise CheckpointError(
+                f"env {env} can't be loaded by itself: it draws from np.random or random, which it "
+                'shares with others. Pass workers="per_env".',
+                env_index=env,
+            )
+        # Nothing may reach the generators of a rollout's policy, or those of other envs.
+        own = {
+            "block": None,
+            "generators": None,
+            "own_generators": None if is_shared else generators,
+        }
+        entries[env] = copies.setdefault((id(entry), is_shared), {**entry, "state": state | own})
 
 
 def _order(session: Session, env: int, saved: dict[str, Any]) -> SavedEnv:
     def renew(data: bytes, what: str) -> Any:
         """The new pickle names this program's modules and classes."""
-        return session.seal(_unpickle(data, what), what, env, "reset")
+        return session.seal(unpickle(data, what), what, env, "reset")
 
-    options = saved["kept_options"]
+    options, state = saved["kept_options"], saved["state"]
+    calls = (Call(renew(x, "a kept call"), **fields) for x, fields in saved["kept_calls"])
+    moment = zlib.crc32(pickle.dumps(saved["rows"])), state["episode_length"]
     return SavedEnv(
-        saved=saved["state"],
         rows=session.seal(saved["rows"], "the saved observation", env, "reset"),
-        kept_calls=tuple(Call(renew(x, "a kept call"), name) for name, x in saved["kept_calls"]),
-        unkept_calls=saved.get("unkept_calls", ()),
+        kept_calls=tuple(calls),
         kept_options=options and renew(options, "the kept reset options"),
         seed=saved["seed"],
         builds=saved["builds"],
-        shares_generators_with=_first_sharer(saved["state"]),
-        new_seed=derived_seed(
-            saved["seed"], saved["builds"], zlib.crc32(pickle.dumps(saved["state"]))
-        ),
+        shares_generators_with=_first_sharer(state),
+        new_seed=derived_seed(saved["seed"], saved["builds"], *map(abs, moment)),
     )
 
 
 def _first_sharer(state: dict[str, Any]) -> int | None:
     """Envs that drew from one stream go on doing so, even where each has a scope now."""
-    shared = state["generators"]
-    is_shared = shared and shared["in_use"] and state.get("own_generators") is None
-    return state["block"][0] if is_shared and len(state["block"]) > 1 else None
+    shared, block = state["generators"], state["block"] or ()
+    is_shared = shared and shared["in_use"] and state["own_generators"] is None
+    return block[0] if is_shared and len(block) > 1 else None
 
 
-def _try_out(session: Session, entries: list[dict[str, Any]]) -> None:
-    trials = []
-    for env, saved in enumerate(entries):
-        if (envs := _must_share(session, env, saved["state"])) is not None:
+def _try_out(
+    session: Session, entries: dict[int, Any], content: Any, own_settings: Mapping[int, Any]
+) -> None:
+    trials = {}
+    for env, saved in entries.items():
+        if content["is_whole"] and (envs := _must_share(session, env, saved["state"])) is not None:
             raise CheckpointError(
                 f"env {env} or a policy beside it drew from np.random or random, so exactly envs "
                 f"{envs[0]} to {envs[-1]} must share those again. Pass the same `workers`.",
                 env_index=env,
             )
-        # An env that has globals of its own now loses nothing by taking those that it shared.
         now = _sharing(session, env)
-        is_regrouped = saved.get("sharing") != now and not _was_packed_by_count(session, env, saved)
-        trials.append((env, (saving.objection, saved["state"], is_regrouped)))
-    for env, objection in enumerate(session.call(trials)):
-        if objection is not None:
-            raise CheckpointError(f"env {env} can't be loaded: {objection}", env_index=env)
+        if content["is_whole"]:
+            may_change = saved["sharing"] == now or _was_packed_by_count(session, env, saved)
+        else:
+            may_change = len(now) == 1 and session.options.workers != 0
+        trials[env] = Trial(saved["state"], {}, may_change, own_settings.get(env, []))
+    while trials:
+        answers = zip(
+            trials.items(), _ask(session, TryOut(by_env=trials), list(trials)), strict=True
+        )
+        trials = {}
+        for (env, trial), answer in answers:
+            if isinstance(answer, str):
+                raise CheckpointError(f"env {env} can't be loaded: {answer}", env_index=env)
+            if answer is not None:
+                missing = {name: content["tables"][name] for name in answer}
+                trials[env] = trial._replace(chunks=trial.chunks | missing)
 
 
 def _was_packed_by_count(session: Session, env: int, saved: dict[str, Any]) -> bool:
+    """An env that has globals of its own now loses nothing by taking those that it shared."""
     block = next(x for x in session.scheduler.blocks if env in x)
-    return session.settings.block.is_counted and saved.get("sharing") == block
+    return session.settings.block.is_counted and saved["sharing"] == block
 
 
 def _must_share(session: Session, env: int, saved: dict[str, Any]) -> range | None:
@@ -239,7 +324,7 @@ def _must_share(session: Session, env: int, saved: dict[str, Any]) -> range | No
     scheduler, alone = session.scheduler, range(env, env + 1)
     block = None if session.options.workers == 0 else next(x for x in scheduler.blocks if env in x)
     now = session.ledger.descriptions[env]
-    own, shared = saved.get("own_generators"), saved["generators"]
+    own, shared = saved["own_generators"], saved["generators"]
     if own and own["in_use"] and not now.has_own_generators and block != alone:
         return alone
     if not (shared and shared["in_use"]):

@@ -1,15 +1,20 @@
-"""The orders that save and restore an env: its state, what its next step is, and its rows."""
+"""The orders that save and restore an env: its state, what its next step is, and its rows.
+
+Saving is `Save`, and then `Fetch` for the large arrays that the trainer hasn't got from another
+env. Loading is `TryOut`, which changes nothing, and then `Restore`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import pickle
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from shmvec._blocks import rebuilding
 from shmvec._blocks.block import Block
 from shmvec._blocks.env import HostedEnv, State
-from shmvec._checkpoint import saving
 from shmvec._isolation.scopes import Scope
 from shmvec._memory.counters import Phase
 from shmvec._memory.ring import ABSENT, TERMINATED, TRUNCATED
@@ -17,82 +22,67 @@ from shmvec._memory.serial import Parcel, Sealed
 from shmvec._protocol.jobs import Order
 from shmvec._protocol.messages import Build, Call, History
 from shmvec._rollout.playing import Roller
+from shmvec._saving import envs, pickling, settings
+from shmvec._saving.tables import Chunks
 from shmvec.errors import SerializationError
 
 
-class Save(Order):
-    """Each env answers with its part of a checkpoint."""
-
+class _Question(Order):
     phase = Phase.CALL
     has_answers = True
 
     def run_in(self, block: Block, env: HostedEnv) -> None:
-        if env.k == 0:
+        answer = self.answer(block, env)
+        block.reply.answers[env.index] = block.serializer.dump_result(answer, "its state")
+
+    def answer(self, block: Block, env: HostedEnv) -> Any:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Save(_Question):
+    """Each env answers with its part of a checkpoint."""
+
+    is_whole: bool
+    """Whether all envs are saved. If not, the generators of a rollout's policy are left out."""
+
+    def answer(self, block: Block, env: HostedEnv) -> Any:
+        if self.is_whole and env.k == 0:
             Roller.of(block).note_checkpoint()
-            block.sharing.enter(env.index)
-        saved = _save(block, env)
-        block.reply.answers[env.index] = block.serializer.dump_result(saved, "its state")
+        policy_scope = block.sharing.policy_scope
+        is_apart = env.scope is not policy_scope
+        saved = {
+            "layers": envs.describe(env.own),
+            "reset_due": env.state is State.RESET_DUE,
+            "episode_length": block.counters.episode_length(env.k),
+            "was_reset": env.build is None or env.build.ending is not None,
+            "block": block.indices,
+            "seed": env.build and env.build.seed,
+            "generators": _generators(policy_scope) if self.is_whole or not is_apart else None,
+            "own_generators": _generators(env.scope) if is_apart else None,
+        }
+        block.sharing.enter(env.index)
+        return saved | _state_of(env)
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedEnv:
-    saved: dict[str, Any]
-    rows: Parcel
-    kept_calls: tuple[Call, ...]
-    unkept_calls: tuple[str, ...]
-    kept_options: Parcel | None
-    seed: int | None
-    builds: int
-    new_seed: int
-    """It is used if the env couldn't be saved, and has to start again."""
-    shares_generators_with: int | None = None
-    """The first of the envs that had one state of the global generators, if this was among them."""
-
-
-class Restore(Order):
-    """It takes the place of a reset. `by_env` has a `SavedEnv` for each env."""
-
-    phase = Phase.RESET
-
-    def run_in(self, block: Block, env: HostedEnv) -> None:
-        _restore(block, env, self.by_env[env.index], self.slot)
-
-    def remember(self, env: int, history: History) -> History:
-        saved: SavedEnv = self.by_env[env]
-        return history._replace(
-            kept_calls=tuple(dataclasses.replace(x, after_reset=True) for x in saved.kept_calls),
-            unkept_calls=tuple(dict.fromkeys([*history.unkept_calls, *saved.unkept_calls])),
-            kept_options=saved.kept_options,
-            seed=saved.seed,
-            builds=saved.builds,
-            was_reset=True,
-        )
-
-
-def _save(block: Block, env: HostedEnv) -> dict[str, Any]:
-    """An env with no "data" can only start again."""
-    saved = {
-        "layers": saving.describe(env.own),
-        "python": None,
-        "data": None,
-        "obstacle": None,
-        "doubts": [],
-        "reset_due": env.state is State.RESET_DUE,
-        "episode_length": block.counters.episode_length(env.k),
-        "was_reset": env.build is None or env.build.ending is not None,
-        "block": block.indices,
-        "seed": env.build and env.build.seed,
-        "generators": _generators(block.sharing.policy_scope),
-        "own_generators": None
-        if env.scope is block.sharing.policy_scope
-        else _generators(env.scope),
-    }
-    if env.build is not None:
-        return saved
+def _state_of(env: HostedEnv) -> dict[str, Any]:
+    """An env with no "data" has to start again, and has "wrappers" instead."""
+    state, obstacle = None, None
     try:
-        return saved | saving.save(env.own, has_generators=saved["generators"] is not None)
+        state = envs.save(env.own) if env.build is None else None
     except SerializationError as error:
-        return saved | {"obstacle": str(error).partition(". Create it")[0]}
+        obstacle = str(error)
+    saved = state or envs.save_wrappers(env.own, None, with_box2d=env.build is None)
+    env.checkpoint = saved.chunks or None
+    draws_unsaved = saved.draws and env.scope is None and pickling.TRAINING.get(None) is None
+    return {
+        "data": state and saved.data,
+        "wrappers": None if state else saved.data,
+        "has_own_stream": saved.has_own_stream,
+        "python": saved.python,
+        "obstacle": obstacle,
+        "doubts": saved.doubts + [envs.SHARED_GENERATORS] * draws_unsaved,
+    }
 
 
 def _generators(scope: Scope | None) -> dict[str, Any] | None:
@@ -103,49 +93,153 @@ def _generators(scope: Scope | None) -> dict[str, Any] | None:
     return scope.seeding.get_state()
 
 
+class Fetch(_Question):
+    """`by_env` names the chunks that each env is to send. It lets go of all the others."""
+
+    def answer(self, block: Block, env: HostedEnv) -> Any:
+        chunks, env.checkpoint = env.checkpoint or {}, None
+        return {name: bytes(chunks[name]) for name in self.by_env[env.index] if name in chunks}
+
+
+class Trial(NamedTuple):
+    saved: dict[str, Any]
+    chunks: Chunks
+    may_change_globals: bool
+    """This is False if the env shares its globals with other envs than the state's."""
+    own_settings: list[Any]
+    """The slots that are to keep the values which this program has given them."""
+
+
+class _Tried(NamedTuple):
+    """What `TryOut` leaves for `Restore`."""
+
+    trial: Trial
+    loading: envs.Loading
+    put_back_settings: Callable[[], None] | None
+
+
+class TryOut(_Question):
+    """`by_env` has a `Trial`. The answer is None, an objection, or a list of missing chunks."""
+
+    def answer(self, block: Block, env: HostedEnv) -> Any:
+        trial: Trial = self.by_env[env.index]
+        saved, env.checkpoint = trial.saved, None
+        if (objection := envs.other_layers(env.own, saved["layers"])) is not None:
+            return objection
+        if saved["python"] not in (None, sys.version_info[:2]):
+            return "it holds a function, which runs only on Python {}.{}".format(*saved["python"])
+        try:
+            loading = envs.Loading(env.own, saved["data"] or saved["wrappers"], trial.chunks)
+        except envs.MissingChunks as error:
+            return error.args[0]
+        except Exception as error:
+            return f"its state can't be unpickled ({type(error).__name__}: {error})"
+        if loading.changes_globals and not trial.may_change_globals:
+            return (
+                "it keeps state in globals or class attributes, which other envs would now share, "
+                "or no longer share. Pass the same `workers`, and load all envs"
+            )
+        put_back = settings.hold(env.own, trial.own_settings) if trial.own_settings else None
+        env.checkpoint = _Tried(trial, loading, put_back)
+        return loading.objection()
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedEnv:
+    rows: Parcel
+    kept_calls: tuple[Call, ...]
+    kept_options: Parcel | None
+    seed: int | None
+    builds: int
+    new_seed: int
+    """It is used if the env couldn't be saved, and has to start again."""
+    shares_generators_with: int | None = None
+    """The first of the envs that had one state of the global generators, if this was among them."""
+
+
+class Restore(Order):
+    """It takes the place of a reset. An env that has no `SavedEnv` in `by_env` is left alone."""
+
+    phase = Phase.RESET
+
+    def run_in(self, block: Block, env: HostedEnv) -> None:
+        if env.index in self.by_env:
+            _restore(block, env, self.by_env[env.index], self.slot)
+        else:
+            block.store_latest(env, self.slot)
+
+    def remember(self, env: int, history: History) -> History:
+        saved: SavedEnv = self.by_env[env]
+        return history._replace(
+            kept_calls=saved.kept_calls,
+            kept_options=saved.kept_options,
+            seed=saved.seed,
+            builds=saved.builds,
+            was_reset=True,
+        )
+
+
 def _restore(block: Block, env: HostedEnv, order: SavedEnv, slot: int) -> None:
-    saved, rows = order.saved, order.rows.open("the saved observation")
-    if order.kept_calls and env.build is not None:  # They may expect an env in mid-episode.
-        rebuilding.reset_with_derived_seed(env.own.reset, order.new_seed, block.reply.notices)
-    for call in order.kept_calls:
-        function, *arguments = call.call.open("a kept call")
-        block.sharing.admit(arguments, env.own)
-        function(env.own, *arguments)
+    if not isinstance(env.checkpoint, _Tried):
+        raise RuntimeError("this env was restarted in the middle of load_state_dict()")
+    (trial, loading, put_back_settings), env.checkpoint = env.checkpoint, None
+    saved, rows = trial.saved, order.rows.open("the saved observation")
+    _repeat_calls(block, env, order, has_state=saved["data"] is not None)
+    for doubt in loading.apply():
+        block.reply.notices[doubt] = f"env {env.index} was loaded, but {doubt}."
+    if put_back_settings is not None:
+        put_back_settings()
+    if put_back_settings is not None and order.kept_calls:  # They have the old settings.
+        env.lasting.keep_snapshot()
     env.options = order.kept_options
     env.resets_plainly = env.has_episode = False
-    env.build = None
-    state = State.RESET_DUE if saved["reset_due"] else State.PLAYING
-    if saved["data"] is None:
-        env.build = _lost_episode(order, rows)
-        state = state if saved["reset_due"] else State.ENDING_DUE
-    else:
-        for doubt in saving.load(env.own, saved["data"]):
-            block.reply.notices[doubt] = f"env {env.index} was loaded, but {doubt}."
-        if env.recorder is not None:
-            loading = Call(Sealed(pickle.dumps((saving.load, saved["data"]))))
-            env.recorder.begin_with(order.kept_calls, loading)
-    # If the env and the policy have one scope now, it gets the state that the env was using.
-    states = saved["generators"], saved.get("own_generators") or saved["generators"]
-    for scope, generators in zip((block.sharing.policy_scope, env.scope), states, strict=True):
-        if scope is not None and generators is not None:
-            scope.enter()
-            scope.seeding.set_state(generators)
+    env.build = None if saved["data"] is not None else _lost_episode(saved, order, rows)
+    if env.recorder is not None and env.build is None:
+        loading_call = envs.load, saved["data"], trial.chunks
+        env.recorder.begin_with(Call(Sealed(pickle.dumps(loading_call))))
+    _restore_generators(block, env, saved)
     if order.shares_generators_with is not None and env.scope is not None:
         env.scope.share_generators(block.envs[order.shares_generators_with].scope)
-    block.set_state(env, state)
-    # A policy's `starts` comes from this count. Version 1 lacks it, and counts as mid-episode.
-    length = saved.get("episode_length", 1)
-    block.counters.episode_began[env.k] = block.counters.steps(env.k) - length
+    state = State.PLAYING if env.build is None else State.ENDING_DUE
+    block.set_state(env, State.RESET_DUE if saved["reset_due"] else state)
+    # A policy's `starts` comes from this count.
+    block.counters.episode_began[env.k] = block.counters.steps(env.k) - saved["episode_length"]
     env.latest = [row["obs"] for row in rows] if block.spec.batched else rows[0]["obs"]
     for k, row in enumerate(rows, env.k * len(rows)):
         _store(block.out, k, row, slot)
 
 
-def _lost_episode(order: SavedEnv, rows: list[dict[str, Any]]) -> Build:
+def _repeat_calls(block: Block, env: HostedEnv, order: SavedEnv, *, has_state: bool) -> None:
+    """A state has what calls have set. Only those that the user has kept are made all the same."""
+    made = {x.keep_as for x in env.lasting.calls if x.label}
+    due = [x for x in order.kept_calls if not x.number or not (has_state or x.keep_as in made)]
+    if due and env.build is not None:  # They may expect an env in mid-episode.
+        rebuilding.reset_with_derived_seed(env.own.reset, order.new_seed, block.reply.notices)
+    for call in due:
+        with rebuilding.tolerating(call, env.index, block.reply.notices):
+            function, *arguments = call.call.open("a kept call")
+            block.sharing.admit(arguments, env.own)
+            function(env.own, *arguments)
+    env.lasting.calls = order.kept_calls
+
+
+def _restore_generators(block: Block, env: HostedEnv, saved: dict[str, Any]) -> None:
+    """If the env and the policy have one scope now, it gets the state that the env was using."""
+    states = {
+        block.sharing.policy_scope: saved["generators"],
+        env.scope: saved["own_generators"] or saved["generators"],
+    }
+    for scope, generators in states.items():
+        if scope is not None and generators is not None:
+            scope.enter()
+            scope.seeding.set_state(generators)
+
+
+def _lost_episode(saved: dict[str, Any], order: SavedEnv, rows: list[dict[str, Any]]) -> Build:
     info = {"failure": "The checkpoint did not hold this episode."}
     ending = Parcel([(row["obs"], 0.0, False, True, info) for row in rows])
-    build = Build(None, seed=order.saved["seed"], ending=ending)
-    return build if build.seed is not None else dataclasses.replace(build, seed=order.new_seed)
+    seed = order.new_seed if saved["seed"] is None else saved["seed"]
+    return Build(None, seed=None if saved["has_own_stream"] else seed, ending=ending)
 
 
 def _store(out: Any, k: int, row: dict[str, Any], slot: int) -> None:

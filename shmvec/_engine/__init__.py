@@ -13,14 +13,15 @@ from shmvec._engine.wording import PendingErrors, closed, needs_reset, reentered
 from shmvec._memory.counters import Phase
 from shmvec._memory.layout import Layout, each_array
 from shmvec._memory.ring import ABSENT, DONE, TRUNCATED
-from shmvec._os import cpu_time_of, memory_of, usable_cores
-from shmvec._protocol.messages import Hook
+from shmvec._os import cpu_time_of, lock, memory_of, not_in_forks, usable_cores
+from shmvec._protocol.messages import ONE_OF_SEVERAL, Hook
 from shmvec._runners.lockstep import Usage
 
 __all__ = [
     "ABSENT",
     "DONE",
     "ENDED",
+    "ONE_OF_SEVERAL",
     "TRUNCATED",
     "WITH_INFO",
     "WITH_NEWS",
@@ -41,8 +42,10 @@ __all__ = [
     "closed",
     "cpu_time_of",
     "each_array",
+    "lock",
     "memory_of",
     "needs_reset",
+    "not_in_forks",
     "reentered",
     "shield_workers",
     "usable_cores",

@@ -144,6 +144,10 @@ class Engine:
         return self._pending
 
     @property
+    def factories(self) -> list[Any]:
+        return self._factories
+
+    @property
     def is_closed(self) -> bool:
         return self._closed_at is not None
 

@@ -12,7 +12,7 @@ from shmvec._memory.counters import Phase
 from shmvec._memory.ring import DONE, UNTOUCHED, Record
 from shmvec._memory.serial import Parcel, Serializer
 from shmvec._protocol.jobs import Job, Outcome
-from shmvec._protocol.messages import Build, Description, History, Reply
+from shmvec._protocol.messages import Build, Description, History, Reply, keeping
 
 
 class Ledger:
@@ -58,6 +58,9 @@ class Ledger:
         named = [env for env in done if env in order.by_env] if order.by_env else ()
         for env in named:
             self.histories[env] = order.remember(env, self.histories[env])
+        for env, call in outcome.reply.kept if outcome.reply else ():
+            history = self.histories[env]
+            self.histories[env] = history._replace(kept_calls=keeping(history.kept_calls, call))
         if not self.keeps_rows:
             return
         if (rows := order.last_rows(outcome)) is not None and not job.is_cancelled:
@@ -72,9 +75,6 @@ class Ledger:
         self.apart.update(reply.apart)
         for env, description in reply.descriptions.items():
             self.histories[env] = self.histories[env]._replace(memo=description.memo)
-        for env, name in reply.changes:
-            if name not in (names := self.histories[env].unkept_calls):
-                self.histories[env] = self.histories[env]._replace(unkept_calls=(*names, name))
 
     def note_restart(self, histories: dict[int, History], retry: Job | None) -> None:
         self.histories.update(histories)

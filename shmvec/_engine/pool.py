@@ -15,7 +15,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -67,8 +67,8 @@ class Pool:
         self._serving: concurrent.futures.Future[None] | None = None
         engine.before_each_call(self._outbox.flush)
 
-    def note_loaded(self) -> None:
-        self._never_reset.clear()
+    def note_loaded(self, envs: Iterable[int]) -> None:
+        self._never_reset.difference_update(envs)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)

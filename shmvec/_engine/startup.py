@@ -69,6 +69,7 @@ def prepare(
         batched=batched,
         max_memory=None if options.workers == 0 else options.max_worker_memory,
         taped=options.failure_dir is not None,
+        restarts=options.restarts,
         has_spares=bool(options.spare_envs),
         check_finite=options.check_finite,
         is_counted=options.workers != "auto",

@@ -41,6 +41,8 @@ class Code(NamedTuple):
     strings: frozenset[str]
     is_simple: bool
     """Whether it has no nested code, and uses no attribute but those of its mentions."""
+    assigned: frozenset[str] = frozenset()
+    """The globals that it assigns to."""
 
 
 @functools.cache
@@ -69,11 +71,13 @@ def read(code: types.CodeType, outer: frozenset[tuple[str, Mention]] = frozenset
         inner = [x for x in inner if not x.co_flags & inspect.CO_OPTIMIZED]
     nested = [read(x, frozenset(imports.items())) for x in inner]
     all_attributes = sum(x.opname.endswith(("_ATTR", "_METHOD", "_SUBSCR")) for x in ops)
+    assigned = (x.argval for x in ops if x.opname == "STORE_GLOBAL")
     return Code(
         frozenset(mentions).union(*(x.mentions for x in nested)),
         frozenset(code.co_names).union(*(x.names for x in nested)),
         frozenset(x for x in code.co_consts if type(x) is str).union(*(x.strings for x in nested)),
         is_simple=not inner and attributes == all_attributes,
+        assigned=frozenset(assigned).union(*(x.assigned for x in nested)),
     )
 
 

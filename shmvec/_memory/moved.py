@@ -10,8 +10,11 @@ import pickle
 from typing import IO, Any
 
 MOVED = {
-    "shmvec._blocks.saving": "shmvec._checkpoint.saving",
-    "shmvec._blocks.saving.pickling": "shmvec._checkpoint.saving.pickling",
+    "shmvec._blocks.saving": "shmvec._saving.envs",
+    "shmvec._blocks.saving.pickling": "shmvec._saving.pickling",
+    "shmvec._checkpoint.saving": "shmvec._saving.envs",
+    "shmvec._checkpoint.saving.contents": "shmvec._saving.contents",
+    "shmvec._checkpoint.saving.views": "shmvec._saving.views",
     "shmvec._memory.messages": "shmvec._protocol.messages",
     "shmvec._worker.calls": "shmvec._blocks.calls",
     "shmvec._transport.serial": "shmvec._memory.serial",

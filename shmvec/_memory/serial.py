@@ -221,6 +221,11 @@ class Parcel:
     def __init__(self, content: Any) -> None:
         self._content = content
 
+    @property
+    def size(self) -> int:
+        """The bytes of its pickle, if it holds one."""
+        return len(self._content) if type(self._content) is bytes else 0
+
     def open(self, what: str) -> Any:
         return self._content
 

@@ -6,6 +6,7 @@ object fails later, at a point where the error can name its env.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -98,6 +99,7 @@ class BlockSpec:
     batched: bool
     max_memory: int | None
     taped: bool
+    restarts: bool = False
     has_spares: bool = False
     check_finite: bool = False
     is_counted: bool = False
@@ -134,8 +136,6 @@ class Build:
     """Whether the trainer has already seen that episode end, for each row."""
     apart_because: str | None = None
     """The reason why the env has a process to itself, if the user may need to hear it."""
-    lost_calls: tuple[str, ...] = ()
-    """The names of calls that changed the old env and weren't kept."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +148,44 @@ class Call:
     """The name to keep the call under, or None. It replaces an earlier call of that name."""
     after_reset: bool = False
     """Whether the env had been reset when it first got this kept call."""
+    number: int = 0
+    """It counts the calls that shmvec keeps unasked. It is 0 for those that the user has named."""
+    label: str = ""
+    """For a call with a number: the name of the user's method or function."""
+    has_gaps: bool = False
+    """Whether earlier calls with this label have been dropped, as there were too many."""
+
+
+SNAPSHOT = "the env's state"
+WRAPPERS = "the wrappers' state"
+ONE_OF_SEVERAL = " with its own values"
+"""This ends the name of a closure or the like. Another of that name may set something else."""
+MOST_CALLS = 256
+_MOST_CALL_BYTES = 16 << 20
+
+
+def keeping(calls: tuple[Call, ...], call: Call) -> tuple[Call, ...]:
+    """Return the kept calls with this one last, in place of any earlier call of its name.
+
+    A snapshot of the whole env also replaces all calls with a number. An env that has no snapshots
+    may get too many. It then loses the oldest call of the method that is called most.
+    """
+    is_whole = call.keep_as == SNAPSHOT
+    kept = []
+    for earlier in calls:
+        if earlier.keep_as != call.keep_as and not (is_whole and earlier.number):
+            kept.append(earlier)
+        elif str(call.keep_as).endswith(ONE_OF_SEVERAL) and earlier.call is not call.call:
+            kept.append(dataclasses.replace(earlier, keep_as=None, number=1, label="apply"))
+    kept.append(call)
+    if len(kept) > MOST_CALLS or sum(x.call.size for x in kept if x.label) > _MOST_CALL_BYTES:
+        labels = [x.label for x in kept]
+        for label, count in collections.Counter(filter(None, labels)).most_common(1):
+            if count > 1:
+                second = labels.index(label, labels.index(label) + 1)
+                kept[second] = dataclasses.replace(kept[second], has_gaps=True)
+                del kept[labels.index(label)]
+    return tuple(kept)
 
 
 class History(NamedTuple):
@@ -163,14 +201,11 @@ class History(NamedTuple):
     failures: tuple[tuple[float, int | None], ...] = ()
     """The time of each recent failure, and the number of steps that the env had taken by then."""
     was_reset: bool = False
-    unkept_calls: tuple[str, ...] = ()
-    """The names of calls that have changed the env, and that a new env won't get."""
 
     def next_build(self) -> tuple[History, Build]:
         """Return the history with one more build counted, and that build."""
         seed = derived_seed(self.seed, self.builds) if self.builds else None
         build = Build(self.factory, self.kept_calls, self.memo, self.kept_options, seed)
-        build = dataclasses.replace(build, lost_calls=self.unkept_calls)
         return self._replace(builds=self.builds + 1), build
 
     def keeping(self, call: Call) -> History:
@@ -179,10 +214,9 @@ class History(NamedTuple):
         If the earlier call came before the first reset, that reset may depend on it. The new call
         is then repeated before the reset too.
         """
-        others = [x for x in self.kept_calls if x.keep_as != call.keep_as]
         earlier = [x.after_reset for x in self.kept_calls if x.keep_as == call.keep_as]
         call = dataclasses.replace(call, after_reset=self.was_reset and all(earlier))
-        return self._replace(kept_calls=(*others, call))
+        return self._replace(kept_calls=keeping(self.kept_calls, call))
 
 
 class Welcome(NamedTuple):
@@ -251,8 +285,8 @@ class Reply:
     faults: list[Fault] = dataclasses.field(default_factory=list)
     notices: dict[str, str] = dataclasses.field(default_factory=dict)
     """Warnings by topic. The user gets one warning for each topic."""
-    changes: set[tuple[int, str]] = dataclasses.field(default_factory=set)
-    """The env and name of each call that was found to change an env, and isn't kept."""
+    kept: list[tuple[int, Call]] = dataclasses.field(default_factory=list)
+    """The calls and snapshots that an env is to get if it is built again, each with its env."""
     has_log_entries: set[bool] = dataclasses.field(default_factory=set)
     """A flag: the set is not empty if the journal has new entries."""
     wants_spare: set[bool] = dataclasses.field(default_factory=set)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,18 @@ class Recorder:
     """Wraps an env's `reset` and `step` to record them. It is used only with `failure_dir`."""
 
     def __init__(
-        self, env: Any, env_tape: tape.Tape, serializer: Serializer, kept: Iterable[Call]
+        self,
+        env: Any,
+        env_tape: tape.Tape,
+        serializer: Serializer,
+        kept: Callable[[], Iterable[Call]],
     ) -> None:
+        """Every episode's tape begins with the calls that `kept` returns at that time."""
         self._env = env
         self._tape = env_tape
         self._serializer = serializer
-        # The latest kept call under each name. Every episode's tape begins with these calls.
-        self._kept: dict[str, bytes] = {}
-        for call in kept:
-            self.record_call(call)
+        self._kept = kept
+        self._rewind()
 
     def reset(self, **arguments: Any) -> Any:
         generator = getattr(getattr(self._env, "unwrapped", None), "np_random", None)
@@ -41,15 +44,13 @@ class Recorder:
 
     def _rewind(self) -> None:
         self._tape.rewind()
-        for call in self._kept.values():
-            self._tape.append((tape.CALL, call))
-
-    def begin_with(self, kept: Iterable[Call], loading: Call) -> None:
-        """Start the tape of an episode that continues from a checkpoint, which `loading` loads."""
-        self._kept.clear()
-        self._tape.rewind()
-        for call in (*kept, loading):
+        for call in self._kept():
             self.record_call(call)
+
+    def begin_with(self, loading: Call) -> None:
+        """Start the tape of an episode that continues from a checkpoint, which `loading` loads."""
+        self._rewind()
+        self.record_call(loading)
 
     def step(self, action: Any) -> Any:
         # Each entry is written before its call is made, because that call may crash.
@@ -70,9 +71,6 @@ class Recorder:
             self._tape.drop_the_rest()
             return
         self._tape.append((tape.CALL, pickled))
-        if call.keep_as is not None:
-            self._kept.pop(call.keep_as, None)
-            self._kept[call.keep_as] = pickled
 
     def _append(self, kind: int, value: Any, *plain: Any) -> None:
         """Add an entry of a user's `value`, which may not be picklable, and of `plain` data."""

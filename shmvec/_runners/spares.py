@@ -264,10 +264,12 @@ class SpareRunner(Runner):
         if reply.descriptions and not plan.copies[1].runner.handles:
             memo = reply.descriptions[self._env].memo
             plan.first_build = dataclasses.replace(job.builds[self._env], memo=memo)
-        if call is not None and call.keep_as is not None:
-            plan.stale = True
-            for position in range(1, len(plan.copies)):
-                self._add(plan, position, Job(job.order), awaited=False)
+        for kept in (call, *(x for _, x in reply.kept if x.label)):
+            if kept is not None and kept.keep_as is not None:
+                plan.stale = True
+                for position in range(1, len(plan.copies)):
+                    order = CallEach(by_env={self._env: kept})
+                    self._add(plan, position, Job(order), awaited=False)
         if reply.wants_spare and self._backend.same_step:
             self._swap(plan)
             self._add(plan, 0, Job(TakeOver(slot=job.order.slot), job.flags))

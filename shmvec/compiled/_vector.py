@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gymnasium
@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from shmvec import _checkpoint
-from shmvec._face import Closing, Seed, as_policy, split_reset_mask, spread_seed
+from shmvec._face import Closing, Indices, Seed, as_policy, some, split_reset_mask, spread_seed
 from shmvec._report import Report, counted
 from shmvec._rollout import EpisodeOptions, Episodes, Rollout, check_episodes, options_by_episode
 from shmvec.compiled import _params
@@ -205,23 +205,53 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             "lane": lane_dtype(env).descr,
         }
 
-    def state_dict(self, *, allow_new_episodes: bool = False) -> dict[str, Any]:
-        """A picklable checkpoint of the lanes and their parameters. It is always exact."""
+    def state_dict(
+        self, indices: Indices = None, *, allow_new_episodes: bool = False
+    ) -> dict[str, Any]:
+        """A picklable checkpoint of these lanes or of all, with their parameters."""
         self._check_ready("state_dict")
         lanes, tables = self._lanes.checkpoint()
-        return _checkpoint.pack(self._facts(), lanes=lanes.tobytes(), tables=tables)
+        if (rows := some(indices, self.num_envs)) is not None:
+            lanes = lanes[rows]
+            tables = {name: x if len(x) == 1 else x[rows] for name, x in tables.items()}
+        content = {"lanes": lanes.tobytes(), "tables": tables, "is_whole": rows is None}
+        return _checkpoint.pack(self._facts(), **content)
 
-    def load_state_dict(self, state: dict[str, Any]) -> Any:
-        """Go on from a `state_dict()`, with any number of workers, and return the observations."""
-        content = _checkpoint.unpack(state, self._facts())
+    def load_state_dict(self, state: dict[str, Any], indices: Indices = None) -> Any:
+        """Load a `state_dict()` into these lanes, or all, and return every lane's observation.
+
+        The state has as many lanes as are loaded, or one lane, which is then copied into each.
+        """
+        rows = some(indices, self.num_envs)
+        content = _checkpoint.unpack(state, self._facts(), is_for_all=rows is None)
         # Older checkpoints hold a copy of each table in every lane's record.
         dtype = lane_dtype(self._definition, with_tables="tables" not in content)
         snapshot, tables = np.frombuffer(content["lanes"], dtype), content.get("tables", {})
         names = self._definition.params or {}
         params = {x: tables[x] if x in tables else snapshot["params"][x] for x in names}
+        if not content["is_whole"]:
+            snapshot, params = self._among_the_others(snapshot, params, rows)
         obs = self._lanes.restore(snapshot, params)
         self._is_ready = True
         return obs
+
+    def _among_the_others(
+        self, saved: Any, params: dict[str, Any], rows: Sequence[int] | None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return the records and the parameters of all lanes, with the saved ones in these rows."""
+        count = self.num_envs
+        sources = _checkpoint.sources(len(saved), rows or range(count))
+        if len(sources) < count:
+            self._check_ready("load_state_dict of some lanes")
+        targets, chosen = list(sources), list(sources.values())
+        lanes = self._lanes.checkpoint()[0] if len(sources) < count else np.resize(saved, count)
+        lanes[targets] = saved[chosen]
+        columns = self._lanes.get_params(*params)
+        for name, own in columns.items():
+            if len(own) > 1 or not np.array_equal(own, params[name]):
+                columns[name] = np.resize(own, (count, *own.shape[1:]))
+                columns[name][targets] = params[name][np.array(chosen) % len(params[name])]
+        return lanes, columns
 
     def stats(self) -> dict[str, list[dict[str, Any]]]:
         """Return counters, in which a worker's lanes are one env. Without workers, it has none."""

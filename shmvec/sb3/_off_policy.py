@@ -36,6 +36,9 @@ class _StepsAhead(LooksAhead):
         with contextlib.ExitStack() as watch:
             stepped: Any = env
             if ahead.plan is not None:
+                if not ahead.is_sent:  # It was held for a save. Callbacks meet the envs as ever.
+                    env.step_async(ahead.plan[0])
+                    ahead.is_sent = True
                 stepped = _first_step_begun(env, ahead, watch)
                 watch.enter_context(_choosing(self, ahead.plan))
                 if has_callback(callback):
@@ -89,10 +92,9 @@ def _first_step_begun(env: VecEnv, ahead: Lookahead, watch: contextlib.ExitStack
 
     def step(actions: Any) -> Any:
         watch.close()
-        was_sent = ahead.is_sent
         ahead.plan = None
         ahead.is_sent = False
-        return env.step_wait() if was_sent else env.step(actions)
+        return env.step_wait()
 
     return StandIn(env, step=step)
 

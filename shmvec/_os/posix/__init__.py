@@ -4,7 +4,7 @@ Linux has timed semaphore waits, anonymous memory files, affinity and prctl. The
 none of them: it polls, and uses unlinked temporary files. SHMVEC_PORTABLE=1 forces it.
 """
 
-from shmvec._os.posix.files import SharedFile, make_private, make_room_for_descriptors
+from shmvec._os.posix.files import SharedFile, lock, make_private, make_room_for_descriptors
 from shmvec._os.posix.forking import inherited_files
 from shmvec._os.posix.inheritance import Inheritance
 from shmvec._os.posix.launch import Launcher, Process, copy_trainer
@@ -23,6 +23,7 @@ from shmvec._os.posix.semaphores import Bell, Busy, Interrupted, Semaphores
 from shmvec._os.posix.signals import (
     around_forks,
     killer_of,
+    not_in_forks,
     prepare_worker,
     set_title,
     start_deaf_thread,

@@ -43,6 +43,11 @@ def move_high(fd: int) -> int:
     return high
 
 
+def lock(fd: int) -> None:
+    """Lock a file until this process closes it, or raise OSError. A fork doesn't hold the lock."""
+    fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def make_room_for_descriptors() -> None:
     """Raise this process's soft limit on open files, if it has come close to that.
 

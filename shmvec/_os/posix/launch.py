@@ -36,6 +36,7 @@ from shmvec._os.posix.template import REQUEST_BYTES, WorkerRequest, serve
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
 
 _IDENTITY = ("_name", "_identity", "_parent_pid", "_parent_name")
+_SERVER_IS_GONE = 255  # multiprocessing reports this for any child of a fork server that has ended.
 _COPY_IS_GONE = (
     "the template process has been killed, so the envs can't be rebuilt from the program as it "
     "was. Make a new vector env, which sees the program as it is now."
@@ -302,6 +303,8 @@ class Process:
             return None
         if self._child is not None:
             code = self._child.exitcode
+            if code == _SERVER_IS_GONE and not signals.has_ended(self.pid):
+                return None
             if code is None and not (self._child.pid is None and signals.has_ended(self.pid)):
                 return None
             signals.send_signal(-self.pid, signal.SIGKILL)

@@ -9,7 +9,8 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import psutil
 
@@ -42,6 +43,7 @@ def prepare_worker(stacks: SharedFile, on_nudge: Callable[..., None]) -> int:
     signal.signal(signal.SIGINT, ignore)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     signal.signal(NUDGE, on_nudge)
+    _in_forks[ignore] = dict.fromkeys(WARNINGS, signal.SIG_DFL)
     # Both handlers write from C, so they work while an env holds the GIL. They must be installed
     # before any env is built, because changing them once Julia has started crashes it.
     faulthandler.enable(stacks.fd)
@@ -74,6 +76,42 @@ def set_title(envs: range) -> None:
 
 
 around_forks = os.register_at_fork
+_in_forks: dict[Any, dict[int, Any]] = {}
+"""For each handler that a fork must not keep: what it gets instead, by the signal's number."""
+_masks: dict[int, Any] = {}  # These are by thread.
+
+
+@contextlib.contextmanager
+def not_in_forks(handler: Any, instead: dict[int, Any]) -> Iterator[None]:
+    """Meanwhile, a child that is forked doesn't inherit this handler, and so can be terminated."""
+    _in_forks[handler] = instead
+    try:
+        yield
+    finally:
+        _in_forks.pop(handler, None)
+
+
+def _before_fork() -> None:
+    """A signal that comes before the child has its handlers has to wait."""
+    if numbers := {number for instead in _in_forks.values() for number in instead}:
+        _masks[_thread.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+
+def _after_fork() -> None:
+    if (mask := _masks.pop(_thread.get_ident(), None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _in_fork() -> None:
+    for handler, instead in _in_forks.items():
+        for number, other in instead.items():
+            if signal.getsignal(number) == handler:
+                signal.signal(number, other)
+    _in_forks.clear()
+    _after_fork()
+
+
+around_forks(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_fork)
 
 
 def times_slept() -> int:

@@ -16,7 +16,7 @@ import psutil
 
 from shmvec._os.windows.api import count_groups, count_processors, yield_core
 from shmvec._os.windows.child import prepare_worker
-from shmvec._os.windows.files import SharedFile
+from shmvec._os.windows.files import SharedFile, lock
 from shmvec._os.windows.launch import Launcher, Process, copy_trainer, inherited_files
 from shmvec._os.windows.semaphores import Bell, Busy, Semaphores
 
@@ -98,6 +98,10 @@ def affinity() -> list[int]:
 
 def current_core() -> int:
     return 0
+
+
+def not_in_forks(handler: Any, instead: dict[int, Any]) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:

@@ -26,6 +26,11 @@ _DISK_FULL = 112
 _high_numbers = itertools.count(4096)
 
 
+def lock(fd: int) -> None:
+    """Lock a file until this process closes it, or raise OSError."""
+    msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+
+
 def open_shared(path: str, flags: int = 0) -> int:
     """Open one of the trainer's files in a worker, and return the descriptor.
 

@@ -34,21 +34,18 @@ def save(env: Any, doubts: list[str]) -> tuple[Any, int]:
     ale = env.ale
     if env.continuous and _frames(ale):
         raise SerializationError("ALE can't tell the strength of a sticky continuous action")
+    if getattr(env, "sound_obs", False):
+        raise SerializationError("ALE's snapshot lacks the state of the sound")
     snapshot = ale.cloneState(include_rng=True)
     found = _search_in_fork(ale, snapshot) if env.render_mode != "human" else None
     if found is None:
         found = _search(ale, snapshot)
         load(ale, snapshot, found[-1])
-        if any(found[:-1]):
-            doubts.append("saving had to play this game ahead, and ALE can't wholly undo that")
         if env.render_mode == "rgb_array":
             doubts.append(STALE_FRAME)
-    screen, memory, rest, action = found
-    if screen or (memory and env._obs_type == "ram"):
-        raise SerializationError("ALE does not repeat itself from its own snapshot")
-    if memory or rest:
-        doubts.append("ALE's snapshot lacks a part of this game's state")
-    return snapshot, action
+    if any(found[:-1]):
+        raise SerializationError("ALE's snapshot lacks a part of this game's state")
+    return snapshot, found[-1]
 
 
 def settings(env: Any) -> dict[str, Any]:

@@ -6,14 +6,19 @@ import collections
 import contextlib
 import functools
 import random
+import sys
 import types
 from typing import Any
 
 import numpy as np
 
+from shmvec._saving import caches, tables, tensors
+
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _SEQUENCES = (list, collections.deque, bytearray)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_FILLED = frozenset([*_MAPPINGS, *_SEQUENCES, *_GENERATORS, set, np.ndarray, types.CellType])
+_IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 
 
 def module_of(definition: Any) -> str:
@@ -41,22 +46,36 @@ def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
         object.__setattr__(thing, name, value)
 
 
+@functools.lru_cache(1024)
+def base_of(kind: type) -> Any:
+    """Return the class that says what such an object holds besides its attributes.
+
+    That is `object` if it holds nothing else, and None if its content can't be read.
+    """
+    torch = sys.modules.get("torch")
+    for base in kind.__mro__:
+        if base in _FILLED or (torch and base in (torch.Tensor, torch.Generator)):
+            return base
+        if base in (object, types.SimpleNamespace):
+            return object
+        is_pythons = base.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == _IS_HEAP_TYPE
+        has_native_new = getattr(vars(base).get("__new__"), "__self__", None) is base
+        if (not is_pythons or has_native_new) and base.__name__ != "Generic":
+            break
+    return None
+
+
 def can_refill(thing: Any) -> bool:
-    """Return whether `read` and `write` can save and restore all of this object's state."""
+    """Return whether `read` and `write` do all that a pickle of this object would."""
     kind: Any = type(thing)
     if kind is np.ndarray:
         return thing.base is None
-    if kind in (*_MAPPINGS, *_SEQUENCES, *_GENERATORS, set, types.CellType, types.SimpleNamespace):
+    if kind in _FILLED or kind is types.SimpleNamespace:
         return True
     hooks = ("__new__", "__reduce__", "__reduce_ex__", "__setstate__")
     is_plain = all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
-    if not is_plain or module_of(kind).partition(".")[0] in ("shmvec", "threading"):
-        return False
-    try:
-        object.__reduce_ex__(thing, 4)
-    except Exception:  # It has native state, as a generator or a lock has.
-        return False
-    return True
+    is_special = module_of(kind).partition(".")[0] in ("shmvec", "threading", "typing")
+    return is_plain and not is_special and base_of(kind) is object
 
 
 def form_of(thing: Any) -> tuple[Any, ...]:
@@ -81,13 +100,15 @@ def blank(kind: Any, *details: Any) -> Any:
 
 
 def read(thing: Any) -> Any:
-    kind = type(thing)
+    if type(thing) is caches.CACHED:
+        return caches.entries_of(thing)
+    kind = base_of(type(thing))  # type: ignore[arg-type]
     if kind is np.ndarray:
-        return thing.copy()
+        return tables.content_of(thing)
     if kind in _MAPPINGS:
-        return list(thing.items()), getattr(thing, "default_factory", None)
+        return list(kind.items(thing)), getattr(thing, "default_factory", None)
     if kind in (*_SEQUENCES, set):
-        return list(thing)
+        return list(kind.__iter__(thing))
     if kind is np.random.Generator:
         return thing.bit_generator.state
     if kind is np.random.RandomState:
@@ -96,26 +117,31 @@ def read(thing: Any) -> Any:
         return thing.getstate()
     if kind is types.CellType:
         return [] if thing == types.CellType() else [thing.cell_contents]
-    return attributes_of(thing)
+    return attributes_of(thing) if kind is object else tensors.read(thing)
 
 
 def holds(thing: Any, content: Any) -> bool:
     """Return whether the object already has this content."""
+    if isinstance(content, tables.Stored):
+        return content.equals(thing)
     return thing == set(content) if type(thing) is set else alike(read(thing), content)
 
 
 def write(thing: Any, content: Any) -> None:
-    kind = type(thing)
-    if kind is np.ndarray:
-        thing[...] = content
+    kind = base_of(type(thing))  # type: ignore[arg-type]
+    if type(thing) is caches.CACHED:
+        caches.refill(thing, content)
+    elif kind is np.ndarray:
+        tables.fill(thing, content)
     elif kind in _MAPPINGS:
-        thing.clear()
-        thing.update(dict(content[0]))
+        kind.clear(thing)
+        for name, item in content[0]:
+            kind.__setitem__(thing, name, item)
         if kind is collections.defaultdict:
             thing.default_factory = content[1]
     elif kind in (*_SEQUENCES, set):
-        thing.clear()
-        (thing.update if kind is set else thing.extend)(content)
+        kind.clear(thing)
+        (kind.update if kind is set else kind.extend)(thing, content)
     elif kind is np.random.Generator:
         thing.bit_generator.state = content
     elif kind is np.random.RandomState:
@@ -125,10 +151,12 @@ def write(thing: Any, content: Any) -> None:
     elif kind is types.CellType:
         for value in content:
             thing.cell_contents = value
-    else:
+    elif kind is object:
         for name in attributes_of(thing).keys() - content.keys():
             object.__delattr__(thing, name)
         set_attributes(thing, content)
+    else:
+        tensors.write(thing, content)
 
 
 def alike(own: Any, saved: Any) -> bool:

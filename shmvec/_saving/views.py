@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import pickle
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._checkpoint.saving.contents import module_of
+from shmvec._saving.contents import module_of
 
 _OWNERS = ("MjData", "MjModel")
 _STRUCTS = ("opt", "stat", "vis", "global_", "quality", "headlight", "map", "scale", "rgba")
@@ -26,13 +27,23 @@ def owners_among(values: Iterable[Any]) -> list[Any]:
     return list(owners.values())
 
 
+def owns_its_memory(array: Any) -> bool:
+    """A pickle leaves a large array over the bytes that it was read from."""
+    lender = getattr(array.base, "obj", array.base)
+    return lender is None or type(lender) is bytes
+
+
 class Views:
     """Reduces a view to its base and its offset, or to the MuJoCo field that it is."""
 
     def __init__(self, owners: list[Any]) -> None:
-        self._fields = [(x, *field) for x in owners for field in _fields_of(x)]
+        self._owners = owners
         self.strangers: list[Any] = []
         """The unrecognised objects whose memory some array is a view of."""
+
+    @functools.cached_property
+    def _fields(self) -> list[tuple[Any, str, Any]]:
+        return [(x, *field) for x in self._owners for field in fields_of(x)]
 
     def reduce_array(self, array: Any) -> Any:
         root = array
@@ -74,11 +85,25 @@ def data_of(model: Any, pickled: bytes) -> Any:
     return data
 
 
-def _fields_of(owner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def numbers_of(model: Any) -> dict[str, Any]:
+    """Return the physics of an MjModel, without its names and the paths of its files."""
+    arrays = {path: x for path, x in fields_of(model) if type(x) is np.ndarray}
+    numbers = {path: x.copy() for path, x in arrays.items() if not path.endswith("pathadr")}
+    return numbers | {"opt.timestep": model.opt.timestep}
+
+
+def set_numbers(model: Any, numbers: dict[str, Any]) -> None:
+    model.opt.timestep = numbers["opt.timestep"]
+    for path, array in fields_of(model):
+        if type(array) is np.ndarray and array.flags.writeable and path in numbers:
+            array[...] = numbers[path]
+
+
+def fields_of(owner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name in dir(owner):
         value = None if name.startswith("_") else getattr(owner, name, None)
         if type(value) is np.ndarray:
             yield prefix + name, value
         elif name in _STRUCTS and is_mujoco(value):
             yield prefix + name, value
-            yield from _fields_of(value, f"{prefix}{name}.")
+            yield from fields_of(value, f"{prefix}{name}.")
