@@ -1,13 +1,12 @@
 """The examples run, and so does each page's Python, as one script."""
 
-import io
+import json
 import os
 import re
 import signal
 import zipfile
 
 import pytest
-import torch
 
 from tests.helpers import ROOT, python_of, run_python, script, start_python, wait_until
 
@@ -34,7 +33,7 @@ def test_ppo_learns_the_key_and_the_door():
 def test_the_guides_job_ends_with_the_same_weights_if_it_is_killed_twice(tmp_path):
     def weights_in(folder):
         with zipfile.ZipFile(folder / "run.zip") as archive:
-            return torch.load(io.BytesIO(archive.read("torch.pt")))["parameters"]["policy"]
+            return json.loads(archive.read("header.json"))["stages"][0]["fingerprint"]
 
     def saved_at():
         return (cut / "run.zip").exists() and (cut / "run.zip").stat().st_mtime_ns
@@ -53,7 +52,15 @@ def test_the_guides_job_ends_with_the_same_weights_if_it_is_killed_twice(tmp_pat
             assert process.wait() == code
     assert run_python(job, cwd=cut, **settings).stdout.splitlines()[-4:] == expected
     assert all(float(line.split()[-1]) > 500 for line in expected)
-    torch.testing.assert_close(weights_in(cut), weights_in(whole), rtol=0, atol=0)
+    assert weights_in(cut) == weights_in(whole) != ""
+
+
+def test_the_search_plays_better_than_its_policy():
+    result = run_python(ROOT / "docs/examples/search.py")
+    policy, search = (float(line.split()[-1]) for line in result.stdout.splitlines())
+    assert search > 3 * policy, result.stderr
+    example = (ROOT / "docs/examples/search.py").read_text().split('"""\n\n')[1]
+    assert example in (ROOT / "docs/resuming.md").read_text()
 
 
 def test_each_coroutine_gets_its_own_envs_results():

@@ -278,9 +278,9 @@ def _order(session: Session, env: int, saved: dict[str, Any]) -> SavedEnv:
 
 def _first_sharer(state: dict[str, Any]) -> int | None:
     """Envs that drew from one stream go on doing so, even where each has a scope now."""
-    shared, block = state["generators"], state["block"] or ()
+    shared, block = state["generators"], state["block"]
     is_shared = shared and shared["in_use"] and state["own_generators"] is None
-    return block[0] if is_shared and len(block) > 1 else None
+    return block[0] if is_shared and block and len(block) > 1 else None
 
 
 def _try_out(

@@ -113,7 +113,7 @@ class Seeding:
         """The seed that torch would have got last, had this env been alone in its process."""
         self.ours = set(_SETTERS)
         """The generators that the env's code has never seeded."""
-        self._last_seeded: bytes | None = _position()
+        self._last_seeded: tuple[Any, ...] | None = _position()
 
     def seed(self, seed: Any) -> None:
         if isinstance(seed, numbers.Integral):
@@ -139,7 +139,10 @@ class Seeding:
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        NUMPY.set_state(state["numpy"])
+        bits = state["numpy"]["state"]
+        if "key" in bits and state["numpy"]["bit_generator"] == "MT19937":
+            bits = {**bits, "key": bits["key"].tolist()}  # numpy reads a list much faster.
+        NUMPY.set_state({**state["numpy"], "state": bits})
         PYTHON.setstate(state["own"])
         self.ours &= set(state["ours"])
         self._last_seeded = None if state["in_use"] else _position()
@@ -149,9 +152,11 @@ class Seeding:
         TORCH.catch_up()
 
 
-def _position() -> bytes:
-    """Return the state of both generators as bytes, to tell later whether they have been used."""
-    return pickle.dumps((NUMPY.get_state(legacy=False), PYTHON.getstate()))
+def _position() -> tuple[Any, ...]:
+    """Return the state of both generators, to tell later whether they have been used."""
+    state = NUMPY.get_state(legacy=False)
+    parts = (x.tobytes() if isinstance(x, np.ndarray) else x for x in state.pop("state").values())
+    return state, *parts, PYTHON.getstate()
 
 
 def trainers_entropy() -> list[int]:

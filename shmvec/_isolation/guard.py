@@ -40,11 +40,15 @@ class Guard:
         self._watched: dict[int, tuple[str, Any, list[Any]]] = {}
         self._process = _process_state()
         self.watch("gymnasium.Env.metadata", gymnasium.Env.metadata)
-        sys.addaudithook(self._audit)
+
+        # Even `id` calls the hook, and Python calls a plain function much faster than a method.
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in _EVENTS and _is_called_by_env():
+                self._audit(event, arguments)
+
+        sys.addaudithook(hook)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS or not _is_called_by_env():
-            return
         first, *more = (os.fsdecode(x) if isinstance(x, bytes) else x for x in arguments)
         if event == "os.putenv":
             is_import = self.allows_imports and importing_module() is not None

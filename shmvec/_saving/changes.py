@@ -24,7 +24,7 @@ import numpy as np
 from shmvec import _os
 from shmvec._isolation import code, libraries
 from shmvec._saving import logs, pickling, tables, tensors
-from shmvec._saving.inventory import CSV_WRITER, WHOLE, Inventory, Slot, name_of
+from shmvec._saving.inventory import CSV_WRITER, ORDER, WHOLE, Inventory, Slot, file_of, name_of
 from shmvec._saving.surroundings import ATOMS, CODE, Key, Sort, describe, is_code
 from shmvec.errors import CheckpointError, SerializationError
 
@@ -40,7 +40,7 @@ def marks_of(inventory: Inventory) -> Marks:
         for slot, value in inventory.slots_of(key).items():
             if slot == WHOLE and isinstance(thing, set):  # Its order may differ in each run.
                 value = sorted(repr(mark_of(inventory, x)) for x in value)
-            marks[key, slot] = mark_of(inventory, value)
+            marks[key, slot] = value if slot == ORDER else mark_of(inventory, value)
     return marks
 
 
@@ -52,9 +52,8 @@ def mark_of(inventory: Inventory, value: Any) -> Any:
     key = inventory.keys.get(id(value))
     if key is not None and inventory.sorts[key] is not Sort.OPAQUE:
         return "object", key
-    if type(value) is tuple and all(type(x) in (str, int) for x in value):
-        return "tuple", value
-    if type(value) is list and 0 < len(value) <= _LONGEST_SETTING and is_setting(value):
+    is_short = type(value) in (list, tuple) and 0 < len(value) <= _LONGEST_SETTING
+    if is_short and all(type(x) is not list and is_setting(x) for x in value):
         return list(value)
     pickler = _Pickler(inventory, {}, [])
     try:
@@ -78,13 +77,23 @@ def differing(first: Marks, second: Marks) -> Iterator[tuple[Key, Slot]]:
 def is_setting(mark: Any) -> bool:
     """Whether a mark is a number, a text or a list of those, but no path or reading of a clock."""
     if type(mark) is list:
-        return all(type(x) is not list and is_setting(x) for x in mark)
+        return all(map(is_setting, mark))
     if type(mark) is str:
         return os.sep not in mark
     if type(mark) not in (bool, int, float):
         return False
     spans = zip(_FIRST_READINGS, _CLOCKS, strict=True)
     return not any(max(first - 3600, first / 2) <= mark <= clock() for first, clock in spans)
+
+
+def settings_in(marks: Marks) -> Marks:
+    """Return the marks that are settings. A slot that holds a list has the mark of its content."""
+    lists = {("object", key): x for (key, slot), x in marks.items() if slot == WHOLE}
+    found = {
+        place: lists.get(mark) if type(mark) is tuple and mark[:1] == ("object",) else mark
+        for place, mark in marks.items()
+    }
+    return {place: mark for place, mark in found.items() if is_setting(mark)}
 
 
 def other_setting(name: str, first: Any, own: Any) -> CheckpointError:
@@ -120,8 +129,8 @@ class Start:
             self._marks.pop((inventory.keys.get(id(thing), ()), WHOLE), None)
         self._settings: Marks = {
             place: mark
-            for place, mark in self._marks.items()
-            if is_setting(mark) and (earlier is None or earlier._settings.get(place) == mark)
+            for place, mark in settings_in(self._marks).items()
+            if earlier is None or earlier._settings.get(place) == mark
         }
         self._forms = {key: _form_of(thing) for key, thing in inventory.things.items()}
         self._positions = self._positions_now()
@@ -210,7 +219,8 @@ class Start:
 
 
 def _plain(value: Any) -> Any:
-    return value if type(value) in ATOMS or is_setting(value) else None
+    is_plain = type(value) in ATOMS or (type(value) is list and ATOMS.issuperset(map(type, value)))
+    return value if is_plain else None
 
 
 def _is_data(value: Any) -> bool:
@@ -234,7 +244,7 @@ def _is_lost(inventory: Inventory, value: Any) -> bool:
     """Whether a new object is left out. Locks and open logs are made again instead."""
     if type(value) in ATOMS or isinstance(value, CODE) or id(value) in inventory.keys:
         return False
-    file = _file_of(value) if type(value) is CSV_WRITER else value
+    file = file_of(value) if type(value) is CSV_WRITER else value
     is_made_again = type(value) in pickling.LOCKS or (logs.is_log(file) and not file.closed)
     return not is_made_again and inventory.stays_behind(value)
 
@@ -268,15 +278,10 @@ class _Pickler(pickling.Pickler):
             return logs.reduce(value)
         elif kind is CSV_WRITER:
             dialect = {x: getattr(value.dialect, x) for x in dir(value.dialect) if x[0] != "_"}
-            return functools.partial(csv.writer, **dialect), (_file_of(value),)
+            return functools.partial(csv.writer, **dialect), (file_of(value),)
         elif kind in pickling.LOCKS:
             return new_lock, (kind is pickling.LOCKS[1],)
         return super().reducer_override(value)
-
-
-def _file_of(writer: Any) -> Any:
-    methods = (x for x in gc.get_referents(writer) if type(x) is types.BuiltinFunctionType)
-    return next((x.__self__ for x in methods), None)
 
 
 def nothing() -> None:

@@ -6,6 +6,7 @@ import argparse
 import collections
 import contextlib
 import csv
+import gc
 import io
 import itertools
 import logging
@@ -44,7 +45,7 @@ ORDER = "*", "order of keys"
 CSV_WRITER = type(csv.writer(io.StringIO()))
 # An object of these packages is made of its attributes, even if one of them is a file or a lock.
 _TRANSPARENT = (
-    *("builtins", "collections", "types", "numpy.random", "random"),
+    *("builtins", "collections", "csv", "types", "numpy.random", "random"),
     *("gymnasium", "stable_baselines3", "sb3_contrib", "shmvec"),
     *("torch.nn", "torch.optim", "torch.distributions"),
 )
@@ -122,6 +123,8 @@ class Inventory(Surroundings):
         super()._visit(key, value)
         if key is None:
             return
+        if type(value) is CSV_WRITER:
+            self._queue.append(((key, ".file"), file_of(value)))
         if type(value) is types.BuiltinFunctionType:  # It may be a list's `append`.
             self._queue.append(((key, ".__self__"), value.__self__))
         if type(value) is types.FunctionType and (value.__closure__ or "<" in value.__qualname__):
@@ -210,6 +213,11 @@ class Inventory(Surroundings):
     def _is_monitor(self, key: Key) -> bool:
         is_open = self.sorts.get(key) is Sort.OPEN
         return is_open and contents.attributes_of(self.things[key]).keys() >= _OF_A_MONITOR
+
+
+def file_of(csv_writer: Any) -> Any:
+    methods = (x for x in gc.get_referents(csv_writer) if type(x) is types.BuiltinFunctionType)
+    return next((x.__self__ for x in methods), None)
 
 
 def _has_state(value: Any) -> bool:

@@ -30,6 +30,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from gymnasium import Env
 from gymnasium.spaces import Space
 from gymnasium.utils import EzPickle
 
@@ -123,6 +124,7 @@ def _have_equal_content(first: Any, second: Any) -> bool:
     return files[0].getvalue() == files[1].getvalue()
 
 
+_NEVER = frozenset([type(None), bool, int, float, str, tuple])
 _NOTED = frozenset([bytes, set, frozenset, np.ndarray, tables.Lent])
 
 
@@ -149,7 +151,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, value: Any) -> Any:
         # This is called for every object, so it returns quickly for the usual ones.
-        if type(value) not in _NOTED and id(value) not in self._known:
+        if type(value) in _NEVER or (type(value) not in _NOTED and id(value) not in self._known):
             return None
         if type(value) in (set, frozenset) and len(value) > 1:
             self.sets[id(value)] = value
@@ -245,6 +247,17 @@ class StateUnpickler(moved.StoredFileUnpickler):
         self._found: dict[Any, Any] = {}
         self._taken: set[int] = set()
         self._alive: list[Any] = []
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._model_of if found is views.model_of else found
+
+    def _model_of(self, pickled: bytes) -> Any:
+        layers = (x for x in self._anchors if isinstance(x, Env))
+        held = (x for layer in layers for x in vars(layer).values())
+        own = (x for x in held if type(x).__name__ == "MjModel" and id(x) not in self._taken)
+        self._taken.add(id(model := views.model_of(pickled, own)))
+        return model
 
     def load_layouts(self) -> list[Callable[[], None]]:
         """After `load`, return the calls that put the sets in order once they have been filled."""

@@ -12,7 +12,8 @@ from typing import Any
 
 from shmvec import _os
 
-_WORD = struct.calcsize("n")
+_SIZE_T: Any = "n"
+_WORD = struct.calcsize(_SIZE_T)
 # These are the words of a set that follow the header of every object.
 _FILL, _USED, _MASK, _TABLE, _HASH, _FINGER, _SMALL_TABLE = range(7)
 _SMALLEST = 8
@@ -23,14 +24,14 @@ Layout = tuple[int, int, list[int], list[int], list[Any], list[int]]
 their slots before them and their hashes after them."""
 
 
-def _words(members: Any) -> memoryview:
-    return _os.memory_at(id(members) + object.__basicsize__, _WORDS * _WORD).cast("n")
+def _words(members: Any) -> Any:
+    return _os.memory_at(id(members) + object.__basicsize__, _WORDS * _WORD).cast(_SIZE_T)
 
 
 def _table(members: Any) -> tuple[memoryview, memoryview]:
     """Return the address and the hash in each slot."""
     words = _words(members)
-    table = _os.memory_at(words[_TABLE], (words[_MASK] + 1) * 2 * _WORD).cast("n")
+    table = _os.memory_at(words[_TABLE], (words[_MASK] + 1) * 2 * _WORD).cast(_SIZE_T)
     return table[::2], table[1::2]
 
 
@@ -72,7 +73,7 @@ def lay_out(loaded: Any, layout: Layout) -> None:
     addresses, hashes = _table(new)
     if len(addresses) != size:
         raise TypeError("shmvec can't restore the order of a set on this Python")
-    empty = memoryview(bytes(size * _WORD)).cast("n")
+    empty = memoryview(bytes(size * _WORD)).cast(_SIZE_T)
     addresses[:] = hashes[:] = empty
     _words(new)[_FILL] = 0
     for member in members:  # The set now holds a reference to each. They only change places below.
@@ -96,4 +97,4 @@ def _swap(first: Any, second: Any) -> None:
         if body[_MASK] < _SMALLEST:
             body[_TABLE] = id(target) + object.__basicsize__ + _SMALL_TABLE * _WORD
     for target, body in zip((first, second), bodies, strict=True):
-        _words(target)[:] = memoryview(struct.pack(f"{_WORDS}n", *body)).cast("n")
+        _words(target)[:] = memoryview(struct.pack(f"{_WORDS}n", *body)).cast(_SIZE_T)

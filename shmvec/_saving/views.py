@@ -69,6 +69,8 @@ class Views:
     def reduce_mujoco(self, value: Any) -> Any:
         if type(value).__name__ == "MjData" and hasattr(sys.modules["mujoco"], "mj_copyData"):
             return data_of, (value.model, pickle.dumps(value, 4))
+        if type(value).__name__ == "MjModel":
+            return model_of, (pickle.dumps(value, 4),)
         if type(value).__name__ not in _OWNERS:
             for owner, path, field in self._fields:
                 if value is field:
@@ -77,11 +79,20 @@ class Views:
         return NotImplemented
 
 
+def model_of(pickled: bytes, own_models: Iterable[Any] = ()) -> Any:
+    """Load an MjModel. The env's own one is nearly always equal, and is quicker to compare."""
+    equal = (x for x in own_models if pickle.dumps(x, 4) == pickled)
+    return next(equal, None) or pickle.loads(pickled)
+
+
+_loaded_once = functools.lru_cache(1)(pickle.loads)  # One state is often copied into several envs.
+
+
 def data_of(model: Any, pickled: bytes) -> Any:
     """Load an MjData for this model. MuJoCo's own pickle would tie it to a copy of the model."""
     mujoco = sys.modules["mujoco"]
     data = mujoco.MjData(model)
-    mujoco.mj_copyData(data, model, pickle.loads(pickled))
+    mujoco.mj_copyData(data, model, _loaded_once(pickled))
     return data
 
 

@@ -92,9 +92,10 @@ def _first_step_begun(env: VecEnv, ahead: Lookahead, watch: contextlib.ExitStack
 
     def step(actions: Any) -> Any:
         watch.close()
+        was_sent = ahead.is_sent
         ahead.plan = None
         ahead.is_sent = False
-        return env.step_wait()
+        return env.step_wait() if was_sent else env.step(actions)
 
     return StandIn(env, step=step)
 

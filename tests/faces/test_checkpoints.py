@@ -289,14 +289,26 @@ def drawn_once(level):
     return np.random.random()
 
 
-def test_a_cache_of_random_numbers_is_warned_of():
-    def make():
-        return wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda x: drawn_once(x))
+@functools.lru_cache(4, typed=True)
+def progress(name, *, start):
+    return {"level": start}
 
-    with shmvec.ShmVectorEnv([make]) as env:
+
+class Cached(gymnasium.RewardWrapper):
+    def reward(self, _):
+        progress("main", start=1)["level"] += 1
+        return (
+            drawn_once(progress("main", start=1)["level"] % 3) + progress("main", start=1)["level"]
+        )
+
+
+def test_state_behind_a_cache_goes_on_exactly():
+    factories = [lambda: Cached(gymnasium.make("CartPole-v1"))]
+    with shmvec.ShmVectorEnv(factories) as env, shmvec.ShmVectorEnv(factories) as resumed:
         env.reset(seed=0)
-        with pytest.warns(UserWarning, match="drawn_once draws random numbers under"):
-            env.state_dict()
+        steps(env, 2)
+        resumed.load_state_dict(env.state_dict())
+        assert_same(steps(resumed, 5), steps(env, 5))
 
 
 @pytest.mark.linux

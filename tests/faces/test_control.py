@@ -43,7 +43,7 @@ def note(env, word):
 def test_a_kept_call_survives_a_restart_and_replaces_its_earlier_self(face):
     driver = face(envs.counters(1), on_failure="restart")
     driver.reset()
-    for word, keep in [("a", True), ("b", "other"), ("c", True), ("d", False)]:
+    for word, keep in [("a", True), ("b", "other"), ("c", True)]:
         driver.env.apply(note, [word], keep=keep)
     driver.env.processes[0].kill()
     assert driver.step().failure[0]

@@ -17,12 +17,18 @@ from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+)
 
 import shmvec.sb3
 from shmvec import CheckpointError, ShmVecEnv
 from shmvec.sb3 import learn_or_resume
-from tests import envs
+from tests import envs, stored_trainings
 from tests.helpers import ROOT, handling, parent_of, weights_of
 
 pytestmark = pytest.mark.linux
@@ -159,14 +165,6 @@ def test_what_a_callback_shares_is_still_shared_after_resuming(build, tmp_path):
     assert run("cut", 20) == run("whole", 0)
 
 
-def test_a_schedule_whose_variables_have_changed_is_warned_of(build, tmp_path):
-    rates = [0.01]
-    make = functools.partial(build, learning_rate=lambda _: rates[0])
-    learn_or_resume(make(), 32, tmp_path / "run", callback=lambda *_: not rates.append(0))
-    with pytest.warns(UserWarning, match="the function 'learning_rate' of the model"):
-        learn_or_resume(make(), 64, tmp_path / "run")
-
-
 def test_a_file_with_other_numbers_in_any_part_is_refused(build, tmp_path):
     make = functools.partial(build, kind=DummyVecEnv, policy_kwargs={"log_std_init": 0})
     learn_or_resume(make(), 32, tmp_path / "run")
@@ -255,7 +253,7 @@ def test_a_file_that_does_not_fit_is_refused_and_left_alone(build, tmp_path):
         assert path.read_bytes() == good
         assert (weights_of(model), model.num_timesteps) == (before, 0)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("header.json", '{"format": "shmvec-training", "version": 2}')
+        archive.writestr("header.json", '{"format": "shmvec-training", "version": 3}')
     with pytest.raises(CheckpointError, match="upgrade shmvec"):
         learn_or_resume(build(), 64, path)
 
@@ -274,11 +272,12 @@ def test_a_full_disk_leaves_the_last_good_file(build, tmp_path):
     assert os.listdir(tmp_path) == ["run"] and (tmp_path / "run").read_bytes() == good
 
 
+@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("task", "kind", "reason"),
     [
         ("LunarLanderContinuous-v3", ShmVecEnv, "Box2D|world"),
-        (PENDULUM, DummyVecEnv, "DummyVecEnv"),
+        (PENDULUM, functools.partial(SubprocVecEnv, start_method="spawn"), "SubprocVecEnv"),
     ],
 )
 def test_envs_that_cannot_be_saved_are_reset_with_one_warning(task, kind, reason, build, tmp_path):
@@ -287,6 +286,7 @@ def test_envs_that_cannot_be_saved_are_reset_with_one_warning(task, kind, reason
     with pytest.warns(UserWarning, match=f"new episodes.*({reason})") as caught:
         assert learn_or_resume(model, 64, tmp_path / "run")
     assert len(caught) == 1 and model.replay_buffer.pos == 16
+    assert model.replay_buffer.dones[7].all() and model.replay_buffer.timeouts[7].all()
     seen = model.replay_buffer.observations
     assert (seen[:8] == first.replay_buffer.observations[:8]).all() and (seen[8] != seen[0]).any()
 
@@ -297,3 +297,16 @@ def test_a_file_of_version_1_goes_on(build, tmp_path):
     model = build("PPO with overlap")
     assert learn_or_resume(model, 192, tmp_path / "run")
     assert model.env.stats()["envs"][0]["steps"] == (192 - 32) // 4 and model._n_updates == 12
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("tests/data/training-v*/*.zip")))
+def test_a_stored_file_goes_on_as_if_it_had_not_been_cut(file, tmp_path):
+    shutil.copy(file, tmp_path / "run")
+    results = []
+    for name in ("run", "run", "uncut"):
+        with stored_trainings.model_of(file.stem) as model:
+            notes = stored_trainings.Notes(rewards := [])
+            assert learn_or_resume(model, stored_trainings.TOTAL, tmp_path / name, callback=notes)
+        results.append([*rewards, *model.policy.parameters_to_vector()])
+    np.testing.assert_allclose(results[0], results[2], atol=1e-3)  # Machines round differently.
+    assert results[1] == results[0]

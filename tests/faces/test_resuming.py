@@ -11,9 +11,12 @@ import zlib
 import gymnasium
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import shmvec
 from shmvec._memory import moved
+from shmvec._saving import envs
 from tests import stored_checkpoints
 from tests.faces.test_checkpoints import assert_resumes, steps
 from tests.helpers import assert_same, run_python, script
@@ -103,13 +106,18 @@ def test_saving_leaves_a_game_alone_that_ale_cant_restore():
         for each in (env, control):
             each.reset(seed=1)
             steps(each, 40)
-        with pytest.warns(UserWarning, match="lacks a part"):
-            state = env.state_dict()
+        with pytest.raises(shmvec.CheckpointError, match="lacks a part"):
+            env.state_dict()
         assert_same(env.render(), control.render())
         assert_same(steps(env, 20), steps(control, 20))
-        with pytest.warns(UserWarning, match="another frame|lacks a part") as caught:
-            control.load_state_dict(state)
-        assert any("another frame" in str(x.message) for x in caught)
+
+
+@pytest.mark.linux
+def test_ales_sound_is_refused():
+    with shmvec.make_vec("ale_py:ALE/Pong-v5", 1, workers=0, sound_obs=True) as env:
+        env.reset(seed=0)
+        with pytest.raises(shmvec.CheckpointError, match="sound"):
+            env.state_dict()
 
 
 class Lives(gymnasium.Wrapper):
@@ -248,9 +256,29 @@ def test_envs_that_shared_their_globals_are_not_split():
             resumed.load_state_dict(env.state_dict())
 
 
-class WithSet(Plain):
-    def __init__(self):
-        self.keys = {"red", "blue"}
+MEMBERS = st.integers(-99, 999) | st.tuples(st.integers(0, 9), st.floats(0, 1)) | st.text("ab")
+EDITS = st.lists(
+    st.tuples(st.sampled_from(["add", "add", "discard", "pop"]), MEMBERS), max_size=300
+)
+
+
+def edit(env, edits):
+    seen = []
+    for method, member in edits:
+        if method != "pop":
+            getattr(env.cells, method)(member)
+        elif env.cells:
+            seen.append(env.cells.pop())
+    return seen, list(env.cells), list(env.frozen)
+
+
+@given(st.integers(0, 200), EDITS, EDITS)
+def test_a_set_keeps_its_order_and_its_future_order(size, before, after):
+    saved, loaded = Plain(), Plain()
+    saved.cells, saved.frozen = set(range(0, 8 * size, 8)), frozenset(x for _, x in before)
+    edit(saved, before)
+    envs.load(loaded, envs.save(saved).data)
+    assert edit(loaded, after) == edit(saved, after)
 
 
 class WithGenerator(Plain):
@@ -263,13 +291,10 @@ class Drawing(Plain):
         return np.random.normal()
 
 
-@pytest.mark.parametrize(
-    ("factory", "words"), [(WithSet, "a set"), (WithGenerator, "NUMBERS"), (Drawing, "workers=0")]
-)
-def test_what_may_not_be_exact_is_warned_of(factory, words):
-    with inline(factory) as env:
+def test_draws_from_the_trainers_generators_are_warned_of():
+    with inline(Drawing) as env:
         env.reset()
-        with pytest.warns(UserWarning, match=words):
+        with pytest.warns(UserWarning, match="workers=0"):
             env.state_dict()
 
 
@@ -285,7 +310,12 @@ class Lent(Plain):
 
 
 @pytest.mark.parametrize(
-    ("factory", "words"), [(Native, "Native.reward uses ctypes"), (Lent, "view of a bytearray")]
+    ("factory", "words"),
+    [
+        (Native, "Native.reward uses ctypes"),
+        (Lent, "view of a bytearray"),
+        (WithGenerator, "NUMBERS"),
+    ],
 )
 def test_state_outside_python_is_refused(factory, words):
     with inline(factory) as env:

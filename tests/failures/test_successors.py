@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-import warnings
 
 import gymnasium
 import numpy as np
@@ -69,28 +68,92 @@ def set_mass(env, mass):
         body["mass"] = mass
 
 
-def warned_of(caught):
-    texts = [str(x.message) for x in caught]
-    return sorted(text.split()[3] for text in texts if text.startswith("the call of"))
+class Connected(Levels):
+    """It can't be saved, so calls have to be repeated."""
+
+    def __init__(self):
+        super().__init__()
+        self.line = socket.socket()
+
+    def close(self):
+        self.line.close()
 
 
-@pytest.mark.parametrize("options", [{"spare_envs": 1}, {"on_failure": "restart", "workers": 0}])
-def test_calls_whose_change_is_lost_are_named_once_and_readers_are_not(options):
-    changers = ["promote", "set_level", "set_mass"]
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        shmvec.ShmVectorEnv([Levels], **SAME_STEP, **options) as env,
-    ):
-        warnings.simplefilter("always")
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [Levels, Connected])
+@pytest.mark.parametrize(
+    ("options", "action"),
+    [({"spare_envs": 1}, GO), ({"workers": 0, **RESTART}, RAISE), (RESTART, CRASH)],
+)
+def test_what_calls_have_set_lasts_whatever_their_names(kind, options, action):
+    with shmvec.ShmVectorEnv([kind], **SAME_STEP | options) as env:
         env.reset(seed=0)
+        env.call("set_level", 1), env.apply(set_mass, [2])
+        for _ in range(20):
+            env.call("promote"), env.render(), env.call("get_setting", "level")
+        env.step(action), env.step(action)
         for _ in range(2):
-            env.call("set_level", 1), env.call("promote"), env.apply(set_mass, [2])
-            env.get_attr("note"), env.render(), env.call("get_setting", "level")
-            env.apply(lambda env: len(env.bodies)), env.set_attr("note", None)
-        if "spare_envs" not in options:
-            assert warned_of(caught) == []
-            env.step(RAISE), env.step(RAISE)
-    assert warned_of(caught) == changers
+            obs, rewards, *_ = env.step(GO)
+            assert (obs[0, 0], rewards[0]) == (21, 2)
+
+
+def test_a_long_curriculum_is_kept_in_a_few_calls_and_writes_nothing_twice(tmp_path):
+    def report(env):
+        with open(tmp_path / "report", "a") as file:
+            print(env.settings["level"], file=file)
+
+    with shmvec.ShmVectorEnv([Levels], **RESTART) as env:
+        env.reset(seed=0)
+        env.apply(report)
+        for _ in range(1000):
+            env.call("promote")
+        assert len(env.state_dict()["payload"]) < 60_000
+        assert env.step(CRASH)[0][0, 0] == 1000
+    assert (tmp_path / "report").read_text() == "0\n"
+
+
+def test_an_env_that_cannot_be_saved_keeps_its_rare_calls_and_says_what_it_has_lost():
+    with shmvec.ShmVectorEnv([Connected], workers=0, **RESTART) as env:
+        env.reset(seed=0)
+        env.apply(set_mass, [2])
+        for level in range(400):
+            env.call("set_level", level)
+        with pytest.warns(UserWarning, match="too many calls of set_level"):
+            assert env.step(RAISE)[0][0, 0] == 399
+        assert env.step(GO)[1][0] == 2
+
+
+@pytest.mark.parametrize("action", [RAISE, CRASH])
+def test_wrappers_keep_their_statistics_but_not_what_they_share_with_the_old_env(action):
+    class Peeks(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(gymnasium.wrappers.NormalizeObservation(Levels()))
+            self.settings, self.steps = self.unwrapped.settings, 0
+
+        def step(self, action):
+            self.steps += 1
+            return self.env.step(action)
+
+    with shmvec.ShmVectorEnv([Peeks], **RESTART) as env:
+        env.reset(seed=0)
+        for _ in range(100):
+            env.step(GO)
+        env.step(action)
+        assert 64 <= env.get_attr("steps")[0] <= 100 and env.get_attr("obs_rms")[0].count > 128
+        assert env.apply(lambda env: env.settings is env.unwrapped.settings) == [True]
+
+
+def test_closures_of_one_helper_are_all_kept():
+    def setter(name, value):
+        return lambda env: env.set_wrapper_attr(name, value)
+
+    with shmvec.make_vec("Pendulum-v1", 1, on_failure="restart") as env:
+        env.reset(seed=0)
+        for name, value in [("g", 1.0), ("m", 2.0), ("g", 3.7)]:
+            env.apply(setter(name, value), keep=True)
+        env.processes[0].kill()
+        assert env.step(env.action_space.sample())[3][0]
+        assert env.get_attr("g") + env.get_attr("m") == (3.7, 2.0)
 
 
 @pytest.mark.long_cases
@@ -250,25 +313,30 @@ def test_a_dead_workers_daemon_is_gone_before_the_restart_and_no_other_is(start_
     assert all(map(is_gone, servers))
 
 
-def test_lost_reset_options_are_named():
-    with shmvec.ShmVectorEnv([Levels], workers=1, **RESTART) as env:
+@pytest.mark.parametrize(("options", "action"), [({"spare_envs": 1}, GO), (RESTART, RAISE)])
+def test_options_that_an_env_keeps_from_a_reset_last(options, action):
+    class Configured(Levels):
+        def reset(self, *, seed=None, options=None):
+            self.settings.update(options or {})
+            return super().reset(seed=seed)
+
+    with shmvec.ShmVectorEnv([Configured], **SAME_STEP | options) as env:
         env.reset(options={"level": 2})
-        with pytest.warns(UserWarning, match=r"reset\(options=...\) was not repeated"):
-            env.step(RAISE)
+        assert [env.step(action)[0][0, 0] for _ in range(3)] == [2] * 3
 
 
-def test_a_lost_change_of_mujocos_model_is_named():
+@pytest.mark.linux
+def test_a_change_of_mujocos_model_lasts():
     def heavier(env):
         env.unwrapped.model.body_mass[:] *= 2
-        return True
 
     def mass(env):
-        return env.unwrapped.model.body_mass.sum()
+        return env.unwrapped.data.model.body_mass.sum()
 
     with shmvec.make_vec("Hopper-v5", 1, on_failure="restart") as env:
         env.reset(seed=0)
-        env.apply(heavier), env.apply(mass)
+        (first,) = env.apply(mass)
+        env.apply(heavier)
         os.kill(env.stats()["envs"][0]["pid"], envs.KILL)
-        with pytest.warns(UserWarning, match="was not repeated") as caught:
-            env.step(env.action_space.sample())
-    assert warned_of(caught) == ["heavier"]
+        assert env.step(env.action_space.sample())[3][0]
+        assert env.apply(mass) == [2 * first]

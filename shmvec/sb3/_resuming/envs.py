@@ -83,11 +83,11 @@ class Keeper:
         given = [self._inputs.get(x) for x in changes.differing(saved["inputs"], self._inputs)]
         found = []
         for first, own in zip(saved["first"], self._first, strict=False):
-            differing = list(changes.differing(first, own))
-            found.append([x for x in differing if x not in saved["changed"]])
-            for place in saved["changed"].intersection(differing):
-                if changes.is_setting(own.get(place)) and own[place] in given and place in first:
-                    raise changes.other_setting(name_of(*place), first[place], own[place])
+            found.append([x for x in changes.differing(first, own) if x not in saved["changed"]])
+            was, now = changes.settings_in(first), changes.settings_in(own)
+            for place in saved["changed"] & was.keys() & now.keys():
+                if was[place] != now[place] and now[place] in given:
+                    raise changes.other_setting(name_of(*place), was[place], now[place])
         return found
 
     def load(self, saved: dict[str, Any], own_settings: list[list[Any]], read: Read) -> list[str]:
@@ -111,20 +111,22 @@ class _InEngine(Keeper):
         return list(engine.call("learn", calls)) if calls else []
 
     def _inputs_now(self) -> changes.Marks:
-        marks = changes.marks_of(_OfFactories({"factories": self.env._engine.factories}))
-        return {place: mark for place, mark in marks.items() if changes.is_setting(mark)}
+        inventory = _OfFactories({"factories": self.env._engine.factories})
+        return changes.settings_in(changes.marks_of(inventory))
 
     def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[Any, str | None]:
         engine, is_pool = self.env._engine, self.env._kind == "pool"
         if engine.is_closed:
             return None, None
         try:
-            return engine.run("state_dict", _checkpoint.save, None, is_pool, True)
+            state, obstacle = engine.run("state_dict", _checkpoint.save, None, is_pool, True)
         except ShmVecError as error:
             if not (may_fail or isinstance(error, CheckpointError)):
                 raise
             has_begun = engine.session.scheduler.has_started()
-            return engine.run("state_dict", _checkpoint.save_calls), str(error) * has_begun or None
+            state = engine.run("state_dict", _checkpoint.save_calls)
+            obstacle = str(error) if has_begun else None
+        return state, obstacle
 
     def _load(self, state: Any, own_settings: list[list[Any]], read: Read) -> None:
         engine, is_pool = self.env._engine, self.env._kind == "pool"

@@ -99,7 +99,7 @@ def callbacks_in(callback: Any) -> Iterator[Any]:
     if callback is not None and not isinstance(callback, list):
         yield callback
     if isinstance(callback, list | CallbackList):
-        for each in getattr(callback, "callbacks", callback):
+        for each in callback if isinstance(callback, list) else callback.callbacks:
             yield from callbacks_in(each)
 
 
