@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shmvec._blocks.identity import env_index
-from shmvec._check import check
+from shmvec._advice.findings import check
+from shmvec._worker.identity import env_index
 from shmvec.errors import (
     CheckpointError,
     ClosedError,

@@ -16,12 +16,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmvec import _checkpoint
+from shmvec._advice.report import Report, placement, report
 from shmvec._engine import ONE_OF_SEVERAL, Batch, Engine, IfPending, calls
-from shmvec._report import Report, placement, report
 from shmvec._rollout import (
     EpisodeOptions,
     Episodes,
-    Frames,
     Rollout,
     SentRollout,
     background,
@@ -71,10 +70,10 @@ def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[lis
     return np.flatnonzero(mask).tolist(), rest
 
 
-def as_policy(policy: Any) -> Any:
-    """An SB3 model becomes a function."""
+def as_policy(policy: Any, env: Any) -> Any:
+    """Turn an SB3 model into a function for this env's `evaluate`."""
     if hasattr(policy, "predict") and "stable_baselines3" in sys.modules:
-        return importlib.import_module("shmvec.sb3._evaluators").evaluator_for(policy)
+        return importlib.import_module("shmvec.sb3._evaluators").evaluator_for(policy, env)
     return policy
 
 
@@ -235,16 +234,16 @@ class Rollouts(Face):
     """Adds `rollout`, for the faces that step in lock-step."""
 
     def rollout(self, policy: Callable[..., Any], steps: int) -> Rollout:
-        """Take `steps` steps, with each worker running `policy` on its own rows.
+        """Take `steps` steps with `policy`, in the workers if a copy of it can stand in for it.
 
-        `policy(obs)` returns actions, or a tuple of them and a dict of further arrays. It must be
-        picklable. If it has a parameter `starts`, that gets a flag for each row that begins an
-        episode; one named `masks` gets the envs' `action_masks()`. The result is what so many calls
-        of `step` would give, and `step` can go on.
+        `policy(obs)` returns actions, or a tuple of them and a dict of further arrays. If it has a
+        parameter `starts`, that gets a flag for each row that begins an episode; one named `masks`
+        gets the envs' `action_masks()`. The result is what so many calls of `step` would give, and
+        `step` can go on. A policy that may change itself runs in this process.
         """
 
         def action(session: Any) -> Rollout:
-            return self._take_rollout(SentRollout(session, policy, steps))
+            return self._take_rollout(SentRollout(session, policy, steps, self._infos))
 
         return self._engine.run("rollout", action)
 
@@ -252,9 +251,10 @@ class Rollouts(Face):
         """Start a `rollout` with the policy as it is now, and return at once.
 
         Timeouts and restarts go on working. Until `rollout_wait` has returned the result, all calls
-        but `close`, `stats` and `report` are refused. With `workers=0`, this plays the rollout.
+        but `close`, `stats` and `report` are refused. If the policy runs in this process, the
+        rollout is played before this returns.
         """
-        background.begin(self._engine, policy, steps)
+        background.begin(self._engine, policy, steps, self._infos)
 
     def rollout_wait(self, timeout: float | None = None) -> Rollout:
         """Wait for `rollout_async`, and return its result or raise its error.
@@ -268,15 +268,10 @@ class Rollouts(Face):
         background.cancel(self._engine)
 
     def _take_rollout(self, sent: SentRollout) -> Rollout:
-        result, frames = sent.take(self._infos)
-        self._after_rollout(frames)
-        return result
+        return sent.take().rollout
 
     def _infos(self, batch: Batch) -> Any:
         raise NotImplementedError
-
-    def _after_rollout(self, frames: Frames) -> None:
-        pass
 
 
 class Evaluations(Rollouts):
@@ -299,7 +294,7 @@ class Evaluations(Rollouts):
 
         `options` go to each episode's `reset`: one dict for all, or a list with one for each seed.
         """
-        arguments = as_policy(policy), seeds, options, max_steps, progress
+        arguments = as_policy(policy, self), seeds, options, max_steps, progress
         return self._engine.run("evaluate", evaluate, *arguments, if_pending=IfPending.CANCEL)
 
 

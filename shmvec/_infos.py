@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmvec._engine import DONE, WITH_INFO, Batch
-from shmvec._memory.forms import MEMBER, SCALARS
+from shmvec._wire.forms import MEMBER, SCALARS
 
 _MEMBER_CODE = np.dtype("V8")  # No number has this type, so it marks a column of Enum members.
 

@@ -9,7 +9,7 @@ import argparse
 import sys
 import types
 
-from shmvec._check import check
+from shmvec._advice.findings import check
 from shmvec._naming import add_env_arguments, factory_for
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from shmvec._cluster.node import Node
 from shmvec._cluster.remote import LinkLostError, RemoteBackend
-from shmvec._runners.base import Backend, Settings
-from shmvec._runners.logs import LogEntry
+from shmvec._engine.runners.base import Backend, Settings
+from shmvec._wire.logs import LogEntry
 from shmvec.errors import EnvTimeoutError, ShmVecError, _missing_extra
 
 try:

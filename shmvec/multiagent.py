@@ -15,9 +15,10 @@ from gymnasium.vector.utils import batch_space
 from shmvec._engine import ABSENT, Batch, Batched, Engine, Layout, Rows, calls
 from shmvec._face import GymnasiumFace, Rollouts, Seed, split_reset_mask, spread_seed
 from shmvec._infos import batch_infos
-from shmvec._sb3_hook import Monitors
+from shmvec._worker.sb3 import Monitors
 from shmvec.errors import SpaceMismatchError, _missing_extra
 from shmvec.options import _lists_options
+from shmvec.stored import stored
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -125,6 +126,7 @@ class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
         self._engine.close(timeout)
 
 
+@stored
 class _Agents(Batched):
     """In a worker: a parallel env, with a row for each agent that it may have."""
 

@@ -15,7 +15,7 @@ from shmvec import _tianshou
 from shmvec._engine import Batch, Engine, MisuseError, Pool
 from shmvec._face import GymnasiumFace, Indices, Seed, chosen, split_reset_mask, spread_seed
 from shmvec._infos import batch_infos
-from shmvec._sb3_hook import Monitors
+from shmvec._worker.sb3 import Monitors
 from shmvec.options import _lists_options
 
 if TYPE_CHECKING:

@@ -17,15 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._blocks.building import make_env
-from shmvec._blocks.finite import FiniteCheck
+from shmvec._formats.migration import unpickle
+from shmvec._formats.replay import Replay
 from shmvec._isolation.registry import adopt_registry
-from shmvec._memory.moved import unpickle
-from shmvec._memory.serial import unpickle_each
-from shmvec._replay import tape
-from shmvec._replay.file import Replay
-from shmvec._sb3_hook import SB3Hook
-from shmvec._sb3_hook.monitors import protect
+from shmvec._wire import tape
+from shmvec._wire.serial import unpickle_each
+from shmvec._worker.building import make_env
+from shmvec._worker.finite import FiniteCheck
+from shmvec._worker.sb3 import SB3Hook
+from shmvec._worker.sb3.monitors import protect
 from shmvec.errors import ShmVecError
 
 __all__: list[str] = []

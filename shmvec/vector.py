@@ -26,9 +26,10 @@ from shmvec._face import (
     spread_seed,
 )
 from shmvec._infos import batch_infos
-from shmvec._sb3_hook import Monitors
+from shmvec._worker.sb3 import Monitors
 from shmvec.errors import SpaceMismatchError
 from shmvec.options import _lists_options, _Options
+from shmvec.stored import stored
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -322,5 +323,6 @@ def make_vec(
     return env
 
 
+@stored
 def _make(spec: EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Callable[[Any], Any]]) -> Any:
     return functools.reduce(lambda env, wrap: wrap(env), wrappers, gymnasium.make(spec, **kwargs))

@@ -1,9 +1,7 @@
-import collections
 import os
 import re
 import signal
 import sys
-import zlib
 
 import cloudpickle
 import psutil
@@ -62,7 +60,6 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    items[:] = on_one_face_each(items)
     if sys.platform == "win32":
         items[:] = [item for item in items if not item.get_closest_marker("linux")]
     if config.getoption("quick"):
@@ -70,33 +67,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 def quick_ones(items):
+    """Of a test that is marked `long_cases` or is run on each face, only the first case is left."""
     seen = set()
     for item in items:
-        is_further_case = item.get_closest_marker("long_cases") and item.function in seen
-        if not (is_further_case or item.get_closest_marker("long")):
+        has_long_cases = item.get_closest_marker("long_cases") or "face" in item.fixturenames
+        if not (item.get_closest_marker("long") or (has_long_cases and item.function in seen)):
             yield item
         seen.add(item.function)
-
-
-def on_one_face_each(items):
-    """The faces share one engine, so each case of a test with a `face` runs on just one of them.
-
-    The cases of a test go to the faces in turn. A test of what a face does by itself is marked
-    `every_face`, and then its first case runs on all.
-    """
-    cases = collections.defaultdict(lambda: collections.defaultdict(list))
-    for item in items:
-        given = dict(getattr(getattr(item, "callspec", None), "params", {}))
-        if given.pop("face", None) is not None:
-            cases[item.function][repr(given)].append(item)
-    repeated = set()
-    for function, by_case in cases.items():
-        first_turn = zlib.crc32(function.__name__.encode())
-        for number, on_each_face in enumerate(by_case.values()):
-            if number or not on_each_face[0].get_closest_marker("every_face"):
-                kept = on_each_face[(first_turn + number) % len(on_each_face)]
-                repeated.update(item for item in on_each_face if item is not kept)
-    return [item for item in items if item not in repeated]
 
 
 @pytest.fixture(autouse=True)

@@ -32,8 +32,8 @@ RETURNED = {
     "shmvec": [
         "shmvec._rollout:Rollout",
         "shmvec._rollout:Episodes",
-        "shmvec._report:Report",
-        "shmvec._check:Findings",
+        "shmvec._advice.report:Report",
+        "shmvec._advice.findings:Findings",
     ],
     "shmvec.compiled": ["shmvec.compiled._vector:CompiledVectorEnv"],
 }
@@ -177,7 +177,7 @@ def test_gymnasium_has_the_private_function_that_finds_a_spec():
 
 def test_sb3_has_the_private_names_that_shmvec_uses():
     sb3 = pytest.importorskip("stable_baselines3")
-    from shmvec._sb3_hook import _PATCH_ENV
+    from shmvec._worker.sb3 import _PATCH_ENV
 
     assert parameters(pkgutil.resolve_name(_PATCH_ENV)) == ["env"]
     model = sb3.PPO("MlpPolicy", "CartPole-v1", device="cpu")

@@ -36,9 +36,9 @@ def test_a_policy_and_the_envs_keywords_reach_every_contender():
 @pytest.mark.parametrize(
     ("env", "verdict"),
     [
-        ("Counter", "Packing left"),
-        ("SharesAGlobal", "Do not pack"),
-        ("Unseedable", "deterministic enough"),
+        ("Counter", "Packs    yes"),
+        ("SharesAGlobal", "Packs    no"),
+        ("Unseedable", "Packs    unknown"),
     ],
 )
 def test_tune_checks_packing_and_prints_a_call(env, verdict):

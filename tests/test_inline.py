@@ -14,7 +14,6 @@ from tests.helpers import assert_same, handling, run_python, script
 from tests.interrupts import interrupt_at
 
 
-@pytest.mark.every_face
 def test_every_face_runs_in_the_trainer_with_equal_results(face):
     inline, apart = face(envs.counters(), workers=0), face(envs.counters())
     assert inline.call("run", lambda env: os.getpid()) == inline.pids() == [os.getpid()] * 4

@@ -8,15 +8,15 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shmvec._blocks.orders import Cancel
-from shmvec._checkpoint.format import pack, sources, unpack, unpickle
 from shmvec._checkpoint.orders import Fetch, Restore, Save, SavedEnv, Trial, TryOut
 from shmvec._engine.batch import Batch
 from shmvec._engine.session import Session
-from shmvec._memory.ring import ABSENT, DONE, TERMINATED, TRUNCATED
-from shmvec._protocol.jobs import Order
-from shmvec._protocol.messages import Call, derived_seed
+from shmvec._formats.checkpoint import pack, sources, unpack, unpickle
 from shmvec._saving.envs import SHARED_GENERATORS
+from shmvec._wire.jobs import Order
+from shmvec._wire.messages import Call, derived_seed
+from shmvec._wire.ring import ABSENT, DONE, TERMINATED, TRUNCATED
+from shmvec._worker.orders import Cancel
 from shmvec.errors import CheckpointError, EnvTimeoutError, SerializationError, WorkerDiedError
 
 _CALL_FIELDS = "keep_as", "after_reset", "number", "label", "has_gaps"

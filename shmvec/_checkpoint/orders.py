@@ -12,18 +12,17 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shmvec._blocks import rebuilding
-from shmvec._blocks.block import Block
-from shmvec._blocks.env import HostedEnv, State
 from shmvec._isolation.scopes import Scope
-from shmvec._memory.counters import Phase
-from shmvec._memory.ring import ABSENT, TERMINATED, TRUNCATED
-from shmvec._memory.serial import Parcel, Sealed
-from shmvec._protocol.jobs import Order
-from shmvec._protocol.messages import Build, Call, History
-from shmvec._rollout.playing import Roller
 from shmvec._saving import envs, pickling, settings
 from shmvec._saving.tables import Chunks
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Order
+from shmvec._wire.messages import Build, Call, History
+from shmvec._wire.ring import ABSENT, TERMINATED, TRUNCATED
+from shmvec._wire.serial import Parcel, Sealed
+from shmvec._worker import rebuilding
+from shmvec._worker.block import Block
+from shmvec._worker.env import HostedEnv, State
 from shmvec.errors import SerializationError
 
 
@@ -47,8 +46,6 @@ class Save(_Question):
     """Whether all envs are saved. If not, the generators of a rollout's policy are left out."""
 
     def answer(self, block: Block, env: HostedEnv) -> Any:
-        if self.is_whole and env.k == 0:
-            Roller.of(block).note_checkpoint()
         policy_scope = block.sharing.policy_scope
         is_apart = env.scope is not policy_scope
         saved = {
@@ -198,8 +195,9 @@ def _restore(block: Block, env: HostedEnv, order: SavedEnv, slot: int) -> None:
         loading_call = envs.load, saved["data"], trial.chunks
         env.recorder.begin_with(Call(Sealed(pickle.dumps(loading_call))))
     _restore_generators(block, env, saved)
-    if order.shares_generators_with is not None and env.scope is not None:
-        env.scope.share_generators(block.envs[order.shares_generators_with].scope)
+    first = order.shares_generators_with
+    if first is not None and env.scope and (shared := block.envs[first].scope):
+        env.scope.share_generators(shared)
     state = State.PLAYING if env.build is None else State.ENDING_DUE
     block.set_state(env, State.RESET_DUE if saved["reset_due"] else state)
     # A policy's `starts` comes from this count.

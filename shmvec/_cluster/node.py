@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 
 from shmvec import _os
 from shmvec._cluster.rows import RowCopy, import_actions
-from shmvec._memory.channel import RING_BELL
-from shmvec._memory.records import RecordReader
-from shmvec._memory.ring import RingSpec
-from shmvec._protocol.jobs import Job, Outcome
-from shmvec._runners.base import LOOK_INTERVAL, Runner, Settings
-from shmvec._runners.context import THREAD_VARIABLES
-from shmvec._runners.logs import LogEntry
-from shmvec._runners.process import ProcessBackend
-from shmvec._runners.spares import local_backend
+from shmvec._engine.runners.base import LOOK_INTERVAL, Runner, Settings
+from shmvec._engine.runners.process import ProcessBackend
+from shmvec._engine.runners.spares import local_backend
+from shmvec._isolation.context import THREAD_VARIABLES
+from shmvec._wire.channel import RING_BELL
+from shmvec._wire.jobs import Job, Outcome
+from shmvec._wire.logs import LogEntry
+from shmvec._wire.records import RecordReader
+from shmvec._wire.ring import RingSpec
 
 # An exchange returns after at most this many seconds, so a long silence means a lost node.
 _HEARTBEAT = 0.5

@@ -15,12 +15,12 @@ from typing import Any, Protocol
 from shmvec import _os
 from shmvec._cluster.node import Finished, Posting
 from shmvec._cluster.rows import export_actions
-from shmvec._memory.counters import Phase
-from shmvec._memory.records import RecordReader
-from shmvec._memory.ring import Ring, RingSpec
-from shmvec._protocol.jobs import SUCCESS, Cause, Failure, Job, Outcome
-from shmvec._runners.base import Backend, Busy, Runner, Settings, split_evenly
-from shmvec._runners.logs import LogEntry
+from shmvec._engine.runners.base import Backend, Busy, Runner, Settings, split_evenly
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import SUCCESS, Cause, Failure, Job, Outcome
+from shmvec._wire.logs import LogEntry
+from shmvec._wire.records import RecordReader
+from shmvec._wire.ring import Ring, RingSpec
 from shmvec.errors import ShmVecError, WorkerDiedError
 
 # A node that is silent for this many seconds is lost. A healthy node answers every half second,

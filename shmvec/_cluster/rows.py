@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from shmvec._memory.records import RecordReader
-from shmvec._memory.ring import DONE, Ring
+from shmvec._wire.records import RecordReader
+from shmvec._wire.ring import DONE, Ring
 
 
 def export_actions(ring: Ring, rows: list[int]) -> list[Any]:

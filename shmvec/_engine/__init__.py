@@ -3,19 +3,19 @@
 Faces use only what is named here.
 """
 
-from shmvec._blocks import calls
-from shmvec._blocks.batched import Batched, Rows
 from shmvec._engine.batch import ENDED, WITH_INFO, WITH_NEWS, Batch
 from shmvec._engine.engine import Engine, IfPending, shield_workers
 from shmvec._engine.pool import MisuseError, Pool
+from shmvec._engine.runners.lockstep import Usage
 from shmvec._engine.user import caller
 from shmvec._engine.wording import PendingErrors, closed, needs_reset, reentered
-from shmvec._memory.counters import Phase
-from shmvec._memory.layout import Layout, each_array
-from shmvec._memory.ring import ABSENT, DONE, TRUNCATED
-from shmvec._os import cpu_time_of, lock, memory_of, not_in_forks, usable_cores
-from shmvec._protocol.messages import ONE_OF_SEVERAL, Hook
-from shmvec._runners.lockstep import Usage
+from shmvec._os import busy_time_of, cpu_time_of, lock, memory_of, not_in_forks, usable_cores
+from shmvec._wire.counters import Phase
+from shmvec._wire.layout import Layout, each_array
+from shmvec._wire.messages import ONE_OF_SEVERAL, Hook
+from shmvec._wire.ring import ABSENT, DONE, TRUNCATED
+from shmvec._worker import calls
+from shmvec._worker.batched import Batched, Rows
 
 __all__ = [
     "ABSENT",
@@ -37,6 +37,7 @@ __all__ = [
     "Pool",
     "Rows",
     "Usage",
+    "busy_time_of",
     "caller",
     "calls",
     "closed",

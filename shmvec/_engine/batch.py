@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._memory.forms import Form
-from shmvec._memory.layout import Array, mismatch
-from shmvec._memory.records import RecordReader
-from shmvec._memory.ring import (
+from shmvec._wire.forms import Form
+from shmvec._wire.layout import Array, mismatch
+from shmvec._wire.records import RecordReader
+from shmvec._wire.ring import (
     DONE,
     HAS_FINAL_RECORD,
     HAS_INFO,
@@ -23,7 +23,7 @@ from shmvec._memory.ring import (
     Ring,
     selector,
 )
-from shmvec._memory.schemas import HEADER
+from shmvec._wire.schemas import HEADER
 
 _INFO, _RESET_INFO = int(Record.INFO), int(Record.RESET_INFO)
 _FINAL_LOST = "The final observation was lost with the worker, so the one before it stands in."

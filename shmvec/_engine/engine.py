@@ -25,13 +25,13 @@ from shmvec import _os
 from shmvec._engine import startup, wording
 from shmvec._engine.batch import Batch
 from shmvec._engine.ledger import Ledger
+from shmvec._engine.runners.base import Backend
 from shmvec._engine.session import Calls, Session
 from shmvec._engine.user import Notices, caller
-from shmvec._memory.counters import Phase
-from shmvec._protocol.jobs import Failure, Job
-from shmvec._protocol.messages import Hook
-from shmvec._runners.base import Backend
-from shmvec._runners.logs import LogEntry, Logged
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Failure, Job
+from shmvec._wire.logs import LogEntry, Logged
+from shmvec._wire.messages import Hook
 
 LOG = logging.getLogger("shmvec")
 _TIME_TO_FINISH = 1.0  # Seconds that another thread's call gets, before a `close()` ends its wait.

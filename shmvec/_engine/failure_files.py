@@ -11,12 +11,12 @@ import sysconfig
 import time
 from pathlib import Path
 
+from shmvec._engine.runners.base import Settings
 from shmvec._engine.wording import summary
-from shmvec._memory.serial import Serializer
-from shmvec._protocol.jobs import Failure
-from shmvec._protocol.messages import History
-from shmvec._replay.file import Replay
-from shmvec._runners.base import Settings
+from shmvec._formats.replay import Replay
+from shmvec._wire.jobs import Failure
+from shmvec._wire.messages import History
+from shmvec._wire.serial import Serializer
 from shmvec.errors import SerializationError, ShmVecError
 
 LOG = logging.getLogger("shmvec")

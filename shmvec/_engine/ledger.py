@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from shmvec._engine.batch import Results
-from shmvec._memory.counters import Phase
-from shmvec._memory.ring import DONE, UNTOUCHED, Record
-from shmvec._memory.serial import Parcel, Serializer
-from shmvec._protocol.jobs import Job, Outcome
-from shmvec._protocol.messages import Build, Description, History, Reply, keeping
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Job, Outcome
+from shmvec._wire.messages import Build, Description, History, Reply, keeping
+from shmvec._wire.ring import DONE, UNTOUCHED, Record
+from shmvec._wire.serial import Parcel, Serializer
 
 
 class Ledger:

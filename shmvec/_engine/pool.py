@@ -21,11 +21,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shmvec._blocks.orders import Reset, Step
 from shmvec._engine.batch import Batch
 from shmvec._engine.engine import Engine
+from shmvec._engine.runners.base import LOOK_INTERVAL
 from shmvec._engine.session import Session
-from shmvec._runners.base import LOOK_INTERVAL
+from shmvec._worker.orders import Reset, Step
 from shmvec.errors import ShmVecError
 
 _Result = TypeVar("_Result")

@@ -13,10 +13,10 @@ from typing import Any
 
 from shmvec._engine.ledger import Ledger
 from shmvec._engine.wording import outgrown, summary
-from shmvec._memory.counters import Phase
-from shmvec._memory.serial import Parcel
-from shmvec._protocol.jobs import Cause, Job, Order, Outcome
-from shmvec._protocol.messages import Build, History
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Cause, Job, Order, Outcome
+from shmvec._wire.messages import Build, History
+from shmvec._wire.serial import Parcel
 from shmvec.errors import EnvError, EnvTimeoutError, ShmVecError, WorkerDiedError
 from shmvec.options import _Options
 

@@ -24,14 +24,14 @@ from typing import Any
 from shmvec import _os
 from shmvec._engine import failure_files, wording
 from shmvec._engine.recovery import Decision, Recovery
+from shmvec._engine.runners.base import LOOK_INTERVAL, Backend, Runner
+from shmvec._engine.runners.lockstep import Lockstep, Usage
+from shmvec._engine.runners.process import ProcessBackend
 from shmvec._engine.user import Notices, raise_for_user
-from shmvec._memory.channel import NUMBER, RING_BELL
-from shmvec._memory.counters import Phase
-from shmvec._protocol.jobs import Cause, Job, Order, Outcome
-from shmvec._protocol.messages import Build
-from shmvec._runners.base import LOOK_INTERVAL, Backend, Runner
-from shmvec._runners.lockstep import Lockstep, Usage
-from shmvec._runners.process import ProcessBackend
+from shmvec._wire.channel import NUMBER, RING_BELL
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Cause, Job, Order, Outcome
+from shmvec._wire.messages import Build
 from shmvec.errors import ShmVecError
 
 LOG = logging.getLogger("shmvec")

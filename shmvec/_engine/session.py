@@ -13,7 +13,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
 
-from shmvec._blocks.orders import (
+from shmvec._engine import startup, wording
+from shmvec._engine.batch import Batch, Results
+from shmvec._engine.ledger import Ledger
+from shmvec._engine.recovery import Recovery
+from shmvec._engine.runners.base import Backend, Settings
+from shmvec._engine.runners.lockstep import Usage
+from shmvec._engine.scheduler import Scheduler
+from shmvec._engine.user import Notices, raise_for_user
+from shmvec._wire.actions import ActionWriter
+from shmvec._wire.channel import SLOT_BITS, WITH_EXTRAS
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Job, Order
+from shmvec._wire.messages import Call
+from shmvec._wire.records import EMPTY
+from shmvec._wire.ring import Record
+from shmvec._wire.serial import Parcel, Serializer
+from shmvec._worker.orders import (
     AskForMasks,
     Attach,
     CallEach,
@@ -23,22 +39,6 @@ from shmvec._blocks.orders import (
     Step,
     SurviveSignals,
 )
-from shmvec._engine import startup, wording
-from shmvec._engine.batch import Batch, Results
-from shmvec._engine.ledger import Ledger
-from shmvec._engine.recovery import Recovery
-from shmvec._engine.scheduler import Scheduler
-from shmvec._engine.user import Notices, raise_for_user
-from shmvec._memory.actions import ActionWriter
-from shmvec._memory.channel import SLOT_BITS, WITH_EXTRAS
-from shmvec._memory.counters import Phase
-from shmvec._memory.records import EMPTY
-from shmvec._memory.ring import Record
-from shmvec._memory.serial import Parcel, Serializer
-from shmvec._protocol.jobs import Job, Order
-from shmvec._protocol.messages import Call
-from shmvec._runners.base import Backend, Settings
-from shmvec._runners.lockstep import Usage
 from shmvec.errors import ShmVecError
 
 Calls = Sequence[tuple[int, tuple[Any, ...]]]

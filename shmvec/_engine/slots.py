@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from shmvec import _os
-from shmvec._memory.layout import Array
-from shmvec._memory.ring import Ring
+from shmvec._wire.layout import Array
+from shmvec._wire.ring import Ring
 
 _LEND_FROM_BYTES = 48 * 1024  # Below this, a copy costs less than making views.
 _LENDABLE_SLOTS = 4

@@ -14,22 +14,21 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec import _os
-from shmvec._blocks.building import check_fit
-from shmvec._blocks.orders import Start
 from shmvec._engine import slots
 from shmvec._engine.ledger import Ledger
+from shmvec._engine.runners.base import Backend, Settings, split_evenly
+from shmvec._engine.runners.inline import InlineBackend
+from shmvec._engine.runners.spares import local_backend
 from shmvec._engine.scheduler import Scheduler
-from shmvec._isolation import program, registry
+from shmvec._isolation import context, program, registry
 from shmvec._isolation.origin import Needs
-from shmvec._memory.layout import Leaf, mismatch
-from shmvec._memory.ring import RECORD_BYTES, Record, RingSpec
-from shmvec._memory.serial import Inherited, Parcel, Serializer
-from shmvec._protocol.messages import BlockSpec, Description, Hook
-from shmvec._runners import context
-from shmvec._runners.base import Backend, Settings, split_evenly
-from shmvec._runners.inline import InlineBackend
-from shmvec._runners.logs import LogEntry
-from shmvec._runners.spares import local_backend
+from shmvec._wire.layout import Leaf, mismatch
+from shmvec._wire.logs import LogEntry
+from shmvec._wire.messages import BlockSpec, Description, Hook
+from shmvec._wire.ring import RECORD_BYTES, Record, RingSpec, roomy_record_bytes
+from shmvec._wire.serial import Inherited, Parcel, Serializer
+from shmvec._worker.building import check_fit
+from shmvec._worker.orders import Start
 from shmvec.errors import ShmVecError
 from shmvec.options import _Options
 
@@ -259,6 +258,8 @@ def choose_ring(
 ) -> tuple[RingSpec, type[slots.Copied]]:
     """Return the ring's spec and the fastest slot policy that fits in memory."""
     spec, room = RingSpec(**vars(first.rows), num_envs=num_envs), _os.available_memory()
+    if spec.record_bytes == RECORD_BYTES:
+        spec = dataclasses.replace(spec, record_bytes=roomy_record_bytes(spec.rows))
     for policy in slots.policies(spec.slot_bytes, copy=copy):
         spec = dataclasses.replace(spec, slots=policy.count)
         if spec.size <= room:

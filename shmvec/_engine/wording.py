@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from shmvec import _os
-from shmvec._memory.counters import Phase
-from shmvec._memory.serial import FORK_HINT
-from shmvec._protocol.jobs import Cause, Failure
-from shmvec._runners.watch import timeout_name
+from shmvec._engine.runners.watch import timeout_name
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Cause, Failure
+from shmvec._wire.serial import FORK_HINT
 from shmvec.errors import ClosedError, EnvError, EnvTimeoutError, ShmVecError, WorkerDiedError
 from shmvec.options import _Options
 

@@ -43,6 +43,10 @@ class Code(NamedTuple):
     """Whether it has no nested code, and uses no attribute but those of its mentions."""
     assigned: frozenset[str] = frozenset()
     """The globals that it assigns to."""
+    stores: bool = False
+    """Whether it assigns to anything but its own variables, or has an operator such as `+=`."""
+    keywords: frozenset[str] = frozenset()
+    """The texts in its tuples of constants, which include the keywords of its calls."""
 
 
 @functools.cache
@@ -72,13 +76,23 @@ def read(code: types.CodeType, outer: frozenset[tuple[str, Mention]] = frozenset
     nested = [read(x, frozenset(imports.items())) for x in inner]
     all_attributes = sum(x.opname.endswith(("_ATTR", "_METHOD", "_SUBSCR")) for x in ops)
     assigned = (x.argval for x in ops if x.opname == "STORE_GLOBAL")
+    keywords = (x for each in code.co_consts if type(each) is tuple for x in each if type(x) is str)
     return Code(
         frozenset(mentions).union(*(x.mentions for x in nested)),
         frozenset(code.co_names).union(*(x.names for x in nested)),
         frozenset(x for x in code.co_consts if type(x) is str).union(*(x.strings for x in nested)),
         is_simple=not inner and attributes == all_attributes,
+        stores=any(_stores(x, code) for x in ops) or any(x.stores for x in nested),
+        keywords=frozenset(keywords).union(*(x.keywords for x in nested)),
         assigned=frozenset(assigned).union(*(x.assigned for x in nested)),
     )
+
+
+def _stores(op: dis.Instruction, code: types.CodeType) -> bool:
+    if op.opname.startswith(("STORE_", "DELETE_")):
+        is_own_cell = "DEREF" in op.opname and op.argval in code.co_cellvars
+        return not ("FAST" in op.opname or is_own_cell)
+    return op.opname.startswith("INPLACE_") or (op.opname == "BINARY_OP" and "=" in op.argrepr)
 
 
 _PREFIX = dis.opmap["EXTENDED_ARG"]

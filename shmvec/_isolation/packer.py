@@ -21,10 +21,11 @@ from shmvec._isolation.code import is_module
 from shmvec._isolation.copier import Copier
 from shmvec._isolation.guard import Guard
 from shmvec._isolation.libraries import Use
-from shmvec._isolation.scopes import CLASS_IDS, Scope, Scopes
+from shmvec._isolation.scopes import Scope, Scopes
 from shmvec._isolation.script import Script, digest
 from shmvec._isolation.survey import DECLARATION, Survey
-from shmvec._memory.serial import Parcel
+from shmvec._wire import classes
+from shmvec._wire.serial import Parcel
 from shmvec.errors import PackingError
 
 _SLOWER = {Use.WAITS, Use.TORCH}
@@ -35,7 +36,7 @@ class Placed:
     """An env with its scope. Without an `env`, it has to be built in another process."""
 
     env: Any
-    scope: Any
+    scope: Scope | None
     reason: str | None = None
     """Why the env can't share a process, or None if it can. It is "" if its metadata says so."""
 
@@ -107,8 +108,8 @@ class _Tenant:
         for name in self.copier.modules.keys() - sys.modules.keys():
             sys.modules[name] = self.copier.modules[name]
         for original, copied in self.copier.classes[self._published :]:
-            if (key := CLASS_IDS.get(original)) is not None:
-                CLASS_IDS[copied] = key
+            if (key := classes.IDS.get(original)) is not None:
+                classes.IDS[copied] = key
                 self.scope.classes[key] = copied
         self._published = len(self.copier.classes)
 
@@ -232,7 +233,7 @@ class Packer:
     def _build_declared(
         self, index: int, original: Any, survey: Survey, make: Callable[[Any], Any]
     ) -> Placed:
-        assert self._common is not None
+        assert self._common is not None and self._common.scope is not None
         unlike = "unlike the env before it, it has no declaration"
         if self._has_declared_class and not _has_declared_class(survey):
             return _elsewhere(unlike, may_refuse=True)

@@ -27,8 +27,8 @@ from shmvec._isolation.importing import after_import
 from shmvec._isolation.origin import users_modules
 from shmvec._isolation.script import digest
 from shmvec._isolation.survey import Survey, public_names
-from shmvec._memory.serial import Serializer, is_handle
-from shmvec._protocol.messages import Program, Value
+from shmvec._wire.messages import Program, Value
+from shmvec._wire.serial import Serializer, is_handle
 from shmvec.errors import SerializationError
 
 _MOST_BYTES = 1 << 20  # A larger value is sent only if the envs are known to name it.

@@ -14,7 +14,7 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from shmvec._isolation import libraries
-from shmvec._memory.serial import Serializer
+from shmvec._wire.serial import Serializer
 from shmvec.errors import SerializationError
 
 Pickled = dict[str, bytes | str]

@@ -7,7 +7,6 @@ makes it so, and comes before every call of the env.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.machinery
 import sys
@@ -15,35 +14,19 @@ import traceback
 import types
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-import cloudpickle.cloudpickle
 
 from shmvec._isolation import generators, libraries, registry
 from shmvec._isolation.code import is_module
 from shmvec._isolation.generators import PYTHON, TORCH, Seeding
 from shmvec._isolation.script import Script
-from shmvec._memory import serial
+from shmvec._wire import serial
+from shmvec._wire.classes import TABLE, VARIABLES
 
 _MODULES = sys.modules
-_CLOUDPICKLE = vars(cloudpickle.cloudpickle)
-_CLASS_TABLE = "_DYNAMIC_CLASS_TRACKER_BY_ID"  # Where cloudpickle finds a class that it has made.
-CLASS_IDS = _CLOUDPICKLE["_DYNAMIC_CLASS_TRACKER_BY_CLASS"]
-"""The id by which cloudpickle knows each class that it has sent or received by value."""
 # These import a module for their caller. Any other library imports it for itself.
 _IMPORTERS = ("gymnasium.envs.registration", "shmvec", "pickle", "pkgutil", "cloudpickle", "dill")
-
-
-@contextlib.contextmanager
-def new_classes() -> Iterator[None]:
-    """Give whatever is unpickled in this block its own copy of the script's classes and globals."""
-    known = _CLOUDPICKLE[_CLASS_TABLE]
-    _CLOUDPICKLE[_CLASS_TABLE] = weakref.WeakValueDictionary()
-    try:
-        yield
-    finally:
-        _CLOUDPICKLE[_CLASS_TABLE] = known
 
 
 def _same(value: Any) -> Any:
@@ -93,7 +76,7 @@ class Scope:
             for name in before.names - self.names:
                 _MODULES.pop(name, None)
             scopes.module_count = len(_MODULES)
-        _CLOUDPICKLE[_CLASS_TABLE] = self.classes
+        VARIABLES[TABLE] = self.classes
         scopes.current = self
         if scopes.switches_torch:
             before._torch = TORCH.save()
@@ -138,7 +121,7 @@ class Scopes:
         self._shared: set[str] = set()
         self._of_libraries: set[str] = set()  # The packages that a library has imported for itself.
         self.first = self.current = Scope(self)
-        self.first.classes = _CLOUDPICKLE[_CLASS_TABLE]
+        self.first.classes = VARIABLES[TABLE]
         self.first.script = Script(_MODULES["__main__"], {})
         self.first.seeding = Seeding(entropy, index)
         TORCH.start(self.first.seeding.torch_seed)

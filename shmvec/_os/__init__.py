@@ -4,6 +4,7 @@ import sys
 
 from shmvec._os.common import (
     STATUS_BYTES,
+    busy_time_of,
     cpu_time_of,
     memory_at,
     memory_of,
@@ -28,6 +29,7 @@ Launcher = _system.Launcher
 Process = _system.Process
 Semaphores = _system.Semaphores
 SharedFile = _system.SharedFile
+Template = _system.Template
 affinity = _system.affinity
 around_forks = _system.around_forks
 available_memory = _system.available_memory
@@ -51,6 +53,7 @@ yield_core = _system.yield_core
 
 __all__ = [
     "STATUS_BYTES",
+    "busy_time_of",
     "cpu_time_of",
     "memory_at",
     "memory_of",

@@ -58,6 +58,13 @@ def cpu_time_of(pid: int) -> float:
         return 0.0
 
 
+def busy_time_of(pid: int) -> float:
+    """Like `cpu_time_of`, but on Linux it includes the time spent waiting for a core."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/schedstat") as file:
+        return cpu_time_of(pid) + int(file.read().split()[1]) / 1e9
+    return cpu_time_of(pid)
+
+
 def own_memory_of(pid: int) -> int:
     """Return the bytes that a process shares with no other, which is what one more would cost."""
     try:

@@ -10,13 +10,13 @@ from shmvec._rollout.evaluation import (
 )
 from shmvec._rollout.keywords import NO_MASKS, keywords_of
 from shmvec._rollout.playing import decide
-from shmvec._rollout.rollouts import Frames, Lazy, Rollout, SentRollout, check_request
+from shmvec._rollout.result import Lazy, Rollout
+from shmvec._rollout.rollouts import SentRollout, check_request
 
 __all__ = [
     "NO_MASKS",
     "EpisodeOptions",
     "Episodes",
-    "Frames",
     "Lazy",
     "Rollout",
     "SentRollout",

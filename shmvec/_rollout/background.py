@@ -16,11 +16,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shmvec import _os
-from shmvec._blocks.orders import Cancel
-from shmvec._engine import Engine, IfPending, PendingErrors, Phase
+from shmvec._engine import Batch, Engine, IfPending, PendingErrors, Phase
+from shmvec._engine.runners.base import LOOK_INTERVAL
 from shmvec._engine.session import Session
 from shmvec._rollout.rollouts import SentRollout
-from shmvec._runners.base import LOOK_INTERVAL
+from shmvec._worker.orders import Cancel
 from shmvec.errors import ShmVecError
 
 _Result = TypeVar("_Result")
@@ -44,9 +44,11 @@ class _Running:
             return True
 
 
-def begin(engine: Engine, policy: Any, steps: int) -> None:
+def begin(engine: Engine, policy: Any, steps: int, infos_of: Callable[[Batch], Any]) -> None:
     def send(session: Session, _: Any) -> None:
-        running = session.features[_Running] = _Running(SentRollout(session, policy, steps))
+        running = session.features[_Running] = _Running(
+            SentRollout(session, policy, steps, infos_of)
+        )
         if session.options.workers == 0:
             # The envs and the policy are the trainer's own objects, which it may change next.
             running.serve(session, math.inf)
@@ -87,7 +89,7 @@ def finish(
 
     def wait(session: Session) -> _Result:
         running = session.features.get(_Running)
-        if running is None or not session.scheduler.is_latest(running.sent.order):
+        if running is None or not running.sent.is_latest:
             raise PendingErrors.nothing_pending(Phase.ROLLOUT)
         deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
         is_late = False

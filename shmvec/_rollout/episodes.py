@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import sys
 from collections.abc import Iterator
@@ -11,16 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._blocks import calls
-from shmvec._blocks.block import Block
-from shmvec._blocks.env import HostedEnv
 from shmvec._isolation.generators import NUMPY, PYTHON, Seeding
-from shmvec._isolation.scopes import Scope, new_classes
-from shmvec._memory.counters import Phase
-from shmvec._memory.serial import Parcel
-from shmvec._protocol.jobs import Order
+from shmvec._isolation.scopes import Scope
 from shmvec._rollout.keywords import has_masks
 from shmvec._rollout.playing import by_row, decide, loading
+from shmvec._saving import contents
+from shmvec._wire.classes import new_classes
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Order
+from shmvec._wire.serial import Parcel
+from shmvec._worker import calls
+from shmvec._worker.block import Block
+from shmvec._worker.env import HostedEnv
 
 _MONITOR = "stable_baselines3.common.monitor.Monitor"
 _LIVES = "stable_baselines3.common.atari_wrappers.EpisodicLifeEnv"
@@ -38,7 +41,7 @@ class PlayEpisode(Order):
 
     policy: Parcel
     keywords: dict[str, bool]
-    """What `keywords_of` has found in the policy."""
+    """The policy's `starts` and `masks`, as `keywords_of` returns them."""
     seed: int
     options: Parcel | None
     max_steps: int
@@ -52,6 +55,44 @@ class PlayEpisode(Order):
                 block.reply.answers[env.index] = pickled
             except BaseException as error:  # The newest stamp says which call has failed.
                 block.fault(env.index, error, counted=False)
+
+
+class HoldGenerators(Order):
+    """Note the envs' generators. The episodes seed them, but a training must go on with its own."""
+
+    phase = Phase.CALL
+    has_answers = True
+
+    def run_in(self, block: Block, env: HostedEnv) -> None:
+        held = [
+            (layer, name, value, copy.deepcopy(value))
+            for layer in calls.layers(env.own)
+            for name, value in {"_np_random": None, **vars(layer)}.items()
+            if name.startswith("_np_random") or isinstance(value, contents.GENERATORS)
+        ]
+        states = []
+        for scope in block.sharing.scopes_of(env.scope):
+            scope.enter()
+            states.append((scope, scope.seeding.get_state()))
+        block.features.setdefault(HoldGenerators, {})[env.index] = env, held, states
+
+
+class PutGeneratorsBack(Order):
+    phase = Phase.CALL
+    has_answers = True
+
+    def run_in(self, block: Block, env: HostedEnv) -> None:
+        owner, held, states = block.features.get(HoldGenerators, {}).pop(env.index, (None, (), ()))
+        if owner is not env:  # It has been restarted meanwhile.
+            return
+        for layer, name, value, before in held:
+            if isinstance(value, contents.GENERATORS):
+                contents.write(value, contents.read(before))
+            if name in vars(layer):
+                vars(layer)[name] = value
+        for scope, state in states:
+            scope.enter()
+            scope.seeding.set_state(state)
 
 
 def _play_episode(block: Block, env: HostedEnv, episode: PlayEpisode) -> tuple[Any, ...]:
@@ -88,7 +129,7 @@ def seeded_generators(scope: Scope | None, seed: int) -> Iterator[None]:
 
 
 def _wrappers(env: Any, name: str) -> list[Any]:
-    """The layers of this class, outermost first. Importing the class would load torch."""
+    """Return the layers of this class, outermost first. Importing the class would load torch."""
     return [
         layer
         for layer in calls.layers(env)
@@ -142,7 +183,7 @@ class _Game:
         return total, length, info, not is_over
 
     def _abandon_game(self) -> None:
-        """Without this, the next reset would ignore its seed and go on with the next life."""
+        """End the game, or the next reset would ignore its seed and go on with the next life."""
         for layer in self._lives:
             layer.was_real_done = True
 
@@ -161,6 +202,9 @@ class _Game:
             self._began[Phase.CALL][env.k] = perf_counter()
             keywords["masks"] = np.array([calls.method(env.own, "action_masks", (), {})])
         self._began[Phase.ROLLOUT][env.k] = perf_counter()
+        if acted.has_objects:  # Text, for example, has no array to be checked.
+            actions = self._policy(batch, **keywords)
+            return acted.join([x[0] for x in acted.split(actions, "the policy's actions")])
         return by_row(decide(self._policy, batch, acted, 1, **keywords), acted)[0]
 
     def _step(self, action: Any) -> Any:

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._blocks.orders import Cancel
 from shmvec._engine.scheduler import Scheduler
 from shmvec._engine.session import Session
-from shmvec._memory.counters import Phase
-from shmvec._memory.layout import Array
-from shmvec._memory.serial import Parcel, Serializer
 from shmvec._rollout.background import break_off
-from shmvec._rollout.episodes import PlayEpisode
+from shmvec._rollout.episodes import HoldGenerators, PlayEpisode, PutGeneratorsBack
 from shmvec._rollout.keywords import keywords_of
-from shmvec._rollout.policies import Deep, Weighted
+from shmvec._rollout.policies import DeepCopied, seal
 from shmvec._rollout.rollouts import check_request
+from shmvec._wire.counters import Phase
+from shmvec._wire.layout import Array
+from shmvec._wire.serial import Parcel, Serializer
+from shmvec._worker.orders import Cancel
 from shmvec.errors import SerializationError, ShmVecError
 
 EpisodeOptions = Mapping[str, Any] | Iterable[Mapping[str, Any] | None] | None
@@ -98,7 +98,11 @@ def evaluate(
     try:
         scheduler.submit(Cancel())
         scheduler.wait()
+        session.ask(HoldGenerators())
+        session.take_answers(range(session.num_envs))
         played = _play(scheduler, episodes, envs.tolist(), progress)
+        session.ask(PutGeneratorsBack())
+        session.take_answers(range(session.num_envs))
         scheduler.demand_reset(reason)
     except BaseException as error:
         scheduler.fail(reason)
@@ -114,7 +118,7 @@ def _seal_options(session: Session, options: list[Any]) -> list[Parcel | None]:
     sealed: dict[int, Parcel | None] = {id(None): None}
     for each in options:
         if id(each) not in sealed and session.options.workers == 0:
-            sealed[id(each)] = Deep(each)
+            sealed[id(each)] = DeepCopied(each)
         elif id(each) not in sealed:
             sealed[id(each)] = session.seal(each, "the options", None, "evaluate")
     return [sealed[id(each)] for each in options]
@@ -123,7 +127,7 @@ def _seal_options(session: Session, options: list[Any]) -> list[Parcel | None]:
 def _seal(session: Session, policy: Any) -> Parcel:
     """Pickle the policy even for `workers=0`, since `deepcopy` doesn't copy a closure."""
     try:
-        return Weighted.seal(policy, session.serializer)
+        return seal(policy, session.serializer)
     except SerializationError as error:
         if session.options.workers != 0:
             raise
@@ -132,7 +136,7 @@ def _seal(session: Session, policy: Any) -> Parcel:
             "evaluate() can't pickle this policy, so what it keeps in closures and globals "
             f"carries over from one episode to the next: {error}",
         )
-        return Deep(policy)
+        return DeepCopied(policy)
 
 
 def _play(

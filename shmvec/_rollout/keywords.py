@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._blocks import calls, rebuilding
-from shmvec._blocks.block import Block
-from shmvec._blocks.env import HostedEnv
-from shmvec._blocks.orders import masks_call
-from shmvec._memory.counters import Phase
+from shmvec._wire.counters import Phase
+from shmvec._worker import calls, rebuilding
+from shmvec._worker.block import Block
+from shmvec._worker.env import HostedEnv
+from shmvec._worker.orders import masks_call
 
 NO_MASKS = (
     "the policy needs action masks, and this env has no action_masks(). To play a masked model "
@@ -28,7 +28,7 @@ def keywords_of(policy: Any) -> dict[str, bool]:
     left alone.
     """
     if (declared := getattr(policy, "_shmvec_keywords", None)) is not None:
-        return dict.fromkeys(declared, True)
+        return dict(declared)
     is_torch_module = hasattr(policy, "forward") and hasattr(policy, "named_parameters")
     try:
         _, *parameters = inspect.signature(
@@ -96,7 +96,7 @@ class KeywordReader:
             began[env.k] = perf_counter()
             try:
                 if switches:
-                    env.scope.enter()
+                    env.scope.enter()  # type: ignore[union-attr]
                 if env.build is not None and not env.has_episode:  # It has just been rebuilt.
                     rebuilding.begin_episode(env, block.reply.notices)
                 if env.recorder is not None and not block.spec.batched:

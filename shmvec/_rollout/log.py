@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec._memory.layout import Array, mismatch
-from shmvec._memory.ring import aligned, carve, places
 from shmvec._os import SharedFile
+from shmvec._wire.layout import Array, mismatch
+from shmvec._wire.ring import aligned, carve, places
 
 _FINISHED, _DECIDED, _LOG_BYTES, _HEADER_BYTES = range(4)
 _WORDS = 32
@@ -29,12 +29,21 @@ _KEPT_BYTES = 4 << 20  # A file up to this size keeps its pages, which saves pag
 
 
 class PolicyOutput(NamedTuple):
-    """The policy's, for one step of one block."""
+    """What the policy has returned for one step of one block."""
 
     arrays: list[Array]
     """The leaves of the actions, then the extras."""
     names: tuple[Any, ...]
-    """Of the extras."""
+    """The names of the extras."""
+
+    def check_like(self, first: PolicyOutput) -> None:
+        """The steps of a rollout go into the same arrays, so they must be alike."""
+        if self.names != first.names:
+            raise mismatch("the policy's extras", (), str(first.names), str(self.names))
+        for array, model in zip(self.arrays, first.arrays):  # noqa: B905
+            if array.dtype != model.dtype or array.shape != model.shape:
+                expected = f"{model.dtype} of shape {model.shape} as in its first step"
+                raise mismatch("the policy's result", (), expected, f"{array.dtype} {array.shape}")
 
 
 class StepRecords(NamedTuple):
@@ -68,7 +77,7 @@ class LogWriter:
         memory = self._map(_FIRST_LOG_BYTES)
         file.write(header, _WORDS)
         columns = carve(memory, where)
-        self._names = first.names
+        self._first = first
         self._results = list(zip(columns, results))  # noqa: B905
         self._decisions = columns[len(results) :]
         self._words = memory[:_WORDS].data.cast("q")
@@ -86,12 +95,8 @@ class LogWriter:
         return memory
 
     def decide(self, step: int, decision: PolicyOutput) -> None:
-        if decision.names != self._names:
-            raise mismatch("the policy's extras", (), str(self._names), str(decision.names))
+        decision.check_like(self._first)
         for column, array in zip(self._decisions, decision.arrays):  # noqa: B905
-            if array.dtype != column.dtype or array.shape != column.shape[1:]:
-                expected = f"{column.dtype} of shape {column.shape[1:]} as in its first step"
-                raise mismatch("the policy's result", (), expected, f"{array.dtype} {array.shape}")
             column[step] = array
         self._words[_DECIDED] = step + 1
 
@@ -122,7 +127,7 @@ class RolloutLog:
     steps: int
     results: list[Array]
     decisions: PolicyOutput
-    """It has one step more if that was decided on, and not finished."""
+    """These have one step more if the policy had chosen its actions, and an env then failed."""
     log: bytes
 
     @classmethod

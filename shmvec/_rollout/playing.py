@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -13,28 +14,23 @@ from typing import Any
 import numpy as np
 
 from shmvec import _os
-from shmvec._blocks.block import Block
-from shmvec._blocks.env import HostedEnv
 from shmvec._isolation.generators import TORCH
-from shmvec._memory.counters import Phase
-from shmvec._memory.layout import Layout, each_array, mismatch
-from shmvec._memory.ring import DONE, LOGGED_RECORDS, selector
-from shmvec._memory.serial import Parcel
-from shmvec._protocol.jobs import Order, Outcome
+from shmvec._rollout import policies
 from shmvec._rollout.keywords import KeywordReader
 from shmvec._rollout.log import LogWriter, PolicyOutput, RolloutLog, StepRecords
-from shmvec._rollout.policies import Outlined, Resident
+from shmvec._wire.classes import new_classes
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Order, Outcome
+from shmvec._wire.layout import Layout, each_array, mismatch
+from shmvec._wire.ring import DONE, LOGGED_RECORDS, selector
+from shmvec._wire.serial import Parcel
+from shmvec._worker.block import Block
+from shmvec._worker.env import HostedEnv
 
 _ENDED = selector(DONE)
 _HAS_RECORD = [selector(mark) for mark in LOGGED_RECORDS.values()]
-_LOST_IN_RESTART = (
-    "a worker was replaced, or a spare has taken over, so the state that its copy of the policy "
-    "had built up is lost. The new copy starts from the trainer's."
-)
-_NOT_SAVED = (
-    "the workers' copies of the rollout's policy have built up state, which the checkpoint leaves "
-    "out. After loading it in a new env, they start from the trainer's copy."
-)
+CHANGED_ITSELF = -1
+"""A block answers under this key if its copy of the policy is no longer as it came."""
 _SEEDED_LATE = (
     "the policy imported torch and drew from it in its first call, before shmvec could seed it, "
     "so this rollout won't repeat. Import torch at the top of the policy's module."
@@ -61,10 +57,12 @@ def decide(
     return PolicyOutput(arrays, tuple(extras))
 
 
-def _decide_without_padding(
+def decide_for_real_rows(
     padding: int, policy: Callable[..., Any], obs: Any, layout: Layout, count: int, **keywords: Any
 ) -> PolicyOutput:
     """Hide the last `padding` rows from the policy, and give them zeros as actions and extras."""
+    if not padding:
+        return decide(policy, obs, layout, count, **keywords)
     real_obs = each_array(lambda x: x[:-padding], obs)
     real = decide(policy, real_obs, layout, count - padding, **keywords)
     arrays = [np.concatenate([x, np.zeros((padding, *x.shape[1:]), x.dtype)]) for x in real.arrays]
@@ -103,14 +101,14 @@ class Roll(Order):
 
     policy: Parcel
     keywords: dict[str, bool]
-    """What `keywords_of` has found in the policy."""
+    """The policy's `starts` and `masks`, as `keywords_of` returns them."""
     steps: int
     first_slot: int
-    """Where the latest observations are."""
+    """The slot of the ring that has the latest observations."""
     start: int = 0
     """After a failure, the step to go on from. Only `envs` still have to take that one."""
     pending: PolicyOutput | None = None
-    """What the policy had chosen for that step, if it had."""
+    """The actions for that step, if the policy had chosen them before the failure."""
 
     def run(self, block: Block) -> None:
         unfinished = None if self.envs is None else block.chosen(self.envs)
@@ -125,7 +123,8 @@ class Roll(Order):
 
     def answers(self, block: range, outcome: Outcome) -> dict[Any, Any]:
         log: RolloutLog | None = outcome.output
-        return {(block, self.start): log} if log is not None and log.steps else {}
+        logs = {(block, self.start): log} if log is not None and log.steps else {}
+        return {**logs, **super().answers(block, outcome)}
 
     def last_rows(self, outcome: Outcome) -> tuple[list[Any], Any] | None:
         log: RolloutLog | None = outcome.output
@@ -150,7 +149,7 @@ class Roller:
 
     @classmethod
     def of(cls, block: Block) -> Roller:
-        """Return the block's own, which keeps the policy from one rollout to the next."""
+        """Return the block's roller, and make it if this is the first rollout."""
         if cls not in block.features:
             block.features[cls] = cls(block)
         roller: Roller = block.features[cls]
@@ -165,7 +164,6 @@ class Roller:
         self._records = [ring.records[kind, own] for kind in LOGGED_RECORDS]
         self._finals = [array[own] for array in ring.final]
         self._has_objects = ring.spec.observation.has_objects
-        self._resident = Resident(block.serializer, rows.start, block.reply.notices)
         self._counts_memory = block.spec.max_memory is not None
         self._policy_bytes = 0
         self._log: LogWriter | None = None
@@ -176,29 +174,21 @@ class Roller:
         """The memory that steps would not have taken, which `max_worker_memory` leaves out."""
         return self._policy_bytes + (self._log.written_bytes if self._log else 0)
 
-    def note_checkpoint(self) -> None:
-        if not self._resident.is_new:
-            self._enter_scope()
-            if self._resident.has_state():
-                self._block.reply.notices["policy not saved"] = _NOT_SAVED
-
     def roll(self, roll: Roll, unfinished: Sequence[HostedEnv] | None, slot: int) -> None:
         """Play the rollout. After a failure, only the envs in `unfinished` take its first step."""
-        has_run = isinstance(roll.policy, Outlined) and (
-            roll.policy.was_sent_before or roll.start > 0 or roll.pending is not None
+        block, policy = self._block, self._load(roll)
+        is_copy = isinstance(roll.policy, policies.PickledPolicy) and not policies.is_shmvecs(
+            policy
         )
-        follows_lost_copy = has_run and self._resident.is_new
+        before = policies.checksum(policy, block.serializer) if is_copy else None
         try:
-            self._play(roll, unfinished, slot)
+            self._play(roll, policy, unfinished, slot)
         finally:
             self._log = None
-            self._block.out.info_keys = None
-            self._resident.note_classes()
-        # The old copy is gone. If the new one builds up state, assume that the old one had some.
-        if follows_lost_copy:
-            self._enter_scope()
-            if self._resident.has_state():
-                self._block.reply.notices["policy lost"] = _LOST_IN_RESTART
+            block.out.info_keys = None
+        self._enter_scope()
+        if is_copy and policies.checksum(policy, block.serializer) != before:
+            block.reply.answers[CHANGED_ITSELF] = b""
 
     def _enter_scope(self) -> None:
         if (scope := self._block.sharing.policy_scope) is not None:
@@ -208,13 +198,16 @@ class Roller:
         before = _os.memory_of(os.getpid()) if self._counts_memory else 0
         with loading(self._block, 0):
             self._enter_scope()
-            policy = self._resident.update(roll.policy)
+            with new_classes():
+                policy = roll.policy.open("the policy")
             TORCH.catch_up()
         if self._counts_memory:
             self._policy_bytes = max(self._policy_bytes, _os.memory_of(os.getpid()) - before)
         return policy
 
-    def _play(self, roll: Roll, unfinished: Sequence[HostedEnv] | None, slot: int) -> None:
+    def _play(
+        self, roll: Roll, policy: Any, unfinished: Sequence[HostedEnv] | None, slot: int
+    ) -> None:
         block, ring, own = self._block, self._ring, self._own
         reply, actions = block.reply, ring.spec.action
         arrays = [array[own] for array in ring.slots[slot]]
@@ -227,11 +220,10 @@ class Roller:
             self._show_lost_observations(slot)
         scope = block.sharing.policy_scope
         enter_scope = scope.enter if scope else bool
-        policy = self._load(roll)
+        enter_scope()
         getattr(policy, "_shmvec_begin", lambda *_: None)(self._rows.start, roll.start)
         block.out.info_keys = getattr(policy, "_shmvec_info_keys", None)
-        padding = block.chosen(None)[-1].own.padding if block.spec.batched else 0
-        choose = functools.partial(_decide_without_padding, padding) if padding else decide
+        choose = functools.partial(decide_for_real_rows, block.padding) if block.padding else decide
         self._forms_logged = 0
         reader = KeywordReader(block, roll.keywords) if roll.keywords else None
         log, decision = None, roll.pending
@@ -278,24 +270,9 @@ class Roller:
         layout = self._ring.spec.observation
         if layout.is_array:
             return arrays[0].copy()
-        objects = list(zip(*self._objects(), strict=True)) if self._has_objects else []
+        latest = self._block.out.latest_objects if self._has_objects else ()
+        objects = list(zip(*copy.deepcopy(latest), strict=True))
         return layout.merge([array.copy() for array in arrays], objects)
-
-    def _objects(self) -> list[Any]:
-        """By row, copies of the leaves that are no arrays, as a step would hand out.
-
-        An env with a scope of its own has its own copy of the user's classes. So its objects are
-        pickled in its scope and unpickled in the policy's, which gives them the policy's classes.
-        """
-        block, width = self._block, self._ring.spec.width
-        rows = list(block.out.latest_objects)
-        for k, leaves in enumerate(rows):
-            if any(type(leaf) is not str for leaf in leaves):
-                block.sharing.enter(block.indices[k // width])
-                pickled = block.serializer.dump(leaves, "an observation", phase="rollout")
-                self._enter_scope()
-                rows[k] = block.serializer.load(pickled, "an observation")
-        return rows
 
     def _entry(self, step: int) -> StepRecords | None:
         out, forms = self._block.out, self._block.reply.forms

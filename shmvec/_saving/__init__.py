@@ -5,6 +5,6 @@ those objects and names each by its path, `contents` reads and fills them, and `
 the rest. `envs` saves an env whole, and `changes` saves only what has changed since some moment.
 """
 
-from shmvec._memory.moved import StoredFileUnpickler
+from shmvec._formats.migration import StoredFileUnpickler
 
 __all__ = ["StoredFileUnpickler"]

@@ -16,6 +16,7 @@ import os
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ from shmvec._saving import logs, pickling, tables, tensors
 from shmvec._saving.inventory import CSV_WRITER, ORDER, WHOLE, Inventory, Slot, file_of, name_of
 from shmvec._saving.surroundings import ATOMS, CODE, Key, Sort, describe, is_code
 from shmvec.errors import CheckpointError, SerializationError
+from shmvec.stored import stored
 
 Marks = dict[tuple[Key, Slot], Any]
 _LONGEST_SETTING = 64
@@ -179,7 +181,8 @@ class Start:
         except Exception as error:
             named = {name_of(*place): value for place, value in values.items()}
             raise pickling.blame_among(dump, named, error) from None
-        arrays = {x: mark for x, mark in first.items() if _is_array(inventory, x)}
+        replaced = {(key, f".{name}") for key, (how, name) in changed if how == "."}
+        arrays = {x: first[x] for x in first if _is_array(inventory, x) and x[0] not in replaced}
         saved = {
             "pickle": pickler.file.getvalue(),
             "pieces": list(pickler.pieces),
@@ -272,6 +275,8 @@ class _Pickler(pickling.Pickler):
         elif tensors.is_tensor(value):
             owner = self._tensors.get(tensors.memory_of(value)) if value.numel() else None
             return tensors.reduce(value) if owner is None else (type(owner).detach, (owner,))
+        elif kind is weakref.ref and value() is not None:
+            return weakref.ref, (value(),)
         elif kind is not np.ndarray and _is_lost(self._inventory, value):
             return nothing, ()
         elif logs.is_log(value):
@@ -284,9 +289,11 @@ class _Pickler(pickling.Pickler):
         return super().reducer_override(value)
 
 
+@stored
 def nothing() -> None:
     """Stands in a pickle for a connection, a thread or the like."""
 
 
+@stored
 def new_lock(is_reentrant: bool) -> Any:
     return threading.RLock() if is_reentrant else threading.Lock()

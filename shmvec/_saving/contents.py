@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from shmvec._saving import caches, tables, tensors
+from shmvec.stored import stored
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _SEQUENCES = (list, collections.deque, bytearray)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_FILLED = frozenset([*_MAPPINGS, *_SEQUENCES, *_GENERATORS, set, np.ndarray, types.CellType])
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_FILLED = frozenset([*_MAPPINGS, *_SEQUENCES, *GENERATORS, set, np.ndarray, types.CellType])
 _IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 
 
@@ -41,6 +42,7 @@ def _slots_of(kind: type) -> list[str]:
     return [name for name, x in members if type(x) is types.MemberDescriptorType]
 
 
+@stored
 def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         object.__setattr__(thing, name, value)
@@ -96,7 +98,7 @@ def blank(kind: Any, *details: Any) -> Any:
         return np.zeros(*details)
     if kind is np.random.Generator:
         return kind(details[0]())
-    return kind(*details) if kind in (*_MAPPINGS, *_SEQUENCES, *_GENERATORS) else kind.__new__(kind)
+    return kind(*details) if kind in (*_MAPPINGS, *_SEQUENCES, *GENERATORS) else kind.__new__(kind)
 
 
 def read(thing: Any) -> Any:

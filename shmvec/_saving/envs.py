@@ -1,8 +1,7 @@
 """Saving the state of one env, and loading it into another env from the same factory.
 
 Loading keeps the layer objects and sets their attributes. So whatever belongs to the process stays
-in place, such as a window, an emulator or Monitor's file. Stored files name functions in this
-package, so moving one needs a line in _memory/moved.py.
+in place, such as a window, an emulator or Monitor's file.
 """
 
 from __future__ import annotations
@@ -17,12 +16,14 @@ from collections.abc import Callable, Iterable
 from operator import setitem
 from typing import Any
 
+from shmvec._formats import migration, stored_calls
 from shmvec._isolation.code import MISSING
 from shmvec._isolation.generators import GLOBAL_GENERATORS
-from shmvec._saving import atari, contents, layers, pickling, stored_calls, tables, views
+from shmvec._saving import atari, contents, layers, pickling, tables, views
 from shmvec._saving.layers import has_emulator, hook_of, layers_of
 from shmvec._saving.surroundings import ATOMS, CODE, Sort, Surroundings
 from shmvec.errors import SerializationError
+from shmvec.stored import stored
 
 SHARED_GENERATORS = "it draws from np.random or random, which aren't saved with workers=0"
 
@@ -173,6 +174,7 @@ def _pickled(every: list[Any], states: list[Any], around: Surroundings, doubts: 
         "tables": list(pickler.chunks),
         "classes": classes,
         "has_keys": bool(around.things),
+        "has_globals": True,
     }
     has_code = pickler.has_code or any(spare for _, spare in classes)
     python = sys.version_info[:2] if has_code else None
@@ -216,18 +218,16 @@ class Loading:
         self._layers = every = layers_of(env)
         if data is None:  # Versions 1 and 2 held nothing of an env that has to start again.
             data = _pickled(every, [None] * len(every), Surroundings(), []).data
-        if isinstance(data, bytes):  # Version 1 held the layers alone.
-            data = {"pickle": data, "chunks": (), "classes": (), "is_of_layers": True}
         around = self._surroundings(data)
-        own = self._own_arrays(around) if data.get("tables") else None
+        own = self._own_arrays(around) if data["tables"] else None
         chunks = {**own.chunks, **chunks} if own else chunks
-        if missing := [name for name in data.get("tables", ()) if name not in chunks]:
+        if missing := [name for name in data["tables"] if name not in chunks]:
             raise MissingChunks(missing)
         parts = data["pickle"], data["chunks"], chunks.__getitem__
         unpickler = pickling.StateUnpickler(*parts, _anchors(every), around)
         unpickler.spare_arrays = own.arrays if own else []
         loaded = unpickler.load()
-        self._states, refills, variables = (loaded, (), ()) if "is_of_layers" in data else loaded
+        self._states, refills, variables = loaded if data["has_globals"] else (loaded, (), ())
         self._changes = [*_refilling(refills), *_assigning(variables)]
         self._layouts = unpickler.load_layouts()
 
@@ -239,7 +239,7 @@ class Loading:
         return [{"attributes": layers.attributes_to_save(x)} for x in self._layers]
 
     def _surroundings(self, data: dict[str, Any]) -> Surroundings:
-        if not data.get("has_keys", True):
+        if not data["has_keys"]:
             return Surroundings()
         around = _code_of(self._layers)
         _add_data(around, self._own_states())
@@ -276,8 +276,9 @@ class Loading:
         return doubts
 
 
+@stored
 def load(env: Any, data: Any, chunks: tables.Chunks | None = None) -> list[str]:
-    return Loading(env, data, chunks or {}).apply()
+    return Loading(env, migration.upgrade_env(data), chunks or {}).apply()
 
 
 def _refilling(refills: Any) -> Iterable[Callable[[], None]]:

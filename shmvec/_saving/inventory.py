@@ -45,7 +45,7 @@ ORDER = "*", "order of keys"
 CSV_WRITER = type(csv.writer(io.StringIO()))
 # An object of these packages is made of its attributes, even if one of them is a file or a lock.
 _TRANSPARENT = (
-    *("builtins", "collections", "csv", "types", "numpy.random", "random"),
+    *("builtins", "collections", "csv", "types", "numpy.random", "random", "queue"),
     *("gymnasium", "stable_baselines3", "sb3_contrib", "shmvec"),
     *("torch.nn", "torch.optim", "torch.distributions"),
 )
@@ -157,6 +157,7 @@ class Inventory(Surroundings):
         attributes = contents.attributes_of(thing)
         if tensors.is_tensor(thing) and thing.is_leaf:
             attributes |= {"requires_grad": thing.requires_grad, "grad": thing.grad}
+            attributes |= {"_backward_hooks": thing._backward_hooks}
         slots = {(".", k): x for k, x in attributes.items() if not self.is_left_out(thing, k)}
         if isinstance(thing, dict) and all(type(x) in (str, int) for x in dict.keys(thing)):
             items = {("[", k): x for k, x in list(dict.items(thing))}

@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from shmvec.stored import stored
+
 Log = tuple[bytes, int, int]
 """A file's content, the position of its writer, and when it was last changed."""
 
@@ -28,6 +30,7 @@ def read(file: Any) -> Log:
     return content, position, os.stat(file.name).st_mtime_ns
 
 
+@stored
 def write(file: Any, log: Log) -> None:
     """Several envs may do this at once with one file, so it is never emptied on the way."""
     content, position, changed_at = log
@@ -47,6 +50,7 @@ def reduce(file: Any) -> Any:
     return reopen, (file.name, *details), read(file), None, None, write
 
 
+@stored
 def reopen(name: str, mode: str, encoding: str | None = None) -> Any:
     def without_emptying(path: str, flags: int) -> int:
         return os.open(path, flags & ~(os.O_TRUNC | os.O_EXCL), 0o666)

@@ -34,15 +34,16 @@ from gymnasium import Env
 from gymnasium.spaces import Space
 from gymnasium.utils import EzPickle
 
+from shmvec._formats import migration
 from shmvec._isolation import code, libraries
 from shmvec._isolation.survey import HANDLES
-from shmvec._memory import moved
-from shmvec._memory.serial import blame, is_handle
 from shmvec._saving import contents, sets, tables, tensors, views
 from shmvec._saving.caches import CACHED
 from shmvec._saving.contents import attributes_of, set_attributes
 from shmvec._saving.surroundings import Key, Sort, Surroundings, describe, is_code
+from shmvec._wire.serial import blame, is_handle
 from shmvec.errors import SerializationError
+from shmvec.stored import stored
 
 _PIECE = 16384
 LOCKS = type(threading.Lock()), type(threading.RLock())
@@ -224,7 +225,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, (body, namespace, name, defaults, cells), state, *rest
 
 
-class StateUnpickler(moved.StoredFileUnpickler):
+class StateUnpickler(migration.StoredFileUnpickler):
     """Unpickles a state without changing any existing object, so a trial load is safe."""
 
     def __init__(
@@ -305,7 +306,7 @@ class StateUnpickler(moved.StoredFileUnpickler):
         if sort == "refilled":
             return own if is_free and contents.form_of(own) == detail else contents.blank(*detail)
         if sort == "opaque" and detail is not None:
-            saved = moved.unpickle(detail)
+            saved = migration.unpickle(detail)
             is_equal = is_free and (plain_pickle(own) == detail or _have_equal_content(own, saved))
             return own if is_equal else saved
         if own is None and key[0] == "globals":
@@ -338,6 +339,7 @@ def _module(name: str) -> types.ModuleType:
     return sys.modules[name]
 
 
+@stored
 def find_by_name(key: Key) -> Any:
     """Import and return the class or function that a key names, or return None."""
     _, module, name, _ = key

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shmvec._saving import tables
+from shmvec.stored import stored
 
 
 def is_tensor(value: Any) -> bool:
@@ -58,6 +59,7 @@ def reduce(tensor: Any) -> Any:
     return rebuild, (read(tensor), *details, tensor.grad if tensor.is_leaf else None)
 
 
+@stored
 def rebuild(content: Any, device: str, requires_grad: bool, is_parameter: bool, grad: Any) -> Any:
     tensor, torch = _tensor(*content), sys.modules["torch"]
     if not device.startswith("cuda") or torch.cuda.is_available():

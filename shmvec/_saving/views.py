@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from shmvec._saving.contents import module_of
+from shmvec.stored import stored
 
 _OWNERS = ("MjData", "MjModel")
 _STRUCTS = ("opt", "stat", "vis", "global_", "quality", "headlight", "map", "scale", "rgba")
@@ -79,6 +80,7 @@ class Views:
         return NotImplemented
 
 
+@stored
 def model_of(pickled: bytes, own_models: Iterable[Any] = ()) -> Any:
     """Load an MjModel. The env's own one is nearly always equal, and is quicker to compare."""
     equal = (x for x in own_models if pickle.dumps(x, 4) == pickled)
@@ -88,6 +90,7 @@ def model_of(pickled: bytes, own_models: Iterable[Any] = ()) -> Any:
 _loaded_once = functools.lru_cache(1)(pickle.loads)  # One state is often copied into several envs.
 
 
+@stored
 def data_of(model: Any, pickled: bytes) -> Any:
     """Load an MjData for this model. MuJoCo's own pickle would tie it to a copy of the model."""
     mujoco = sys.modules["mujoco"]

@@ -8,7 +8,6 @@ from typing import Any
 import shmvec
 from shmvec._naming import Factory
 from shmvec._os import usable_cores
-from shmvec._replay.tape import fingerprint
 from shmvec.bench._contenders import (
     HAS_SB3,
     builders,
@@ -18,7 +17,6 @@ from shmvec.bench._contenders import (
 )
 from shmvec.bench._method import LIMIT, Rounds, progress, race
 
-_CHECK_STEPS = 200
 _WORTH_IT = 1.1  # A smaller gain doesn't pay for processes, or for rewriting a loop for the pool.
 
 
@@ -29,7 +27,10 @@ def tune(
     face, serial = ("ShmVecEnv", "DummyVecEnv") if HAS_SB3 else ("ShmVectorEnv", "SyncVectorEnv")
     cores = usable_cores()
     packed = sorted({n for n in (1, cores // 2, cores, 2 * cores, 4 * cores) if 0 < n < count})
-    safe, verdict = _packing_is_safe(factory, count)
+    progress("checking the env")
+    findings = shmvec.check(factory)
+    safe = findings.packs
+    verdict = str(findings) + "\nPacked settings were left out." * (not safe)
     choices: list[Any] = [*(packed if safe else []), "per_env"]
     settings = {f"{face}(env_fns, workers={workers!r})": workers for workers in choices}
     makers = {
@@ -66,40 +67,6 @@ def tune(
 
 def _pool(factory: Factory, count: int, size: int, workers: Any) -> Any:
     return pool_stepper(shmvec.ShmEnvPool([factory] * count, size, workers=workers))
-
-
-def _packing_is_safe(factory: Factory, count: int) -> tuple[bool, str]:
-    """Return whether sharing a process leaves seeded runs unchanged, and a sentence saying so."""
-
-    def trajectory(workers: Any) -> list[int]:
-        progress(f"checking trajectories with workers={workers!r}")
-        with shmvec.ShmVectorEnv([factory] * min(count, 4), workers=workers) as env:
-            env.action_space.seed(0)
-            first = fingerprint(env.reset(seed=0)[0])
-            return [
-                first,
-                *(
-                    fingerprint(env.step(env.action_space.sample())[:4])
-                    for _ in range(_CHECK_STEPS)
-                ),
-            ]
-
-    apart = trajectory("per_env")
-    if trajectory("per_env") != apart:
-        return False, (
-            "This env isn't deterministic enough to tell whether packing is safe: two seeded runs "
-            "differ even with a process each. Packed settings were left out."
-        )
-    try:
-        if trajectory(1) == apart:
-            return True, f"Packing left {_CHECK_STEPS} seeded steps unchanged."
-        trouble = "changes seeded trajectories"
-    except Exception as error:
-        trouble = f"makes it fail with {type(error).__name__}"
-    return (
-        False,
-        f"Do not pack this env: sharing a process {trouble}. Packed settings were left out.",
-    )
 
 
 def _report(make: Any, seconds: float) -> str:

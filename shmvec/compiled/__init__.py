@@ -12,4 +12,6 @@ from shmvec.compiled._random import integers, normal, poisson, uniform
 from shmvec.compiled._single import make
 from shmvec.compiled._vector import make_vec
 
+Env.__module__ = __name__  # Replay files name the class.
+
 __all__ = ["CompileError", "Env", "integers", "make", "make_vec", "normal", "poisson", "uniform"]

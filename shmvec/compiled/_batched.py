@@ -17,8 +17,10 @@ from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._classic import upgraded
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import Lanes
+from shmvec.stored import stored
 
 
+@stored
 class BatchedLanes(Batched):
     """A block of lanes. The info of its first row carries the infos and failures of all rows."""
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from shmvec._advice.report import Report, report_of_lanes
 from shmvec._engine import (
     Layout,
     PendingErrors,
@@ -20,7 +21,6 @@ from shmvec._engine import (
     each_array,
     reentered,
 )
-from shmvec._report import Report, report_of_lanes
 from shmvec._rollout import Lazy, Rollout, check_request, decide, keywords_of
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._definition import Env

@@ -14,8 +14,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from shmvec import _checkpoint
+from shmvec._advice.report import Report, counted
 from shmvec._face import Closing, Indices, Seed, as_policy, some, split_reset_mask, spread_seed
-from shmvec._report import Report, counted
 from shmvec._rollout import EpisodeOptions, Episodes, Rollout, check_episodes, options_by_episode
 from shmvec.compiled import _params
 from shmvec.compiled._actions import ActionCheck
@@ -156,7 +156,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         Episode `j` has the parameters of lane `j % num_envs`. `options`, one dict or one for each
         seed, replace parameters for the reset alone, as in `reset`.
         """
-        policy = as_policy(policy)
+        policy = as_policy(policy, self)
         given = np.array([x % 2**64 for x in check_episodes(policy, seeds, max_steps)], np.uint64)
         params = self._lanes.get_params(*self._definition.params or {})
         lanes = Lanes(self._definition, self.num_envs, self.autoreset_mode)
@@ -224,9 +224,8 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         """
         rows = some(indices, self.num_envs)
         content = _checkpoint.unpack(state, self._facts(), is_for_all=rows is None)
-        # Older checkpoints hold a copy of each table in every lane's record.
-        dtype = lane_dtype(self._definition, with_tables="tables" not in content)
-        snapshot, tables = np.frombuffer(content["lanes"], dtype), content.get("tables", {})
+        dtype = lane_dtype(self._definition, with_tables=content["tables"] is None)
+        snapshot, tables = np.frombuffer(content["lanes"], dtype), content["tables"] or {}
         names = self._definition.params or {}
         params = {x: tables[x] if x in tables else snapshot["params"][x] for x in names}
         if not content["is_whole"]:

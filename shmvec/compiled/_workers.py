@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from shmvec._advice.report import Report, report
 from shmvec._engine import DONE, Batch, Engine, Hook, each_array, usable_cores
 from shmvec._face import Rollouts
-from shmvec._report import Report, report
 from shmvec._rollout import Rollout, SentRollout
 from shmvec.compiled._batched import BatchedLanes, call, padded
 from shmvec.compiled._definition import Env
@@ -159,17 +159,18 @@ class WorkerLanes(Rollouts):
         trimmed = [x if x is None else self._trimmed(x) for x in arrays]
         return LaneResults._make([*trimmed, failures])
 
-    def _take_rollout(self, sent: SentRollout) -> Rollout:
-        def infos(batch: Batch) -> Any:
-            ended = [x for x in batch.rows if batch.marks[x] & DONE] if self._same_step else []
-            final = each_array(lambda x: np.zeros_like(x[0]), whole.obs) if ended else None
-            for lane in ended:
-                each_array(
-                    lambda x, y, i=lane: x.__setitem__(i, y), final, batch.final_observation(lane)
-                )
-            return batched_infos(self._step(batch, None, None, final))
+    def _infos(self, batch: Batch) -> Any:
+        ended = [x for x in batch.rows if batch.marks[x] & DONE] if self._same_step else []
+        final = None
+        for lane in ended:
+            last = batch.final_observation(lane)
+            if final is None:
+                final = each_array(lambda x: np.zeros((len(batch.rows), *x.shape), x.dtype), last)
+            each_array(lambda x, y, i=lane: x.__setitem__(i, y), final, last)
+        return batched_infos(self._step(batch, None, None, final))
 
-        whole, _ = sent.take(infos)
+    def _take_rollout(self, sent: SentRollout) -> Rollout:
+        whole = sent.take().rollout
         trim = functools.partial(each_array, lambda array: array[:, : self._count])
         arrays = whole.obs, whole.actions, whole.rewards, whole.terminated, whole.truncated
         obs, actions, rewards, terminated, truncated = map(trim, arrays)

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from shmvec._engine import each_array
-from shmvec._sb3_hook.actors import NOT_FINITE, Normalizer, NumpyActor, count_rows
+from shmvec._worker.sb3.actors import NOT_FINITE, Normalizer, NumpyActor, count_rows
 from shmvec.sb3._networks import Networks, NotPlain
 from shmvec.sb3._stock import Snapshot, has_own_method
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 from shmvec._engine import each_array
 from shmvec._rollout import Rollout
-from shmvec._sb3_hook.actors import Actor, NumpyActor, TorchActor, count_rows
+from shmvec._worker.sb3.actors import Actor, NumpyActor, TorchActor, count_rows
 from shmvec.sb3._acting import NumpyPolicy, draw_noise, frozen, tile_for
 from shmvec.sb3._lookahead import Lookahead, warn_once
 from shmvec.sb3._networks import NotPlain, blas, for_travel

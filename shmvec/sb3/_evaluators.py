@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import inspect
-import warnings
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 
-from shmvec._engine import caller
-from shmvec._sb3_hook.actors import ChannelsFirst, FrameStack, Normalizer, Predictor
+from shmvec._rollout import keywords_of
+from shmvec._worker.sb3.actors import ChannelsFirst, FrameStack, Normalizer, Predictor, Wrapped
 from shmvec.sb3._acting import NumpyPolicy, frozen
 from shmvec.sb3._networks import NotPlain, for_travel
 from shmvec.sb3._wrapped import chain
@@ -24,16 +24,20 @@ from shmvec.sb3._wrapped import chain
 _ONLOOKERS = vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder
 
 
-def evaluator_for(model: Any) -> Any:
-    """`model` is an algorithm, a policy, or anything else that has a `predict`."""
-    parameters = inspect.signature(model.predict).parameters
+def evaluator_for(model: Any, env: Any) -> Any:
+    """`model` is an algorithm, a policy, anything else that has a `predict`, or a function.
+
+    `env` is what `evaluate` was called on, with its vec wrappers.
+    """
+    parameters = inspect.signature(model.predict).parameters if hasattr(model, "predict") else {}
     is_sb3s = isinstance(model, BaseAlgorithm | BasePolicy)
     if callable(model) and not is_sb3s and "deterministic" not in parameters:
-        return model  # Its `predict` is another library's.
-    wrappers: list[Any] = []
+        # It has no `predict`, or one of another library.
+        wrappers = _steps_of(env)
+        return Wrapped(model, wrappers, keywords_of(model)) if wrappers else model
+    wrappers = _wrappers_for(model, env)
     needs_masks = "action_masks" in parameters
     if isinstance(model, BaseAlgorithm):
-        wrappers = _wrappers_of(model)
         needs_masks |= "action_masks" in inspect.signature(model.policy.predict).parameters
         if _has_own_predict(model):
             return Predictor(_without_training_state(model), wrappers, needs_masks)
@@ -76,10 +80,53 @@ def _frame_stack(stacked: Any) -> FrameStack:
     return FrameStack(stacked.n_stack, parts)
 
 
-def _wrappers_of(model: BaseAlgorithm) -> list[Any]:
-    """What the vec wrappers of the model's env do to observations, from the inside out."""
+def _holders_of(value: Any, kind: type, attribute: str) -> list[Any]:
+    """Return the live objects of this class that have the value under this attribute."""
+    alive = (x for x in gc.get_objects() if issubclass(type(x), kind))
+    return [x for x in alive if vars(x).get(attribute) is value]
+
+
+def _wrappers_for(given: Any, env: Any) -> list[Any]:
+    """Return the steps of the env's own vec wrappers, or else those of the model's env."""
+    owners = _holders_of(given, BaseAlgorithm, "policy") if isinstance(given, BasePolicy) else []
+    model = given if isinstance(given, BaseAlgorithm) else next(iter(owners), None)
+    own_env: Any = model and model.get_env()
+    steps = _steps_of(env) or _steps_of(own_env)
+    if own_env is not None and not _was_normalized_before(model):
+        was_normalized = _normalizes(own_env)
+    else:  # Its env is gone, but the env that it is to play may be under the wrapper.
+        was_normalized = _was_normalized_before(model) or _is_under_normalizer(env)
+    has_normalizer = any(map(vec_env.unwrap_vec_normalize, (env, own_env)))
+    if was_normalized and not (has_normalizer and (_normalizes(env) or not _steps_of(env))):
+        raise ValueError(
+            "this model seems to have been trained under VecNormalize, and would get raw "
+            "observations here. Call evaluate() on the wrapped env, as in "
+            "VecNormalize.load(path, env).evaluate(model, seeds)."
+        )
+    if steps and isinstance(steps[-1], ChannelsFirst):
+        steps.pop()  # `predict` transposes the images that need it.
+    return steps
+
+
+def _normalizes(env: Any) -> bool:
+    return any(isinstance(x, vec_env.VecNormalize) and x.norm_obs for x in chain(env))
+
+
+def _was_normalized_before(model: Any) -> bool:
+    """Whether a model has lost the `VecNormalize` that it had. Only on-policy ones keep a trace."""
+    has_trace = isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None
+    return has_trace and model.get_vec_normalize_env() is None
+
+
+def _is_under_normalizer(env: Any) -> bool:
+    outer = _holders_of(env, vec_env.VecEnvWrapper, "venv")
+    return any(_normalizes(x) or _is_under_normalizer(x) for x in outer)
+
+
+def _steps_of(env: Any) -> list[Any]:
+    """Return what the env's vec wrappers do to observations, from the inside out."""
     steps: list[Any] = []
-    for wrapper in chain(model.get_env())[1:]:
+    for wrapper in chain(env)[1:]:
         kind = type(wrapper)
         if kind is vec_env.VecNormalize:
             steps += filter(None, [frozen(wrapper)])
@@ -90,17 +137,8 @@ def _wrappers_of(model: BaseAlgorithm) -> list[Any]:
                 steps.append(ChannelsFirst(vars(wrapper).get("image_space_keys", [])))
         elif kind not in _ONLOOKERS:
             raise ValueError(
-                f"the model's env has a {kind.__name__}, which evaluate() can't apply where the "
-                "envs are. Use SB3's evaluate_policy on the wrapped env. If this wrapper changes "
-                "neither observations nor actions, pass a model whose env doesn't have it."
+                f"evaluate() can't apply a {kind.__name__} where the envs are. Use SB3's "
+                "evaluate_policy on the wrapped env. If this wrapper changes neither observations "
+                "nor actions, pass an env and a model without it."
             )
-    if steps and isinstance(steps[-1], ChannelsFirst):
-        steps.pop()  # `predict` transposes the images that need it.
-    was_normalized = isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None
-    if was_normalized and model.get_vec_normalize_env() is None:
-        warnings.warn(
-            "this model was trained under VecNormalize, but its env has none now, so evaluate() "
-            "gives it raw observations. Load it with load(path, VecNormalize.load(stats, env)).",
-            stacklevel=caller()[1],
-        )
     return steps

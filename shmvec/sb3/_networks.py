@@ -17,7 +17,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shmvec._sb3_hook.actors import ACTIVATIONS, Mlp
+from shmvec._worker.sb3.actors import ACTIVATIONS, Mlp
 from shmvec.sb3._stock import hooks_of, is_stock
 
 _ACTIVATION_NAMES = {getattr(nn, name): name for name in ACTIVATIONS}

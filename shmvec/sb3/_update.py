@@ -21,7 +21,7 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import explained_variance
 
-from shmvec._sb3_hook.actors import NOT_FINITE
+from shmvec._worker.sb3.actors import NOT_FINITE
 from shmvec.sb3._acting import NumpyPolicy
 from shmvec.sb3._buffers import is_plain, with_rows
 from shmvec.sb3._networks import Networks, NotPlain, blas, check_stock, for_travel

@@ -27,10 +27,10 @@ from shmvec._engine import (
     calls,
 )
 from shmvec._face import Evaluations, Indices, chosen
-from shmvec._rollout import Frames
-from shmvec._sb3_hook import SB3Hook
+from shmvec._rollout import Rollout, SentRollout
+from shmvec._worker.sb3 import SB3Hook
 from shmvec.options import _lists_options
-from shmvec.sb3._wrapped import _Innermost
+from shmvec.sb3._wrapped import ThroughWrappers, _Innermost
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -142,9 +142,13 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
     def _infos(self, batch: Batch) -> Any:
         return _infos_and_endings(batch)[0]
 
-    def _after_rollout(self, frames: Frames) -> None:
-        for env, info in frames.last_reset_infos().items():
+    def _take_rollout(self, sent: SentRollout) -> Rollout:
+        rollout, reset_infos = sent.take()
+        for env, info in reset_infos().items():
             self.reset_infos[env] = info
+        return rollout
+
+    evaluate = ThroughWrappers(Evaluations.evaluate)
 
     def close(self, timeout: float | None = None) -> None:
         """Close the envs and end the workers. Closing again does nothing.

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import sys
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
@@ -39,14 +44,44 @@ def note_training(env: Any, part: str, how: str) -> None:
         lanes.training[part] = how
 
 
+class ThroughWrappers:
+    """Stands for `evaluate`. If that is called on a vec wrapper, the policy sees through it too.
+
+    SB3 hands out the inner env's method, and doesn't say which wrapper was asked. The stack does.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, env: Any, kind: type) -> Any:
+        outer = env
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            if frame.f_code.co_name not in ("getattr_recursive", "__getattr__"):
+                break
+            if chain(asked := frame.f_locals.get("self"))[0] is env:
+                outer = asked
+        if outer is env:
+            return self._method.__get__(env, kind)
+
+        @functools.wraps(self._method)
+        def evaluate(policy: Any, *arguments: Any, **keywords: Any) -> Any:
+            evaluators = importlib.import_module("shmvec.sb3._evaluators")
+            return self._method(
+                env, evaluators.evaluator_for(policy, outer), *arguments, **keywords
+            )
+
+        return evaluate
+
+
 class _Innermost(VecEnv):
     def getattr_depth_check(self, name: str, already_found: bool) -> str | None:
         """What a vec wrapper asks before it hands out one of this env's attributes."""
-        if name in ("rollout", "rollout_async", "rollout_wait", "evaluate"):
-            if already_found:  # A wrapper has its own.
-                return None
+        is_rollout = name in ("rollout", "rollout_async", "rollout_wait")
+        if already_found and (is_rollout or name == "evaluate"):  # A wrapper has its own.
+            return None
+        if is_rollout:
             raise AttributeError(
                 f"{name}() runs where the envs are, so it would skip the vec wrappers. Call it on "
-                "env.unwrapped. An SB3 model brings along the vec wrappers of its own env."
+                "env.unwrapped."
             )
         return super().getattr_depth_check(name, already_found)

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from shmvec import EnvError, SpaceMismatchError
-from shmvec._blocks.orders import CallEach, Reset, Start, Step
 from shmvec._engine import wording
 from shmvec._engine.batch import Results
 from shmvec._engine.ledger import Ledger
 from shmvec._engine.recovery import RESTART_WINDOW, Recovery
-from shmvec._memory.counters import Phase
-from shmvec._memory.ring import TERMINATED
-from shmvec._memory.serial import Parcel
-from shmvec._protocol.jobs import Cause, Failure, Job, Outcome
-from shmvec._protocol.messages import Reply
+from shmvec._wire.counters import Phase
+from shmvec._wire.jobs import Cause, Failure, Job, Outcome
+from shmvec._wire.messages import Reply
+from shmvec._wire.ring import TERMINATED
+from shmvec._wire.serial import Parcel
+from shmvec._worker.orders import CallEach, Reset, Start, Step
 from shmvec.options import _Options
 from tests.memory.test_buffers import ring_of
 

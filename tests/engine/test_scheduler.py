@@ -19,7 +19,11 @@ from tests.helpers import examples, is_gone, wait_until
 from tests.interrupts import FOLDER, interrupt_at
 
 COUNT = 4
-SCHEDULING = (f"{FOLDER}/_engine/scheduler", f"{FOLDER}/_runners", f"{FOLDER}/_engine/ledger")
+SCHEDULING = (
+    f"{FOLDER}/_engine/scheduler",
+    f"{FOLDER}/_engine/runners",
+    f"{FOLDER}/_engine/ledger",
+)
 
 
 def test_jobs_that_wait_for_one_worker_go_in_one_request(tmp_path):

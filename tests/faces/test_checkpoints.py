@@ -136,7 +136,6 @@ def test_atari_keeps_its_sticky_action():
 
 
 @pytest.mark.long_cases
-@pytest.mark.every_face
 def test_every_face_resumes_with_its_kept_calls(face):
     first, second = (face(envs.counters(3), workers=n, on_failure="restart") for n in (1, 3))
     first.reset()

@@ -223,7 +223,8 @@ def test_many_lanes_and_episodes_share_one_table():
 def test_a_checkpoint_with_a_table_in_each_lane_still_loads():
     env, lanes = compiled.make_vec(MARKET, 2), np.zeros(2, lane_dtype(MARKET))
     lanes["params"]["prices"] = PRICES * 2, PRICES * 3
-    env.load_state_dict(_checkpoint.pack(env._facts(), lanes=lanes.tobytes()))
+    state = _checkpoint.pack(env._facts(), lanes=lanes.tobytes())
+    env.load_state_dict(state | {"version": 2})
     assert env.step([0, 0])[1].tolist() == [4, 6]
 
 

@@ -24,7 +24,6 @@ def meet(env, mine, other):
     return shmvec.env_index()
 
 
-@pytest.mark.every_face
 def test_apply_runs_in_parallel_on_chosen_envs(face, tmp_path):
     env, files = face(envs.counters(), workers="per_env").env, [tmp_path / "a", tmp_path / "b"]
     assert env.apply(meet, files, files[::-1], indices=[3, 0]) == [3, 0]

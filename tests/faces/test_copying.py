@@ -81,7 +81,6 @@ def test_lanes_are_copied_with_their_parameters(workers):
     assert_copies(make)
 
 
-@pytest.mark.every_face
 def test_every_face_swaps_envs_and_copies_one_into_all(face):
     driver = face(envs.counters(3))
     driver.reset()

@@ -12,11 +12,13 @@ import itertools
 import multiprocessing
 import os
 import pathlib
+import queue
 import signal
 import subprocess
 import tempfile
 import threading
 import time
+import weakref
 
 import gymnasium
 import numpy as np
@@ -429,3 +431,50 @@ def test_a_workers_death_in_a_save_follows_on_failure(job, tmp_path):
     (tmp_path / "died").unlink(), (tmp_path / "run").unlink()
     with pytest.raises(shmvec.WorkerDiedError):
         job(48, env=Dies)
+
+
+class Counts(gymnasium.Wrapper):
+    def __init__(self, env, visits, noise):
+        super().__init__(env)
+        self.visits, self.noise = visits, noise
+
+    def reset(self, **keywords):
+        self.visits["resets"] += 1
+        return self.env.reset(**keywords)
+
+    def step(self, action):
+        self.visits["steps"] += 1
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward + self.noise.random(), *rest
+
+
+class SavesAtStart(Cuts):
+    def _on_training_start(self):
+        pathlib.Path(self.best).write_text("untrained")
+        self.queue = queue.Queue()
+        self.model.policy.optimizer.owner = weakref.ref(self.model.policy)
+
+    def _on_rollout_end(self):
+        self.queue.put(self.num_timesteps)
+        if self.num_timesteps == 16:
+            pathlib.Path(self.best).write_text("best")
+            self.model.policy.action_net.bias.register_hook(lambda gradient: -gradient)
+
+
+@pytest.mark.parametrize("vec_env", [DummyVecEnv, functools.partial(ShmVecEnv, workers=0)])
+def test_what_envs_share_with_the_script_stays_shared(vec_env, tmp_path):
+    def run(name, cut_at=None):
+        visits, noise = collections.Counter(), np.random.default_rng(0)
+        env = vec_env([lambda: Counts(gymnasium.make("Pendulum-v1"), visits, noise)] * 2)
+        model, callback = ALGORITHMS["PPO"](env, seed=0), SavesAtStart(cut_at)
+        callback.best = tmp_path / f"{name}.txt"
+        learn_or_resume(model, STAGE, tmp_path / name, callback=callback)
+        env.close()
+        kept = callback.best.read_text(), list(callback.queue.queue)
+        return visits, noise.random(), kept, np.asarray(weights_of(model)).tolist()
+
+    expected = run("uncut")
+    assert expected[0]["steps"] == STAGE and expected[2] == ("best", [16, 32, 48])
+    assert run("cut", 12) != expected
+    assert run("cut") == expected
+    assert run("cut") == expected  # The job has finished, and is only loaded.

@@ -6,6 +6,8 @@ import ctypes
 import functools
 import lzma
 import pickle
+import re
+import zipfile
 import zlib
 
 import gymnasium
@@ -15,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shmvec
-from shmvec._memory import moved
+from shmvec._formats import migration
 from shmvec._saving import envs
 from tests import stored_checkpoints
 from tests.faces.test_checkpoints import assert_resumes, steps
@@ -53,6 +55,22 @@ def test_a_stored_checkpoint_goes_on_as_its_release_did(file):
     np.testing.assert_allclose(found, expected, 1e-9 if file.stem != "compiled" else 1e-5)
 
 
+def test_new_files_name_no_private_module():
+    contents = [
+        lzma.decompress(x.read_bytes()) for x in stored_checkpoints.DATA.glob("checkpoint-v3/*")
+    ]
+    for file in stored_checkpoints.DATA.glob("training-v2/*"):
+        with zipfile.ZipFile(file) as archive:
+            contents += map(archive.read, archive.namelist())
+    assert {x for data in contents for x in re.findall(rb"shmvec\.\w+", data)} == {b"shmvec.stored"}
+
+
+@pytest.mark.linux
+def test_every_stable_name_leads_to_what_is_pickled_by_it():
+    for name in shmvec.stored._HOMES:
+        assert name.encode() in pickle.dumps(getattr(shmvec.stored, name))
+
+
 def test_every_layer_of_a_checkpoint_follows_moved_names(monkeypatch):
     """The payload, a kept call and the env's data each name a module, which is then renamed."""
     with inline(Plain) as env:
@@ -67,7 +85,7 @@ def test_every_layer_of_a_checkpoint_follows_moved_names(monkeypatch):
     with inline(Plain) as env:
         with pytest.raises(shmvec.CheckpointError, match="lost_module"):
             env.load_state_dict(state)
-        monkeypatch.setitem(moved.MOVED, "lost_module", "collections")
+        monkeypatch.setitem(migration.MOVED, "lost_module", "collections")
         env.load_state_dict(state)
         assert env.get_attr("gain") == (collections.OrderedDict(a=1),)
 

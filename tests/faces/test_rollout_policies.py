@@ -6,7 +6,6 @@ import os
 import random
 import time
 import tracemalloc
-import warnings
 
 import gymnasium
 import numpy as np
@@ -109,41 +108,38 @@ class Drawing:
         return showing(obs, self.generator.random())
 
 
-class OwnPickle(Drawing):
-    def __getstate__(self):
-        return vars(self)
-
-
-def test_a_held_generator_has_a_stream_for_each_worker():
+def test_a_generator_that_the_policy_holds_gives_its_own_numbers():
     with shmvec.ShmVectorEnv(envs.counters(), workers=2) as env:
         env.reset()
         for kind in (np.random.default_rng, np.random.RandomState, random.Random):
-            policy = Drawing(kind(0))
-            draws = [env.rollout(policy, 3).extras["x"] for _ in range(2)]
-            policy.generator.random()
-            draws.append(env.rollout(policy, 3).extras["x"])
-            assert len(np.unique(draws)) == 18
-            assert (env.rollout(Drawing(kind(0)), 3).extras["x"] == draws[0]).all()
-        with pytest.warns(UserWarning, match="same numbers"):
-            env.rollout(policy := OwnPickle(random.Random(0)), 1)
-        policy.other = 1
-        with pytest.warns(UserWarning, match="OwnPickle.*changes are lost"):
-            env.rollout(policy, 1)
+            policy, twin = Drawing(kind(0)), kind(0)
+            for _ in range(2):
+                drawn = env.rollout(policy, 3).extras["x"]
+                assert drawn.tolist() == [[twin.random()] * 4 for _ in range(3)]
 
 
-@pytest.mark.parametrize("has_state", [True, False])
-def test_state_that_a_restart_or_a_checkpoint_loses_is_told(has_state):
-    policy = Recurrent(np.zeros(1)) if has_state else functools.partial(showing, value=np.ones(()))
+def test_a_policy_keeps_its_state_when_a_worker_dies():
+    policy = Recurrent(np.zeros(1))
     with shmvec.make_vec("CartPole-v1", 2, workers=1, on_failure="restart") as env:
         env.reset()
-        with warnings.catch_warnings(record=True) as heard:
-            warnings.simplefilter("always")
-            env.rollout(policy, 2)
-            env.state_dict()
-            os.kill(env.stats()["workers"][0]["pid"], 9)
-            env.rollout(policy, 2)
-    texts = " ".join(str(x.message) for x in heard)
-    assert ("checkpoint leaves out" in texts) == ("built up is lost" in texts) == has_state
+        env.rollout(policy, 2)
+        os.kill(env.stats()["workers"][0]["pid"], 9)
+        assert shown(env, policy) == [303, 404]
+    assert policy.h == 4
+
+
+def test_only_a_policy_without_state_goes_to_the_workers():
+    def counting(obs):
+        calls.append(0)
+        return showing(obs, os.getpid())
+
+    calls = []
+    with shmvec.ShmVectorEnv(envs.counters(), workers=1) as env:
+        env.reset()
+        assert shown(env, counting) == [os.getpid()] * 2
+        worker = env.stats()["workers"][0]["pid"]
+        assert shown(env, lambda obs: showing(obs, os.getpid())) == [worker] * 2
+    assert len(calls) == 2
 
 
 class Card:
@@ -248,26 +244,19 @@ def test_a_rollout_takes_thousands_of_arrays():
 
 
 SETTINGS = {"noise": np.zeros(1)}
-CALLS = []
 
 
 class Imported:
     scale = 1
 
     def __call__(self, obs):
-        CALLS.append(0)
         return showing(obs, self.scale * SETTINGS["noise"][0])
 
 
-def test_a_variable_that_stays_behind_in_an_imported_module_is_named(monkeypatch):
+def test_an_imported_policy_has_its_modules_current_settings(monkeypatch):
     with shmvec.ShmVectorEnv(envs.counters(), workers=1) as env:
         env.reset()
+        assert shown(env, Imported()) == [0, 0]
         monkeypatch.setattr(Imported, "scale", 2)
-        with pytest.warns(UserWarning, match="Imported.scale, which has another value"):
-            shown(env, Imported())
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            shown(env, Imported())
-        monkeypatch.setitem(SETTINGS, "noise", np.ones(1))
-        with pytest.warns(UserWarning, match="SETTINGS, which has another value"):
-            shown(env, Imported())
+        monkeypatch.setitem(SETTINGS, "noise", np.full(1, 3))
+        assert shown(env, Imported()) == [6, 6]

@@ -33,7 +33,6 @@ def play(driver, steps=14):
 
 
 @pytest.mark.long_cases
-@pytest.mark.every_face
 def test_copies_take_turns_and_a_seeded_run_repeats(face):
     driver = face([Named] * 2, spare_envs=2)
     steps = play(driver)

@@ -28,7 +28,6 @@ def threads():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.every_face
 def test_steps_and_calls_from_several_threads_take_turns(face, threads, workers):
     driver = face(envs.counters(length=10**9), workers=workers)
     driver.reset()
@@ -59,7 +58,6 @@ def test_one_thread_sends_while_another_waits_in_recv(threads, batch_size):
 
 
 @pytest.mark.long_cases
-@pytest.mark.every_face
 def test_a_close_from_another_thread_ends_a_wait(face, tmp_path):
     def fault():
         (tmp_path / "stepping").touch()

@@ -25,7 +25,6 @@ def provoke(face, phase, fault, **options):
 
 
 @pytest.mark.parametrize("phase", ["start", "reset", "step", "call"])
-@pytest.mark.every_face
 def test_an_exception_keeps_its_type_and_names_its_env(face, phase):
     with pytest.raises(KeyError, match="no such sensor") as caught:
         provoke(face, phase, envs.raise_key_error, workers=2)
@@ -175,7 +174,6 @@ def test_a_slow_call_is_reported_once_and_goes_on(face, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])
-@pytest.mark.every_face
 def test_reset_gives_a_working_env_after_any_failure(face, fault, tmp_path):
     driver = face(counters(fault=fault, once=tmp_path / "once"), workers=2, step_timeout=0.5)
     first = driver.reset().copy()
@@ -206,7 +204,6 @@ def test_so_it_is_in_the_default_autoreset_mode(make, phase, at, steps, fault, t
         assert env.step([0] * 4)[0][:, 1].tolist() == [1] * 4
 
 
-@pytest.mark.every_face
 def test_a_bad_call_fails_alone(face):
     driver = face(counters(), workers=2)
     driver.reset()

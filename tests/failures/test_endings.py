@@ -49,7 +49,6 @@ def slow_to_close(seconds, log, count=3):
     return [functools.partial(envs.Counter, i, 5, fault, "close", closed=log) for i in range(count)]
 
 
-@pytest.mark.every_face
 def test_close_timeout_is_for_each_env_and_close_overrides_it(face, tmp_path, caplog):
     driver = face(slow_to_close(0.4, tmp_path / "log"), workers=1, close_timeout=0.1)
     driver.env.close(timeout=1)

@@ -27,7 +27,6 @@ def instants(stride, action, where=FOLDER):
 
 @pytest.mark.long_cases
 @pytest.mark.parametrize("call", ["reset", "step", "call", "set_attr"])
-@pytest.mark.every_face
 def test_the_next_call_works_and_is_not_answered_late(face, call):
     driver = face(envs.counters(2, length=10**9), workers=2)
     first = driver.reset().copy()
@@ -63,7 +62,7 @@ def test_an_interrupted_construction_leaves_no_worker(context):
 
     built = []
     build()
-    files = "_engine", "_os/posix/launch", "_runners/handle", "_runners/process"
+    files = "_engine", "_os/posix/launch"
     where = tuple(f"{FOLDER}/{x}" for x in files)
     for came in instants(101, build, where):
         while built:

@@ -9,7 +9,7 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
 import shmvec
-from shmvec._replay.file import Replay
+from shmvec._formats.replay import Replay
 from tests import envs
 from tests.envs import counters
 from tests.helpers import ROOT, run_python, script
@@ -29,7 +29,6 @@ def fail(fns, folder, actions=lambda env: env.action_space.sample(), **options):
 
 
 @pytest.mark.long_cases
-@pytest.mark.every_face
 def test_every_face_leaves_a_report_and_a_file_that_reproduces(face, tmp_path):
     driver = face(
         counters(fault=envs.raise_key_error, at=3), failure_dir=tmp_path, on_failure="restart"

@@ -20,7 +20,6 @@ RESTART = {"on_failure": "restart", "step_timeout": 0.5, "reset_timeout": 0.5}
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.same_step
-@pytest.mark.every_face
 def test_a_lost_episode_ends_truncated_and_the_others_go_on(face, fault):
     driver = face(counters(fault=fault, at=3, packed=True), workers=2, **RESTART)
     driver.reset()
@@ -45,7 +44,6 @@ def test_a_lost_episode_ends_truncated_and_the_others_go_on(face, fault):
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.same_step
-@pytest.mark.every_face
 def test_a_failure_in_autoreset_keeps_the_episodes_true_end(face, fault):
     driver = face(counters(length=2, fault=fault, phase="reset", at=2), **RESTART)
     driver.reset(), driver.step()

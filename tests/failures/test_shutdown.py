@@ -212,7 +212,6 @@ def test_threads_may_see_a_worker_end_at_the_same_time(context):
             assert list(codes) == [-signal.SIGKILL] * 4
 
 
-@pytest.mark.every_face
 def test_use_after_close_names_the_line_of_the_close(face):
     driver = face(counters(1))
     driver.reset()

@@ -14,15 +14,15 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shmvec._memory.actions import ActionReader, ActionWriter
-from shmvec._memory.channel import REQUEST_BYTES, Channel
-from shmvec._memory.counters import HISTORY, Counters, Phase
-from shmvec._memory.journal import Journal
-from shmvec._memory.layout import Layout
-from shmvec._memory.records import PICKLED, SPILLED, RecordReader, RecordWriter
-from shmvec._memory.ring import Record, Ring, RingSpec
-from shmvec._memory.serial import Serializer
 from shmvec._os import SharedFile
+from shmvec._wire.actions import ActionReader, ActionWriter
+from shmvec._wire.channel import REQUEST_BYTES, Channel
+from shmvec._wire.counters import HISTORY, Counters, Phase
+from shmvec._wire.journal import Journal
+from shmvec._wire.layout import Layout
+from shmvec._wire.records import PICKLED, SPILLED, RecordReader, RecordWriter
+from shmvec._wire.ring import Record, Ring, RingSpec
+from shmvec._wire.serial import Serializer
 from shmvec.errors import SerializationError
 from tests.helpers import assert_same
 from tests.memory.test_data import SPACES, VALUES, Level, Point, Rights, Side

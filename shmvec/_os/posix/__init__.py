@@ -7,7 +7,7 @@ none of them: it polls, and uses unlinked temporary files. SHMVEC_PORTABLE=1 for
 from shmvec._os.posix.files import SharedFile, lock, make_private, make_room_for_descriptors
 from shmvec._os.posix.forking import inherited_files
 from shmvec._os.posix.inheritance import Inheritance
-from shmvec._os.posix.launch import Launcher, Process, copy_trainer
+from shmvec._os.posix.launch import Launcher, Process, Template, copy_trainer
 from shmvec._os.posix.libc import PORTABLE
 from shmvec._os.posix.openmp import IdleThreads, brief_spinning
 from shmvec._os.posix.resources import (

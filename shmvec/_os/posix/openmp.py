@@ -127,10 +127,19 @@ def end_idle_threads() -> None:
     """End the calling thread's OpenMP threads, for which a fork would wait for ever."""
     if _is_fork():
         return
+    for library in _libraries():
+        with contextlib.suppress(AttributeError):
+            library.omp_pause_resource_all(_SOFT_PAUSE)
+
+
+def _libraries() -> list[Any]:
+    """Return each copy of GNU's OpenMP that has been loaded."""
     paths = {line.split(maxsplit=5)[-1] for line in kernel_file("/proc/self/maps").splitlines()}
-    for path in (x for x in paths if "libgomp" in os.path.basename(x)):
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.PyDLL(path).omp_pause_resource_all(_SOFT_PAUSE)
+    found = []
+    for path in sorted(x for x in paths if "libgomp" in os.path.basename(x)):
+        with contextlib.suppress(OSError):
+            found.append(ctypes.PyDLL(path))
+    return found
 
 
 def _is_fork() -> bool:
@@ -194,3 +203,16 @@ def _variables_of(function: int) -> list[memoryview]:
         return []
     own = (x for x in mappings if x[3] == file and x[2].startswith("rw"))
     return [memory_at(start, end - start).cast("Q") for start, end, _, _ in own]
+
+
+def places() -> list[set[int]]:
+    """Return the sets of cores that OpenMP binds its threads to, if the user has asked for that."""
+    if not os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}:
+        return []
+    found = []
+    for library in _libraries():
+        for place in range(library.omp_get_num_places()):
+            cores = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+            library.omp_get_place_proc_ids(place, cores)
+            found.append(set(cores))
+    return found

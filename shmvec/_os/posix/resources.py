@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from shmvec._os.posix import openmp
 from shmvec._os.posix.libc import PORTABLE, kernel_file
 
 yield_core = os.sched_yield
@@ -23,7 +24,9 @@ current_core: Callable[[], int] = (lambda: 0) if PORTABLE else ctypes.PyDLL(None
 def affinity() -> list[int]:
     """Return the cores that this thread may run on, or [] if the system doesn't say."""
     if sys.platform == "linux" and not PORTABLE:
-        return sorted(os.sched_getaffinity(0))
+        cores, places = os.sched_getaffinity(0), openmp.places()
+        # With OMP_PROC_BIND, OpenMP binds the main thread to its first place as it is loaded.
+        return sorted(set().union(*places) if [cores] == places[:1] else cores)
     return []
 
 

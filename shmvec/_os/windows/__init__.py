@@ -52,6 +52,13 @@ class Inheritance:
         pass
 
 
+class Template:
+    """There are no forks here, and so no template."""
+
+    def retire(self) -> None:
+        pass
+
+
 class IdleThreads:
     """Parks nothing, since torch uses Intel's OpenMP here, whose threads are left alone."""
 

@@ -38,6 +38,9 @@ class Keeper:
         # A slot may come back to its first value by chance. So a change in any env counts for all.
         self._changed: set[Any] = set()
 
+    def envs_in_trainer(self) -> list[Any]:
+        return []
+
     def _each(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
         """Return `function(env, *its items)` for each single env."""
         return []
@@ -96,11 +99,18 @@ class Keeper:
         if saved["logs"]:
             self._each(settings.write_logs, saved["logs"])
         self._changed |= saved["changed"]
-        return [name_of(*x) for places in own_settings for x in places if x[1] == WHOLE]
+        names = (name_of(*x) for places in own_settings for x in places if x[1] == WHOLE)
+        return [x for x in names if not x.endswith("Monitor.episode_times")]
 
 
 class _InEngine(Keeper):
     """One of shmvec's vector envs."""
+
+    def envs_in_trainer(self) -> list[Any]:
+        found: list[Any] = []
+        if self.env._engine.options.workers == 0:
+            self._each(found.append)
+        return found
 
     def _each(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
         engine = self.env._engine
@@ -166,6 +176,9 @@ class _Lanes(Keeper):
 
 class _InTrainer(Keeper):
     """A single env, such as one of a `DummyVecEnv`."""
+
+    def envs_in_trainer(self) -> list[Any]:
+        return [self.env]
 
     def _each(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
         return [function(self.env, *(column[0] for column in columns))]

@@ -45,6 +45,8 @@ class Stage:
     fingerprint: str = ""
     """It tells whether a model that was loaded from elsewhere is at this stage's end."""
     logger: Any = None
+    shared: list[str] | None = None
+    """The paths of the objects that envs in the trainer share with the script."""
     version: int = _VERSION
 
 

@@ -1,12 +1,14 @@
-"""Having TensorBoard go on in the run's own folder, from where the save was.
-
-SB3 would number a new folder, or else take the latest one, which may be another job's.
-"""
+"""Having a resumed run's files go on from where the save was."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import shutil
+import sys
+import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,7 +36,10 @@ def drop_later_events(record: Any) -> None:
 
 @contextlib.contextmanager
 def going_on(model: Any, record: Any, name: str | None, *, writes: bool) -> Iterator[None]:
-    """Meanwhile, `learn` uses a logger in the recorded folder, and doesn't make its own."""
+    """Meanwhile, `learn` uses a logger in the recorded folder, and doesn't make its own.
+
+    SB3 would number a new folder, or else take the latest one, which may be another job's.
+    """
     is_same = record and record["chosen"] == [str(model.tensorboard_log), name]
     if model._custom_logger or model.tensorboard_log is None or (writes and not is_same):
         yield
@@ -46,3 +51,41 @@ def going_on(model: Any, record: Any, name: str | None, *, writes: bool) -> Iter
         yield
     finally:
         model._custom_logger = model.logger is not logger
+
+
+_backups: dict[int, tuple[str, dict[str, str]]] = {}
+"""For each thread in `undoing_writes`: a folder, and the copy there of each file that it writes."""
+
+
+@contextlib.contextmanager
+def undoing_writes() -> Iterator[None]:
+    """Afterwards, put back the existing files that this thread has overwritten meanwhile.
+
+    A resumed run repeats `on_training_start`, which may save an untrained model as the best one.
+    """
+    _watch_opening()
+    copies: dict[str, str] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        _backups[threading.get_ident()] = folder, copies
+        try:
+            yield
+        finally:
+            del _backups[threading.get_ident()]
+            for name, copy in copies.items():
+                shutil.copy2(copy, name)
+
+
+@functools.cache
+def _watch_opening() -> None:
+    sys.addaudithook(_back_up)
+
+
+def _back_up(event: str, arguments: tuple[Any, ...]) -> None:
+    if _backups and event == "open" and threading.get_ident() in _backups:
+        folder, copies = _backups[threading.get_ident()]
+        file, _, flags = arguments
+        overwrites = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
+        if overwrites and not isinstance(file, int):
+            name = os.path.abspath(os.fsdecode(file))
+            if name not in copies and os.path.isfile(name) and not name.startswith(folder):
+                copies[name] = shutil.copy2(name, os.path.join(folder, str(len(copies))))

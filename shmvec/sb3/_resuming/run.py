@@ -28,7 +28,7 @@ from shmvec.sb3._on_policy import WorkerRollouts
 from shmvec.sb3._resuming import facts, logs, state, version1
 from shmvec.sb3._resuming.file import Stage, TrainingFile
 from shmvec.sb3._resuming.signals import Signals
-from shmvec.sb3._resuming.state import UNFINISHED, Keepers, Moment, OfTraining
+from shmvec.sb3._resuming.state import UNFINISHED, Keepers, Moment
 
 _SIGNALS_SPREAD = (
     0.2  # A simulator may get a scheduler's signal so many seconds before the trainer.
@@ -113,8 +113,8 @@ class Run:
         self._log_name = job.keywords.get("tb_log_name")
         self._resets = not passed and job.keywords.get("reset_num_timesteps", True)
         self._steps_before = passed[-1].steps if passed else 0
-        self._keepers = Keepers()
-        self._keepers.of(OfTraining(model, self._callback))
+        with job.file.loading() if stage else contextlib.nullcontext():
+            self._keepers = Keepers(model, self._callback, stage.shared if stage else None)
         self._old = version1.Loader(model, self._callback) if stage and stage.version == 1 else None
         self._ahead = Lookahead(must_hold=self._is_due)
         self._before_callbacks: Moment | None = None
@@ -197,6 +197,8 @@ class Run:
         self._before_callbacks = Moment(self._model, self._callback, self._keepers)
         for keeper in self._keepers.values():
             keeper.note_changes()
+        if self._to_load is not None:
+            self._skipping.enter_context(logs.undoing_writes())
         self._whole_callback = init_callback(*args, **kwargs)
         return self._whole_callback
 
@@ -302,6 +304,7 @@ class Run:
     def _write(self, saved: tuple[Any, Any], total: float, *, is_over: bool) -> None:
         stage = Stage(secrets.token_hex(8), float(total), self._steps(), is_over, [self._facts], [])
         stage.rollouts = self._rollouts
+        stage.shared = list(self._keepers.shared)
         stage.fingerprint = facts.fingerprint_of(self._model) if is_over else ""
         stage.logger = logs.record_of(self._model, self._log_name)
         self._job.file.write(self._passed, stage, *saved)

@@ -24,7 +24,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from shmvec._isolation import libraries
-from shmvec._saving import changes, pickling
+from shmvec._saving import changes, pickling, shared
 from shmvec._saving.inventory import Inventory
 from shmvec._saving.layers import layers_of
 from shmvec._saving.surroundings import Key, Sort
@@ -42,7 +42,8 @@ _PARTS = (*_VECTOR_ENVS, BaseAlgorithm, BaseCallback, torch.nn.Module, torch.opt
 
 
 class OfTraining(Inventory):
-    def __init__(self, model: Any, callback: Any) -> None:
+    def __init__(self, model: Any, callback: Any, of_envs: dict[str, Any]) -> None:
+        """`of_envs` has the objects that envs in this process share with the script."""
         self.model = model
         self.made_at_start: set[int] = set()
         """The ids of the vec envs that callbacks make as training starts, and so in each run."""
@@ -51,7 +52,7 @@ class OfTraining(Inventory):
         users = [model, model.policy, *chain(model.env), *callbacks.values()]
         modules = (getattr(x if inspect.isroutine(x) else type(x), "__module__", "") for x in users)
         self._packages = set(map(libraries.package_of, map(str, modules)))
-        super().__init__({"model": model, **callbacks})
+        super().__init__({"model": model, **callbacks, **of_envs})
 
     def envs(self) -> dict[Key, Any]:
         found = {key: x for key, x in self.things.items() if keeper_for(x) is not None}
@@ -117,6 +118,25 @@ def _named(callback: Any) -> dict[str, Any]:
 class Keepers(dict[int, Keeper]):
     """The keeper of each env, by the env's id."""
 
+    def __init__(self, model: Any, callback: Any, saved_names: list[str] | None) -> None:
+        """`saved_names` are the keys of `shared` in the run that is resumed, if there is one."""
+        self.shared: dict[str, Any] = {}
+        searched = 0
+        self.of(OfTraining(model, callback, {}))
+        while searched < len(self):
+            for number, keeper in list(enumerate(self.values()))[searched:]:
+                for index, env in enumerate(keeper.envs_in_trainer()):
+                    self._add_shared(f"env {number}.{index}", env, saved_names)
+            searched = len(self)
+            self.of(OfTraining(model, callback, self.shared))  # A shared model has envs too.
+        for name in set(saved_names or ()) - self.shared.keys():
+            raise CheckpointError(f"it has {name}, which this program lacks")
+
+    def _add_shared(self, title: str, env: Any, saved_names: list[str] | None) -> None:
+        found, paths = shared.objects_in(env)
+        names = {f"{title} {x}" for x in paths} if saved_names is None else set(saved_names)
+        self.shared |= {name: x for k, x in found.items() if (name := f"{title} {k}") in names}
+
     def of(self, inventory: OfTraining) -> dict[Key, Keeper]:
         envs = inventory.envs()
         for env in envs.values():
@@ -129,7 +149,7 @@ class Moment:
     """The training at one moment of `learn`'s start. A save holds the changes since then."""
 
     def __init__(self, model: Any, callback: Any, keepers: Keepers, earlier: Any = None) -> None:
-        self.inventory = inventory = OfTraining(model, callback)
+        self.inventory = inventory = OfTraining(model, callback, keepers.shared)
         # The first weights of a model without a seed differ in each run, even if they are frozen.
         weights = *model.policy.parameters(), *model.policy.buffers()
         self.start = changes.Start(inventory, weights, earlier and earlier.start)

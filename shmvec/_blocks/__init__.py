@@ -1,1 +1,0 @@
-"""Where envs are built, stepped and reset: in a worker, or in the trainer with `workers=0`."""

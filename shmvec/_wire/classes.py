@@ -1,0 +1,41 @@
+"""All that shmvec uses of cloudpickle's private names.
+
+cloudpickle sends a class of the script by value, with a random id. It keeps tables of those ids, so
+that a class which arrives again is the same class.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, MutableMapping
+
+import cloudpickle.cloudpickle
+
+Table = MutableMapping[str, type]
+VARIABLES = vars(cloudpickle.cloudpickle)
+TABLE = "_DYNAMIC_CLASS_TRACKER_BY_ID"
+"""The name of the table of classes by their ids. Each scope of a worker puts its own there."""
+IDS: MutableMapping[type, str] = VARIABLES["_DYNAMIC_CLASS_TRACKER_BY_CLASS"]
+
+# A pickle calls these functions of cloudpickle's to rebuild a class or a function.
+MAKE_CLASS = "_make_skeleton_class", "_make_skeleton_enum"
+FILL_CLASS = "_class_setstate"
+MAKE_FUNCTION = "_make_function"
+FILL_FUNCTION = "_function_setstate"
+
+
+def by_id() -> Table:
+    table: Table = VARIABLES[TABLE]
+    return table
+
+
+@contextlib.contextmanager
+def new_classes() -> Iterator[None]:
+    """Give whatever is unpickled in this block its own copy of the script's classes."""
+    known = VARIABLES[TABLE]
+    VARIABLES[TABLE] = weakref.WeakValueDictionary()
+    try:
+        yield
+    finally:
+        VARIABLES[TABLE] = known

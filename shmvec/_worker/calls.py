@@ -1,0 +1,109 @@
+"""The functions that a worker applies to an env for `get_attr`, `env_method` and the like."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+
+from shmvec.stored import stored
+
+Env = gymnasium.Env[Any, Any]
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """Yield the wrappers from the outside in, and then the env itself."""
+    yield env
+    while isinstance(env, gymnasium.Wrapper):
+        yield (env := env.env)
+
+
+def reset_arguments(env: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leave `options=None` out for an env whose `reset` has no such parameter."""
+    if arguments.get("options", ...) is not None:
+        return arguments
+    parameters = inspect.signature(env.reset).parameters
+    if "options" in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name != "options"}
+
+
+@stored
+def get(env: Env, name: str) -> Any:
+    return env.get_wrapper_attr(name)
+
+
+@stored
+def has(env: Env, name: str) -> bool:
+    try:
+        env.get_wrapper_attr(name)
+    except AttributeError:
+        return False
+    return True
+
+
+@stored
+def set_outermost(env: Env, name: str, value: Any) -> str | None:
+    """Set an attribute on the outermost wrapper, as SB3 does.
+
+    If the new attribute only hides one of an inner layer, return the name of that layer's class.
+    """
+    owners = [] if hasattr(env, name) else [x for x in layers(env) if hasattr(x, name)]
+    setattr(env, name, value)
+    return type(owners[0]).__name__ if owners else None
+
+
+@stored
+def set_on_owner(env: Env, name: str, value: Any) -> None:
+    env.set_wrapper_attr(name, value)
+
+
+@stored
+def method(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return env.get_wrapper_attr(name)(*args, **kwargs)
+
+
+ACTION_MASKS: tuple[Any, ...] = method, "action_masks", (), {}
+"""The call that returns an env's masks."""
+
+
+@stored
+def call_or_get(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found = env.get_wrapper_attr(name)
+    return found(*args, **kwargs) if callable(found) else found
+
+
+@stored
+def apply(env: Any, function: Any, *items: Any) -> Any:
+    return function(env if isinstance(env, gymnasium.Env) else env.subject, *items)
+
+
+@stored
+def reset_unplayed(env: Env, keywords: Any) -> None:
+    """Reset with the options in this parcel, only for the sake of what the env keeps of them."""
+    env.reset(options=keywords.open("the reset options")["options"])
+    allow_next_reset(env)
+
+
+def allow_next_reset(env: Env) -> None:
+    for layer in layers(env):
+        if "allow_early_resets" in vars(layer):  # SB3's Monitor may refuse it.
+            layer.needs_reset = True
+
+
+@stored
+def is_wrapped(env: Env, module: str, name: str) -> bool:
+    """Return whether the env has a wrapper of the named class.
+
+    The class goes by name because unpickling SB3's Monitor class would load torch into the worker.
+    """
+    wrappers = (layer for layer in layers(env) if isinstance(layer, gymnasium.Wrapper))
+    bases = (base for wrapper in wrappers for base in type(wrapper).__mro__)
+    return any((base.__module__, base.__qualname__) == (module, name) for base in bases)
+
+
+def masks_and_purity(env: Env) -> tuple[Any, bool]:
+    """Only replay files of version 1 call this."""
+    return method(env, "action_masks", (), {}), False
