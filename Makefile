@@ -7,7 +7,8 @@ LOCAL := -n 3 --dist worksteal -m "not slow" --ignore tests/test_cluster.py --ig
 # What needs no simulator.
 CORE := -n 3 --dist worksteal -m "not slow and not linux" -k "not HalfCheetah" \
 	tests/test_system.py tests/test_api.py tests/test_packing.py tests/memory \
-	tests/failures/test_restart.py $(patsubst %,tests/faces/test_%.py,algorithms same_run asyncio compiled control pool rollouts)
+	tests/failures/test_restart.py $(patsubst %,tests/faces/test_%.py,algorithms same_run asyncio compiled control pool \
+	rollouts checkpoints copying resuming learn_or_resume)
 # Modules are compiled on first use, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 # Ray's tests and benchmarks get a network of loopback alone, where the system allows that.

@@ -20,25 +20,16 @@ nav:
       - guide.md
       - moving.md
       - training.md
-      - options.md
-      - sharing.md
-      - troubleshooting.md
-      - control.md
       - resuming.md
-      - checkpoints.md
+      - options.md
+      - troubleshooting.md
       - recipes.md
   - Going further:
       - rollouts.md
-      - overlap.md
-      - evaluation.md
-      - spares.md
-      - pool.md
-      - multiagent.md
-      - compiled.md
-      - clusters.md
+      - envs.md
+      - systems.md
   - Reference:
       - api.md
-      - systems.md
       - performance.md
       - design.md
 

@@ -234,5 +234,5 @@ def test_the_trainers_death_leaves_no_actor_and_no_worker(cluster, tmp_path):
 
 def test_the_docs_example_runs(cluster, tmp_path):
     address = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-    result = run_python(script(tmp_path, python_of(ROOT / "docs/clusters.md")), env=address)
+    result = run_python(script(tmp_path, python_of(ROOT / "docs/systems.md")), env=address)
     assert result.returncode == 0, result.stderr

@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import ROOT, python_of, run_python, script, start_python, wait_until
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-APART = ("clusters.md", "recipes.md")
+APART = ("systems.md", "recipes.md")
 RUNNABLE = [page for page in PAGES if python_of(page) and page.name not in APART]
 
 

@@ -16,6 +16,7 @@ import shmvec
 from tests.helpers import ROOT, assert_same, run_python, script, wait_until
 
 RECIPES = (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
+RECIPES += (ROOT / "docs/guide.md").read_text().split("\n## ")[-1:]  # That is for SLURM.
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda text: text.partition("\n")[0])
