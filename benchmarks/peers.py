@@ -196,14 +196,12 @@ class Training:
 
 @dataclasses.dataclass
 class Recital:
-    """A policy that costs nothing, because it returns prepared batches of actions in turn."""
+    """A policy that costs nothing, as it picks a prepared batch of actions. It has no state."""
 
     batches: list[Any]
-    turn: int = 0
 
     def __call__(self, obs: Any) -> Any:
-        self.turn += 1
-        return self.batches[self.turn % len(self.batches)][: len(obs)]
+        return self.batches[hash(obs.item(0)) % len(self.batches)][: len(obs)]
 
 
 def rollout_stepper(env: Any, steps: int = 64) -> Stepper:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 import textwrap
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -45,6 +46,7 @@ class Run:
         factories, mode = [factory] * len(SEEDS), AutoresetMode.SAME_STEP
         self.engine = Engine(factories, options, mode, Monitors(), actions_by_env=True, **details)
         self.results: list[Results] = []
+        self._masks: list[Any] = [None] * len(SEEDS)
 
     def __enter__(self) -> Run:
         return self
@@ -54,9 +56,15 @@ class Run:
 
     def play(self, script: list[Any]) -> None:
         for actions in script:
-            if actions is not None and self.is_masked:  # Asking for masks may change an env.
-                self.call(*calls.ACTION_MASKS)
+            if actions is not None:
+                self._ask_for_masks()
             self._make(actions)
+
+    def _ask_for_masks(self) -> list[Any]:
+        """They are compared as a part of the next step's results."""
+        if self.is_masked:
+            self._masks = self.call(*calls.ACTION_MASKS)
+        return self._masks
 
     def _make(self, actions: Any) -> None:
         if actions is None:
@@ -64,7 +72,8 @@ class Run:
             arguments = {env: {"seed": seed} for env, seed in enumerate(seeds)}
             self.results.append(self.engine.reset(arguments, _results_of))
         else:
-            self.results.append(self.engine.step(actions, _results_of))
+            pairs = zip(self._masks, self.engine.step(actions, _results_of), strict=True)
+            self.results.append([{"action mask": _slim(mask), **x} for mask, x in pairs])
 
     @functools.cached_property
     def is_masked(self) -> bool:
@@ -82,8 +91,7 @@ class Run:
                 has_reset = True
                 script.append(None)
             else:
-                masks = self.call(*calls.ACTION_MASKS) if self.is_masked else [None] * len(SEEDS)
-                script.append([_sample(space, mask) for mask in masks])
+                script.append([_sample(space, mask) for mask in self._ask_for_masks()])
             self._make(script[-1])
             if len(script) == 2:  # The first step may compile something.
                 start = perf_counter()
@@ -194,8 +202,8 @@ class Difference(NamedTuple):
 
     @property
     def entry(self) -> str:
-        """The path as far as its first key or index."""
-        return "".join(self.path.partition("]")[:2])
+        """The path without any indices at its end."""
+        return re.sub(r"(\[[\d, ]+\])+$", "", self.path)
 
     def __str__(self) -> str:
         when = f"step {self.call}" if self.call else "the first reset"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import ctypes
 import dis
 import importlib
 import inspect
@@ -92,7 +93,7 @@ def capture(survey: Survey, serializer: Serializer, *, has_script: bool) -> Prog
 
 def _value(key: str, value: Any, serializer: Serializer, *, is_wanted: bool) -> Value:
     kind, pickled = f"{type(value).__module__}.{type(value).__qualname__}", None
-    checksum = None if is_handle(value) else digest(value)
+    checksum = None if is_handle(value) or isinstance(value, ctypes.CDLL) else digest(value)
     if checksum is not None and not _is_defined_as(key, value):
         with contextlib.suppress(SerializationError):
             # dill would follow a function into all of its module, which takes long.

@@ -98,7 +98,7 @@ class PutGeneratorsBack(Order):
 def _play_episode(block: Block, env: HostedEnv, episode: PlayEpisode) -> tuple[Any, ...]:
     """Return (return, length, last info, whether the cap ended it).
 
-    Nothing of it may depend on where it is played, or after which others. So the policy is a new
+    The result must not depend on where it is played, or after which others. So the policy is a new
     copy, sees this env alone, and has generators that the episode's seed has set.
     """
     # Observations that are objects must be of the very classes that the policy knows.
@@ -123,7 +123,7 @@ def seeded_generators(scope: Scope | None, seed: int) -> Iterator[None]:
             Seeding().seed(seed)
             if torch is not None:
                 torch.default_generator.manual_seed(seed % 2**63)
-        elif torch is not None:  # The env's reset seeds the other two.
+        elif torch is not None:  # The env's reset seeds numpy's and Python's.
             torch.manual_seed(seed % 2**63)
         yield
 
@@ -160,7 +160,7 @@ class _Game:
         if self._episode.options is not None:
             arguments["options"] = self._episode.options.open("the options")
         obs, starts = self._reset(arguments), True
-        # The Monitor starts another list at each true reset, so this one is this episode's.
+        # The Monitor starts a new list at each true reset, so this has only this episode's.
         scores = None if self._monitor is None else self._monitor.rewards
         total: Any = 0.0
         length, is_over = 0, False

@@ -127,7 +127,8 @@ def _seal_options(session: Session, options: list[Any]) -> list[Parcel | None]:
 def _seal(session: Session, policy: Any) -> Parcel:
     """Pickle the policy even for `workers=0`, since `deepcopy` doesn't copy a closure."""
     try:
-        return seal(policy, session.serializer)
+        layout = session.results.ring.spec.observation
+        return seal(policy, session.serializer, meets_objects=layout.has_objects)
     except SerializationError as error:
         if session.options.workers != 0:
             raise

@@ -46,7 +46,7 @@ def keywords_of(policy: Any) -> dict[str, bool]:
 
 
 def has_masks(env: HostedEnv, wanted: dict[str, bool]) -> bool:
-    """Whether the policy gets this env's masks. It is an error if it needs them, and can't."""
+    """Whether the policy gets this env's masks. Raise if it needs them and the env has none."""
     if "masks" not in wanted:
         return False
     is_plain = not hasattr(env.own, "has_masks")

@@ -1,4 +1,4 @@
-"""The ring's time axis: what one block writes during a rollout, in a file that outlives its crash.
+"""The steps that one block plays in a rollout, logged in a file that outlives the worker's crash.
 
     words     steps finished, steps decided on, bytes in the log, bytes in the header
     header    a pickle of the columns' shapes and dtypes, and of the names of the policy's extras
@@ -47,7 +47,7 @@ class PolicyOutput(NamedTuple):
 
 
 class StepRecords(NamedTuple):
-    """What a step wrote beside its columns. Its marks say which rows each part has."""
+    """A step's infos and final observations. Its marks say which rows have each of them."""
 
     step: int
     records: list[bytes]
@@ -68,7 +68,7 @@ class LogWriter:
     def __init__(
         self, file: SharedFile, steps: int, results: list[Array], first: PolicyOutput
     ) -> None:
-        """`results` are the block's rows of the ring, which each step writes again."""
+        """`results` are the block's rows of the ring. Each step overwrites them."""
         regions = [((steps, *x.shape), x.dtype) for x in (*results, *first.arrays)]
         header = pickle.dumps((regions, len(results), first.names))
         where, self._log_start = _layout(regions, len(header))
@@ -85,7 +85,7 @@ class LogWriter:
 
     @property
     def written_bytes(self) -> int:
-        """The system counts these as the worker's memory, though they are no env's."""
+        """The log's size, which the system counts as memory of the worker."""
         return int(self._words[_DECIDED] * self._step_bytes + self._words[_LOG_BYTES])
 
     def _map(self, log_bytes: int) -> Array:

@@ -30,7 +30,7 @@ from shmvec._worker.env import HostedEnv
 _ENDED = selector(DONE)
 _HAS_RECORD = [selector(mark) for mark in LOGGED_RECORDS.values()]
 CHANGED_ITSELF = -1
-"""A block answers under this key if its copy of the policy is no longer as it came."""
+"""A block answers under this key if its copy of the policy has changed itself."""
 _SEEDED_LATE = (
     "the policy imported torch and drew from it in its first call, before shmvec could seed it, "
     "so this rollout won't repeat. Import torch at the top of the policy's module."
@@ -70,7 +70,7 @@ def decide_for_real_rows(
 
 
 def _ends_like(tree: Any, last: dict[Any, Any]) -> bool:
-    """Whether a pair that ends in this dict is itself an action."""
+    """Whether the action space is itself a pair that ends in a dict with these keys."""
     is_pair = type(tree) is tuple and len(tree) == 2 and type(tree[1]) is dict
     return is_pair and tree[1].keys() == last.keys()
 

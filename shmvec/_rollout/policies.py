@@ -10,6 +10,8 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import importlib.util
+import os
 import pickle
 import sys
 import types
@@ -24,6 +26,7 @@ from shmvec._isolation import code, libraries
 from shmvec._saving import contents, tensors
 from shmvec._saving.inventory import Inventory
 from shmvec._saving.surroundings import Key, Sort, is_code
+from shmvec._wire import classes
 from shmvec._wire.serial import Parcel, Serializer
 
 _CONTAINERS = dict, list, tuple, set, frozenset, types.CellType, types.SimpleNamespace
@@ -84,15 +87,48 @@ class _Reach(Inventory):
             self.functions.append(function)
         super()._visit_function(key, function)
 
-    def modules_with_settings(self) -> list[Any]:
-        """Return the user's modules that it reaches, if it reads a variable of any of them.
+    def modules(self, *, meets_objects: bool = False) -> list[Any]:
+        """Return the user's modules that it reaches. By name, they would be a worker's old ones.
 
-        Their functions and classes would otherwise travel by name, and leave those values behind.
+        If observations are objects, their classes must be the policy's. The modules are then left
+        to travel by name, unless it reads a variable of one.
         """
-        names = {key[1] for key in self.things if is_code(key)} & sys.modules.keys()
-        imported = {name for name in names if not libraries.is_script(name)}
-        has_settings = any(holder[1] in imported for holder, _ in self.variables)
-        return [sys.modules[name] for name in sorted(imported)] if has_settings else []
+        held = (x.__name__ for x in self._seen.values() if type(x) is types.ModuleType)
+        named = {key[1] for key in self.things if is_code(key)} | {*held, *self.imports}
+        own = {
+            x for x in named & sys.modules.keys() if self.is_own(x) and not libraries.is_script(x)
+        }
+        if meets_objects and not any(holder[1] in own for holder, _ in self.variables):
+            return []
+        return [sys.modules[name] for name in sorted(own)]
+
+    @functools.cached_property
+    def imports(self) -> set[str]:
+        """The user's loaded modules that its functions import as they run."""
+        names = set()
+        for function in self.functions:
+            package = function.__globals__.get("__package__")
+            for mention in code.read(function.__code__).mentions:
+                if mention.source == "import" and (package or mention.root[:1] != "."):
+                    root = importlib.util.resolve_name(mention.root, package)
+                    names |= {root, ".".join([root, *mention.attributes[:1]])}
+        loaded = names & sys.modules.keys()
+        return {x for x in loaded if self.is_own(x) and not libraries.is_script(x)}
+
+    def with_setting(self, policy: Any) -> Any:
+        """Return the policy with what it reads of the trainer's process, if there is anything."""
+        names = {name for x in self.functions for name in code.read(x.__code__).names}
+        environ = dict(os.environ) if names & {"environ", "getenv"} else None
+        modules = {name: sys.modules[name] for name in sorted(self.imports)}
+        torch = sys.modules.get("torch")
+        modes = None
+        if torch is not None and self._uses(torch):
+            modes = torch.is_grad_enabled(), torch.get_default_dtype()
+        return InSetting(policy, modules, environ, modes) if modules or environ or modes else policy
+
+    def _uses(self, torch: Any) -> bool:
+        seen = self._seen.values()
+        return any(x is torch or contents.module_of(type(x)).startswith("torch") for x in seen)
 
     def may_change(self, policy: Any) -> bool:
         if self.native or not all(self._is_plain(key) for key in self.things):
@@ -144,6 +180,34 @@ def _is_callable_as(function: types.FunctionType, names: set[str]) -> bool:
 
 
 @dataclasses.dataclass
+class InSetting:
+    """Calls a policy with the trainer's modules, environment variables and modes of torch."""
+
+    policy: Any
+    modules: dict[str, Any]
+    environ: dict[str, str] | None
+    torch_modes: tuple[bool, Any] | None
+
+    def __call__(self, obs: Any, **keywords: Any) -> Any:
+        with contextlib.ExitStack() as undo:
+            for name, module in self.modules.items():
+                if name in sys.modules:
+                    undo.callback(sys.modules.__setitem__, name, sys.modules[name])
+                else:
+                    undo.callback(sys.modules.pop, name)
+                sys.modules[name] = module
+            if self.environ is not None:
+                undo.callback(setattr, os, "environ", os.environ)
+                vars(os)["environ"] = dict(self.environ)
+            if self.torch_modes is not None:
+                torch, (has_grad, dtype) = sys.modules["torch"], self.torch_modes
+                undo.enter_context(torch.set_grad_enabled(has_grad))
+                undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(dtype)
+            return self.policy(obs, **keywords)
+
+
+@dataclasses.dataclass
 class PickledPolicy(Parcel):
     """A policy as it was when it was sealed. Each `open` gives a new copy."""
 
@@ -167,12 +231,15 @@ def is_shmvecs(policy: Any) -> bool:
     return hasattr(policy, "_shmvec_begin")
 
 
-def seal(policy: Any, serializer: Serializer) -> PickledPolicy:
+def seal(policy: Any, serializer: Serializer, *, meets_objects: bool = False) -> PickledPolicy:
     """Copy a policy, together with what its code reads in the user's modules."""
-    is_in_numpy = is_shmvecs(policy) and hasattr(policy, "mlp")
-    return _pickled(
-        policy, serializer, [] if is_in_numpy else _Reach(policy).modules_with_settings()
-    )
+    if is_shmvecs(policy):
+        return _pickled(
+            policy, serializer, [] if hasattr(policy, "mlp") else _Reach(policy).modules()
+        )
+    reach = _Reach(policy)
+    modules = reach.modules(meets_objects=meets_objects)
+    return _pickled(reach.with_setting(policy), serializer, modules)
 
 
 def seal_if_stateless(policy: Any, serializer: Serializer) -> PickledPolicy | None:
@@ -180,7 +247,7 @@ def seal_if_stateless(policy: Any, serializer: Serializer) -> PickledPolicy | No
     if reach.may_change(policy):
         return None
     with contextlib.suppress(Exception):  # In the trainer, it needs no pickle.
-        return _pickled(policy, serializer, reach.modules_with_settings())
+        return _pickled(reach.with_setting(policy), serializer, reach.modules())
     return None
 
 
@@ -198,6 +265,8 @@ def _pickled(policy: Any, serializer: Serializer, modules: list[Any]) -> Pickled
 def checksum(policy: Any, serializer: Serializer) -> int:
     """In a worker, this shows whether a policy has changed itself after all."""
     copied = _pickled(policy, serializer, [])
+    if classes.MAKE_CLASS[0].encode() in copied.skeleton:
+        copied = _pickled(policy, serializer, [])  # Pickling an object first adds to its class.
     return functools.reduce(
         lambda crc, x: zlib.crc32(x, crc), copied.arrays, zlib.crc32(copied.skeleton)
     )

@@ -31,12 +31,12 @@ def frozen(wrapper: VecNormalize | None) -> Normalizer | None:
 
 @functools.cache
 def tile_for(num_envs: int) -> int:
-    """Return the `tile` of `Mlp`. It divides a step's rows, so steps can be put together."""
+    """Return how many rows go into one matrix product. That divides the rows of a step."""
     return max(x for x in range(1, _LARGEST_TILE + 1) if num_envs % x == 0)
 
 
 def draw_noise(actor: NumpyActor, steps: int, rows: int) -> Any:
-    """Return `NumpyActor.noise`. torch's generator moves on as in so many calls of the policy.
+    """Draw the random numbers for these steps, as torch would in a call of the policy for each.
 
     What torch draws depends on the size of each request, so this makes the same requests.
     """
@@ -123,7 +123,7 @@ class NumpyPolicy:
         setattr(self.policy.action_dist, self._latest_name, latest)
 
     def _torch_dist(self, output: Any, masks: Any, log_std: Any) -> Any:
-        """Return a copy of the policy's `action_dist`, as it is after that."""
+        """Return a copy of the policy's `action_dist`, set to this output of the network."""
         dist = copy.copy(self.policy.action_dist)
         arrays = [output] if self.networks.log_std is None else [output, log_std]
         dist.proba_distribution(*map(torch.from_numpy, arrays))
@@ -162,7 +162,7 @@ class NumpyPolicy:
 
 
 def _tried(act: Callable[[], Any]) -> tuple[Any, ...]:
-    """Return its results and the state that it leaves torch's generator in, and undo the latter."""
+    """Return the results and the state of torch's generator afterwards. Then restore that."""
     before = torch.get_rng_state()
     try:
         with torch.no_grad():

@@ -54,7 +54,7 @@ class Adapter(_Innermost):
 
     @contextlib.contextmanager
     def skipping_absent_rows(self) -> Iterator[None]:
-        """Meanwhile, the caller keeps those rows out of the training."""
+        """Allow absent agents in this block. The caller keeps their rows out of the training."""
         self._skips_absent_rows = True
         try:
             yield
@@ -62,7 +62,7 @@ class Adapter(_Innermost):
             self._skips_absent_rows = False
 
     def _refuse_to_train_absent_rows(self) -> None:
-        """Evaluating and stepping by hand do no harm, so this looks for SB3's loop on the stack."""
+        """Absent agents spoil only a training, so this looks for SB3's loop on the stack."""
         for frame, _ in traceback.walk_stack(sys._getframe()):
             is_loop = frame.f_code.co_name == "collect_rollouts"
             if is_loop and chain(frame.f_locals.get("env"))[0] is self:

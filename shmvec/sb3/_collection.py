@@ -42,7 +42,7 @@ _LATE_CALLBACK = (
 
 
 def run_in_workers(request: Request, ahead: Lookahead) -> bool:
-    """Collect with the current policy. Nothing may be there that could tell this from lock-step."""
+    """Collect with the current policy. No callback or wrapper may need to see each step."""
     ahead.is_sent = True
     with blas().limit(limits=1):
         if request.env is request.inner and not getattr(request.inner, "has_agents", False):
@@ -137,7 +137,7 @@ class _Stretch:
 
     raw: Rollout
     obs: Any
-    """As the policy saw them. Like `values`, they have one step more."""
+    """The observations as the policy saw them. Like `values`, they have one step more."""
     values: Any
     actions: Any
     log_probs: Any
@@ -183,7 +183,7 @@ def _values(request: Request, obs: Any, tile: int) -> Any:
 
 
 def _fill(request: Request, stretches: Iterator[_Stretch]) -> None:
-    """Leave what SB3's loop would on an env without wrappers, but for many steps at a time."""
+    """Fill the buffer as SB3's loop would on an env without wrappers, many steps at a time."""
     model, buffer = request.model, request.buffer
     buffer.reset()
     for stretch in stretches:

@@ -65,7 +65,7 @@ def _batches(buffer: Any, size: int | None) -> Iterator[Any]:
     for batch in buffer.get(size):
         count = batch.lstm_states.pi[0].shape[1]
         starts = batch.episode_starts.reshape(count, -1)
-        if starts[:, 1:].any():  # Today's buffer never does this.
+        if starts[:, 1:].any():  # sb3-contrib's own buffer never does this.
             yield batch
             continue
         keep = (1 - starts[:, 0]).view(1, count, 1)

@@ -91,16 +91,12 @@ def _wrappers_for(given: Any, env: Any) -> list[Any]:
     owners = _holders_of(given, BaseAlgorithm, "policy") if isinstance(given, BasePolicy) else []
     model = given if isinstance(given, BaseAlgorithm) else next(iter(owners), None)
     own_env: Any = model and model.get_env()
-    steps = _steps_of(env) or _steps_of(own_env)
-    if own_env is not None and not _was_normalized_before(model):
-        was_normalized = _normalizes(own_env)
-    else:  # Its env is gone, but the env that it is to play may be under the wrapper.
-        was_normalized = _was_normalized_before(model) or _is_under_normalizer(env)
-    has_normalizer = any(map(vec_env.unwrap_vec_normalize, (env, own_env)))
-    if was_normalized and not (has_normalizer and (_normalizes(env) or not _steps_of(env))):
+    used = env if _steps_of(env) or vec_env.unwrap_vec_normalize(env) else own_env
+    steps = _steps_of(used)
+    if _lacks_statistics(model, own_env, env, used):
         raise ValueError(
-            "this model seems to have been trained under VecNormalize, and would get raw "
-            "observations here. Call evaluate() on the wrapped env, as in "
+            "this model seems to have been trained under VecNormalize, and would not get those "
+            "statistics here. Call evaluate() on the wrapped env, as in "
             "VecNormalize.load(path, env).evaluate(model, seeds)."
         )
     if steps and isinstance(steps[-1], ChannelsFirst):
@@ -108,8 +104,26 @@ def _wrappers_for(given: Any, env: Any) -> list[Any]:
     return steps
 
 
+def _lacks_statistics(model: Any, own_env: Any, env: Any, used: Any) -> bool:
+    """`used` is the one of the two envs whose vec wrappers apply."""
+    if own_env is not None and _normalizes(own_env):
+        return not _normalizes(used) or (model.num_timesteps > 0 and _is_new(used))
+    if vec_env.unwrap_vec_normalize(used) is not None:
+        return _is_new(used) and (model is None or model.num_timesteps > 0)
+    # A model without an env keeps little trace, but the env that it is to play may be wrapped.
+    return _was_normalized_before(model) or (own_env is None and _is_under_normalizer(env))
+
+
 def _normalizes(env: Any) -> bool:
     return any(isinstance(x, vec_env.VecNormalize) and x.norm_obs for x in chain(env))
+
+
+def _is_new(env: Any) -> bool:
+    """Whether the env is under a `VecNormalize` that has seen no observation."""
+    normalizers = (x for x in chain(env) if isinstance(x, vec_env.VecNormalize) and x.norm_obs)
+    held = (x.obs_rms for x in normalizers)
+    parts = (part for x in held for part in (x.values() if isinstance(x, dict) else [x]))
+    return any(part.count < 1 for part in parts)
 
 
 def _was_normalized_before(model: Any) -> bool:

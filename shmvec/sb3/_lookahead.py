@@ -54,7 +54,7 @@ class LooksAhead:
         return self
 
     def _looks_ahead_on(self: Any, env: Any) -> bool:
-        """Nobody would take the result outside `learn`, or after a callback's `set_env`."""
+        """Work is sent ahead only within `learn`, and not after a callback's `set_env`."""
         return self._lookahead is not None and self.env is env
 
     def _end_early(self, ahead: Lookahead) -> None:

@@ -25,7 +25,7 @@ _LATE_CALLBACK = (
 
 
 class _StepsAhead(LooksAhead):
-    """SB3's loop runs as ever, except that the first step of each rollout was begun before it."""
+    """SB3's own loop runs, but each rollout's first step begins before the previous update."""
 
     def collect_rollouts(
         self: Any, env: VecEnv, callback: BaseCallback, *arguments: Any, **keywords: Any
@@ -36,7 +36,9 @@ class _StepsAhead(LooksAhead):
         with contextlib.ExitStack() as watch:
             stepped: Any = env
             if ahead.plan is not None:
-                if not ahead.is_sent:  # It was held for a save. Callbacks meet the envs as ever.
+                if (
+                    not ahead.is_sent
+                ):  # The step was held back for a save, and is sent before any callback runs.
                     env.step_async(ahead.plan[0])
                     ahead.is_sent = True
                 stepped = _first_step_begun(env, ahead, watch)
@@ -76,7 +78,7 @@ class _StepsAhead(LooksAhead):
 
 @contextlib.contextmanager
 def _choosing(model: Any, plan: Any) -> Iterator[None]:
-    """Have `_sample_action` return the plan. A subclass's own has made it, and can't run again."""
+    """Have `_sample_action` return the planned actions, so that it doesn't draw them again."""
     patched = vars(model).get("_sample_action")
     model._sample_action = lambda *_, **__: plan
     try:

@@ -41,7 +41,7 @@ class _FastPaths:
         """Whether the latest rollout was played by the policy from before the last update."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model has other weights, so it begins anew."""
+        """A copy of the model has other weights, so its fast paths are checked again."""
         return type(self), ()
 
     def of(self, policy: Any) -> tuple[NumpyPolicy, Update]:

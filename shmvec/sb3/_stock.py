@@ -19,7 +19,7 @@ _PACKAGES = {
 
 
 def is_stock_function(function: Any) -> bool:
-    """Go by where its code was defined, since `functools.wraps` gives a patch the old name."""
+    """Judge a function by where its code is, as `functools.wraps` gives a patch the old name."""
     function = getattr(function, "__func__", function)
     is_python = inspect.isfunction(function)
     module = function.__globals__.get("__name__", "") if is_python else type(function).__module__

@@ -43,7 +43,10 @@ def _kernels() -> Any:
     """numba is slow to import, so only a training that uses it pays for that."""
     try:
         kernels = importlib.import_module("shmvec.sb3._kernels")
-    except (ImportError, RuntimeError) as error:  # The latter: no folder can take numba's cache.
+    except (
+        ImportError,
+        RuntimeError,
+    ) as error:  # numba raises the second if no folder can take its cache.
         raise NotPlain(f"numba or SciPy, of the sb3 extra, can't be used: {error}") from None
     if kernels.numba.config.DISABLE_JIT:
         raise NotPlain("NUMBA_DISABLE_JIT is set")
@@ -138,7 +141,7 @@ def _train(model: Any, kind: type, in_numpy: NumpyPolicy, size: int) -> None:
     state = _FlatState(in_numpy.networks, policy.optimizer, model.max_grad_norm)
     epochs, buffer = [], model.rollout_buffer
     try:
-        buffer.to_torch = np.asarray  # So its `get` gives arrays.
+        buffer.to_torch = np.asarray  # The buffer's `get` then gives numpy arrays.
         with blas().limit(limits=1):
             for _ in range(model.n_epochs if is_ppo else 1):
                 ending, figures = _run_epoch(buffer, in_numpy, state, loss, size)
@@ -315,7 +318,7 @@ def _trial(model: Any, kind: Any, *, is_fast: bool) -> dict[str, Any]:
     policy = for_travel(real, with_optimizer=True)
     full = model.rollout_buffer
     buffer = with_rows(full, np.arange(_CHECKED_ROWS) % (full.buffer_size * full.n_envs))
-    for column in (buffer.log_probs, buffer.values):  # So that some rows are clipped.
+    for column in (buffer.log_probs, buffer.values):  # This makes PPO clip some rows.
         column += rng.normal(0, 0.2, column.shape)
     buffer.advantages[:] = rng.normal(0, 1, buffer.advantages.shape)
     buffer.returns[:] = buffer.values + buffer.advantages

@@ -41,7 +41,7 @@ class _WatchedInfos(list[Any]):
 
 @contextlib.contextmanager
 def watching(env: Any, tell: Callable[[str], None]) -> Iterator[None]:
-    """Meanwhile, `tell` gets the name of whatever is used of `env`, which has no vec wrappers."""
+    """In this block, call `tell` with the name of each method of the bare `env` that is used."""
     infos = _WatchedInfos(env.reset_infos)
     infos.tell = tell
     with contextlib.ExitStack() as undo:

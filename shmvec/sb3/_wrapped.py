@@ -77,7 +77,7 @@ class _Innermost(VecEnv):
     def getattr_depth_check(self, name: str, already_found: bool) -> str | None:
         """What a vec wrapper asks before it hands out one of this env's attributes."""
         is_rollout = name in ("rollout", "rollout_async", "rollout_wait")
-        if already_found and (is_rollout or name == "evaluate"):  # A wrapper has its own.
+        if already_found and (is_rollout or name == "evaluate"):  # A wrapper overrides it.
             return None
         if is_rollout:
             raise AttributeError(

@@ -75,7 +75,7 @@ def test_evaluate_takes_a_model_with_its_normalization(algorithm):
     settings = SMALL if algorithm is stable_baselines3.PPO else {"learning_starts": 20}
     model = algorithm("MlpPolicy", VecNormalize(make()), **settings).learn(24)
     with make(1, vec_env_cls=ShmVecEnv) as env:
-        with pytest.raises(AttributeError, match="would skip the vec wrappers"):
+        with pytest.raises(ValueError, match="would not get those statistics"):
             VecNormalize(env).evaluate(model, [5])
         middle = VecNormalize(env)
         middle.evaluate = "its own"

@@ -273,8 +273,6 @@ def test_evaluate_plays_each_seed_alone_and_step_goes_on():
 class _TakesKeywords:
     """Takes the last allowed action, and checks that only an episode's first step is a start."""
 
-    _shmvec_keywords = ("starts", "masks")
-
     def __call__(self, obs, *, starts, masks):
         assert starts.tolist() == (obs == 0).tolist()
         return masks[:, 1].astype(int)

@@ -14,6 +14,7 @@ import pytest
 import shmvec
 from tests import envs
 from tests.envs import by_rule
+from tests.helpers import run_python, script
 
 
 def showing(obs, value):
@@ -260,3 +261,40 @@ def test_an_imported_policy_has_its_modules_current_settings(monkeypatch):
         monkeypatch.setattr(Imported, "scale", 2)
         monkeypatch.setitem(SETTINGS, "noise", np.full(1, 3))
         assert shown(env, Imported()) == [6, 6]
+
+
+SETTINGS_OF_A_SCRIPT = """
+import functools, os, numpy as np, torch, shmvec, config
+
+def push(side, obs):
+    return np.full(len(obs), int(side))
+
+def importing(obs):
+    from config import SIDE
+    return push(SIDE, obs)
+
+weight = torch.ones(1, requires_grad=True)
+policies = [
+    functools.partial(lambda module, obs: push(module.SIDE, obs), config),
+    importing,
+    lambda obs: push(config.side(), obs),
+    lambda obs: push(os.environ.get("SIDE", 0), obs),
+    lambda obs: push((weight * 1).numpy()[0], obs),
+]
+with shmvec.make_vec("CartPole-v1", 2, workers=1) as env, torch.no_grad():
+    config.SIDE, config.side, os.environ["SIDE"] = 1, lambda: 1, "1"
+    left, right = (env.evaluate(functools.partial(push, x), [0]).lengths for x in (0, 1))
+    assert left != right
+    for policy in policies:
+        assert env.evaluate(policy, [0]).lengths == right
+        env.reset()
+        assert env.rollout(policy, 3).actions.all()
+"""
+
+
+@pytest.mark.long
+def test_a_policy_sees_what_the_script_has_set_since_the_workers_began(tmp_path):
+    config = "SIDE = 0\nclass Arguments: pass\nARGUMENTS = Arguments()\ndef side(): return 0\n"
+    (tmp_path / "config.py").write_text(config)
+    result = run_python(script(tmp_path, SETTINGS_OF_A_SCRIPT))
+    assert result.returncode == 0, result.stderr
