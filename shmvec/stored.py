@@ -33,7 +33,7 @@ _HOMES = {
     "SB3Hook": "shmvec._worker.sb3.SB3Hook",
     "Monitors": "shmvec._worker.sb3.monitors.Monitors",
     "BatchedLanes": "shmvec.compiled._batched.BatchedLanes",
-    "Agents": "shmvec.multiagent._Agents",
+    "_Agents": "shmvec.multiagent._Agents",
     "make_env": "shmvec.vector._make",
 }
 """Where each is defined. A key must never change."""

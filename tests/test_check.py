@@ -77,11 +77,11 @@ def test_it_finds_each_answer_and_says_why(factory, answers, words):
 def test_an_env_that_waits_and_resets_slowly_gets_advice_on_both():
     class Remote(envs.Counter):
         def reset(self, **arguments):
-            time.sleep(0.05)
+            time.sleep(0.4)
             return super().reset(**arguments)
 
         def step(self, action):
-            time.sleep(0.001)
+            time.sleep(0.01)
             return super().step(action)
 
     text = " ".join(str(shmvec.check(functools.partial(Remote, length=200))).split())

@@ -38,6 +38,9 @@ def test_a_pipe_works_in_a_factory_after_a_restart_and_through_a_call(face):
         driver.call("run", use)
         assert [mine.poll(5) and mine.recv() for _ in range(2)] == ["x", "x"]
         driver.step()
+        driver.call("run", lambda env: None)
+        while mine.poll():  # The new envs have repeated the calls.
+            assert mine.recv() == "x"
     driver.call("run", lambda env: env.thing)[0].send("back")
     assert mine.poll(5) and mine.recv() == "back"
 

@@ -82,8 +82,9 @@ def _frame_stack(stacked: Any) -> FrameStack:
 
 def _holders_of(value: Any, kind: type, attribute: str) -> list[Any]:
     """Return the live objects of this class that have the value under this attribute."""
-    alive = (x for x in gc.get_objects() if issubclass(type(x), kind))
-    return [x for x in alive if vars(x).get(attribute) is value]
+    referrers = gc.get_referrers(value)  # Each is a holder itself, or the dict of its attributes.
+    referrers += gc.get_referrers(*(x for x in referrers if type(x) is dict))
+    return [x for x in referrers if issubclass(type(x), kind) and vars(x).get(attribute) is value]
 
 
 def _wrappers_for(given: Any, env: Any) -> list[Any]:

@@ -51,7 +51,7 @@ class ThroughWrappers:
     """
 
     def __init__(self, method: Callable[..., Any]) -> None:
-        self._method = method
+        self.__func__ = method
 
     def __get__(self, env: Any, kind: type) -> Any:
         outer = env
@@ -61,12 +61,12 @@ class ThroughWrappers:
             if chain(asked := frame.f_locals.get("self"))[0] is env:
                 outer = asked
         if outer is env:
-            return self._method.__get__(env, kind)
+            return self.__func__.__get__(env, kind)
 
-        @functools.wraps(self._method)
+        @functools.wraps(self.__func__)
         def evaluate(policy: Any, *arguments: Any, **keywords: Any) -> Any:
             evaluators = importlib.import_module("shmvec.sb3._evaluators")
-            return self._method(
+            return self.__func__(
                 env, evaluators.evaluator_for(policy, outer), *arguments, **keywords
             )
 

@@ -179,7 +179,7 @@ def test_what_is_wrong_with_a_models_env_is_said(tmp_path):
     with ShmVecEnv([Arcade], workers=0) as env:
         with pytest.raises(ValueError, match="Doubling"):
             env.evaluate(model, [0])
-        with pytest.warns(UserWarning, match="trained under VecNormalize"):
+        with pytest.raises(ValueError, match="trained under VecNormalize"):
             env.evaluate(PPO.load(tmp_path / "model"), [0])
 
 

@@ -54,8 +54,8 @@ def test_close_timeout_is_for_each_env_and_close_overrides_it(face, tmp_path, ca
     driver.env.close(timeout=1)
     assert not caplog.messages and len((tmp_path / "log").read_text().split()) == 3
     face(slow_to_close(9, tmp_path / "log", 1), close_timeout=0.1).env.close()
-    # On Windows, Python itself takes longer than this limit to end, which is logged too.
-    messages = [x for x in caplog.messages if not (envs.WINDOWS and "finalizers" in x)]
+    # A large Python may itself take longer than this limit to end, which is logged too.
+    messages = [x for x in caplog.messages if "finalizers" not in x]
     assert messages == ["env 0 was not closed in time, and was ended"]
 
 

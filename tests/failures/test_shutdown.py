@@ -269,12 +269,13 @@ def _use_an_env():
         return env.reset()[0][:, 0].tolist()
 
 
-def test_envs_built_by_short_lived_threads_at_once_work():
+def test_envs_built_by_short_lived_threads_at_once_work(capfd):
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         built = list(threads.map(lambda _: shmvec.ShmVectorEnv(counters()), range(4)))
     for env in built:
         with env:
             assert env.reset()[0][:, 0].tolist() == [0, 1, 2, 3]
+    assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.long

@@ -214,7 +214,7 @@ def test_the_agents_of_a_lost_episode_stop_acting_even_after_a_call():
         assert env.step(GO)[4]["agent_mask"].all()
 
 
-@pytest.mark.parametrize("length", [5, 9000])
+@pytest.mark.parametrize("length", [5, 90_000])
 def test_a_crash_in_autoreset_keeps_the_ending_of_an_episode_of_text(length):
     class Quiz(gymnasium.Env):
         observation_space = gymnasium.spaces.Text(length)

@@ -11,6 +11,7 @@ import _thread
 import contextlib
 import faulthandler
 import fcntl
+import functools
 import gc
 import importlib._bootstrap
 import io
@@ -101,6 +102,8 @@ def fork(kept: Collection[int] | None) -> int:
         gc.freeze()  # A collection would copy every page, and finalize the trainer's objects.
         sys.settrace(None)
         sys.setprofile(None)
+        if pools := sys.modules.get("concurrent.futures.thread"):
+            pools._threads_queues.clear()  # At its exit, a fork by such a thread would join itself.
         _let_go_of_signals()
         _let_go_of_streams(files)
         for fd in _descriptors():
@@ -114,8 +117,18 @@ def fork(kept: Collection[int] | None) -> int:
 
 
 def _open_files() -> list[Any]:
-    objects = gc.get_objects()  # There may be millions, so no Python code looks at each.
-    return list(itertools.compress(objects, map(_FILES.__contains__, map(type, objects))))
+    """Search all objects within one call of C code, so that no other thread runs meanwhile.
+
+    Their list has tuples that other threads are still filling, which fails while it holds them.
+    """
+    is_stream = functools.partial(type.__subclasscheck__, io.IOBase.__mro__[1])
+    twice = list(itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None]))))
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():  # A collection could run finalizers.
+            undo.callback(gc.enable)
+            gc.disable()
+        streams = list(itertools.compress(twice.pop(), map(is_stream, map(type, twice.pop()))))
+    return [x for x in streams if type(x) in _FILES]
 
 
 @contextlib.contextmanager

@@ -20,8 +20,11 @@ Interrupted: type[Exception] = posix_ipc.SignalError
 
 _Timespec = ctypes.c_long * 2
 _HAS_CLOCKWAIT = hasattr(libc, "sem_clockwait")
-libc.sem_open.restype = ctypes.c_void_p
-libc.sem_close.argtypes = [ctypes.c_void_p]
+# These two take a lock of libc's. They keep the GIL, so that no other thread forks meanwhile, as
+# that lock would then stay taken in the fork.
+_with_gil = ctypes.PyDLL(None)
+_with_gil.sem_open.restype = ctypes.c_void_p
+_with_gil.sem_close.argtypes = [ctypes.c_void_p]
 
 
 def _timed_wait(semaphore: ctypes.c_void_p, timeout: float) -> bool:
@@ -56,7 +59,7 @@ class Semaphore:
         is gone.
         """
         if create and not PORTABLE:
-            self._in_libc = Owned(libc.sem_close, libc.sem_open, name.encode(), 0)
+            self._in_libc = Owned(_with_gil.sem_close, _with_gil.sem_open, name.encode(), 0)
             self._handle = self._in_libc.value and ctypes.c_void_p(self._in_libc.value)
 
     def take(self) -> bool:
