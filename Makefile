@@ -68,7 +68,7 @@ test-local: .venv/installed
 	$(PYTEST) $(LOCAL)
 
 test-portable: .venv/installed
-	SHMVEC_PORTABLE=1 $(PYTEST) -n 3 tests/failures -k "not (Gymnasium or NextStep or MultiAgent)"
+	SHMVEC_PORTABLE=1 $(PYTEST) -n 3 tests/failures -k "not (Gymnasium or NextStep or MultiAgent or Pool)"
 
 test-cluster: .venv/installed
 	$(LOOPBACK) $(PYTEST) tests/test_cluster.py

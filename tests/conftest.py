@@ -29,7 +29,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick",
         action="store_true",
-        help="leave out long tests and cases, and try fewer examples",
+        help="leave out long tests and further cases, and try fewer examples",
     )
 
 
@@ -67,13 +67,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 def quick_ones(items):
-    """Of a test that is marked `long_cases` or is run on each face, only the first case is left."""
+    """Yield the first case of each test that isn't marked `long`."""
     seen = set()
     for item in items:
-        has_long_cases = item.get_closest_marker("long_cases") or "face" in item.fixturenames
-        if not (item.get_closest_marker("long") or (has_long_cases and item.function in seen)):
+        test = item.nodeid.partition("[")[0]
+        if not (item.get_closest_marker("long") or test in seen):
             yield item
-        seen.add(item.function)
+        seen.add(test)
 
 
 @pytest.fixture(autouse=True)

@@ -41,7 +41,7 @@ class TellsTheTime(envs.Counter):
         return *super().step(action)[:4], {"now": time.time(), "odd": {1, 2}}
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("factory", "answers", "words"),
     [
@@ -74,6 +74,7 @@ def test_it_finds_each_answer_and_says_why(factory, answers, words):
     np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), before)
 
 
+@pytest.mark.long
 def test_an_env_that_waits_and_resets_slowly_gets_advice_on_both():
     class Remote(envs.Counter):
         def reset(self, **arguments):
@@ -88,6 +89,7 @@ def test_an_env_that_waits_and_resets_slowly_gets_advice_on_both():
     assert "spare_envs=1" in text and "stays apart" in text and "overlap=True" in text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "error"),
     [(envs.hang_in_python, shmvec.EnvTimeoutError), (envs.segfault, shmvec.WorkerDiedError)],
@@ -107,6 +109,7 @@ def test_the_command_names_envs_as_the_benchmark_does_and_exits_by_the_answers()
     assert unknown.returncode == 1 and "NoSuchEnv" in unknown.stderr
 
 
+@pytest.mark.long
 def test_the_function_still_works_once_the_commands_module_is_imported():
     code = "import shmvec.check, tests.envs; print(shmvec.check(tests.envs.Counter).repeats)"
     assert run_python("-c", code).stdout == "True\n"

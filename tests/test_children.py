@@ -30,6 +30,7 @@ def holding(thing, **keywords):
     return factory
 
 
+@pytest.mark.long
 def test_a_pipe_works_in_a_factory_after_a_restart_and_through_a_call(face):
     mine, theirs = multiprocessing.Pipe()
     driver = face([holding(theirs, fault=envs.segfault)] * 2, on_failure="restart")
@@ -81,6 +82,7 @@ def test_closed_standard_streams_do_not_become_the_ring(tmp_path):
     assert run_python(script(tmp_path, code)).stdout == str([[1.0] * 4, [2.0] * 4])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start_method", [None, "fork", "spawn"])
 def test_workers_have_names_titles_and_the_trainers_current_limits(start_method):
     def look(_env):
@@ -155,6 +157,7 @@ def test_a_factory_may_still_set_up_its_own_logging(tmp_path):
     assert "mine" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.long
 def test_a_warning_meets_the_trainers_filters(face):
     fault = functools.partial(warnings.warn, "old", DeprecationWarning)
     driver = face(envs.counters(fault=fault, at="always"))
@@ -168,6 +171,7 @@ def test_a_warning_meets_the_trainers_filters(face):
         driver.step()
 
 
+@pytest.mark.long
 def test_a_breakpoint_is_skipped_and_points_to_workers_0(face):
     driver = face(envs.counters(fault=breakpoint))
     driver.reset()
@@ -175,6 +179,7 @@ def test_a_breakpoint_is_skipped_and_points_to_workers_0(face):
         assert driver.step().obs[:, 1].tolist() == [1] * 4
 
 
+@pytest.mark.long
 def test_a_seeded_reset_repeats_the_global_generators_with_a_stream_for_each_env(face):
     def run(driver, seed):
         driver.reset(seed)

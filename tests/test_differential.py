@@ -5,6 +5,7 @@ import pickle
 
 import gymnasium
 import numpy as np
+import pytest
 from gymnasium import spaces, wrappers
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import settings
@@ -65,8 +66,8 @@ def policy(obs):
     return (np.abs(batch.reshape(len(batch), -1)).sum(1) * 7).astype(np.int64) % 3
 
 
-def fail(env):
-    env.unwrapped.fails = True
+def set_fails(env, fails):
+    env.unwrapped.fails = fails
 
 
 class Differential(RuleBasedStateMachine):
@@ -149,13 +150,16 @@ class Differential(RuleBasedStateMachine):
     @rule(culprit=st.integers(0, COUNT - 1), seed=SEEDS)
     def fault(self, culprit, seed):
         self.both(lambda env: env.reset(seed=seed))
-        self.env.apply(fail, indices=culprit)
+        self.env.apply(set_fails, fails=True, indices=culprit)
         found, expected = (x.step(np.ones(COUNT, int))[1:4] for x in (self.env, self.reference))
         for column, value in zip(expected, (0, False, True), strict=True):
             column[culprit] = value
         assert_same(found, expected)
         self.reference.envs[culprit] = self.factory()
+        self.env.apply(set_fails, fails=False, indices=culprit)  # What a call has set lasts.
         self.calls_after_a_restart(culprit, seed)
+        if "normalise rewards" in self.factory.args[1]:  # The new env has the old statistics.
+            self.begin(seed)
 
     def calls_after_a_restart(self, culprit, seed):
         gains = self.env.get_attr("gain")
@@ -168,5 +172,5 @@ class Differential(RuleBasedStateMachine):
             self.env.close()
 
 
-TestDifferential = Differential.TestCase
+TestDifferential = pytest.mark.long(Differential.TestCase)
 TestDifferential.settings = settings(max_examples=examples(30), stateful_step_count=15)

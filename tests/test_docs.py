@@ -55,6 +55,7 @@ def test_the_guides_job_ends_with_the_same_weights_if_it_is_killed_twice(tmp_pat
     assert weights_in(cut) == weights_in(whole) != ""
 
 
+@pytest.mark.long
 def test_the_search_plays_better_than_its_policy():
     result = run_python(ROOT / "docs/examples/search.py")
     policy, search = (float(line.split()[-1]) for line in result.stdout.splitlines())
@@ -68,7 +69,7 @@ def test_each_coroutine_gets_its_own_envs_results():
     assert result.stdout == "[8, 8, 8, 8]\n", result.stderr
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
     result = run_python(

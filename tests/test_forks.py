@@ -50,6 +50,7 @@ def test_each_env_reads_an_open_file_from_where_the_trainer_was(tmp_path):
         assert file.read(2) == b"bc"
 
 
+@pytest.mark.long
 def test_envs_can_log_and_print_where_the_trainers_threads_are_busy(tmp_path):
     with threads_that_log(tmp_path / "log") as (logger, file):
 

@@ -44,6 +44,7 @@ def run(tmp_path, code, **environ):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.long
 def test_parking_changes_no_number_and_survives_handlers_threads_and_forks(tmp_path):
     code = """
     expected, threads = compute(), torch.get_num_threads()
@@ -79,6 +80,7 @@ def test_a_spin_count_of_the_users_is_left_alone(tmp_path):
     run(tmp_path, code, GOMP_SPINCOUNT="400000")
 
 
+@pytest.mark.long
 def test_threads_spin_briefly_only_while_a_rollout_runs_in_the_background(tmp_path):
     code = """
     from tests.helpers import wait_until
@@ -95,6 +97,7 @@ def test_threads_spin_briefly_only_while_a_rollout_runs_in_the_background(tmp_pa
     run(tmp_path, code)
 
 
+@pytest.mark.long
 def test_threads_of_another_kind_start_none_of_torchs(tmp_path):
     code = """
     import hashlib

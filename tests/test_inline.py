@@ -22,6 +22,7 @@ def test_every_face_runs_in_the_trainer_with_equal_results(face):
         assert_same(inline.step(), apart.step())
 
 
+@pytest.mark.long
 def test_compiled_lanes_run_in_the_trainer_with_equal_results():
     def run(**options):
         with shmvec.compiled.make_vec(

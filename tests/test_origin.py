@@ -98,6 +98,7 @@ def test_patches_of_libraries_reach_envs(tmp_path, way):
     assert run(tmp_path, code, way) == "[7.0, 7.0, 7.0] {'patched'}\n"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", WAYS)
 def test_a_seeded_script_repeats_with_other_numbers_for_each_env(tmp_path, way):
     code = """

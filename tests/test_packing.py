@@ -93,6 +93,7 @@ def beside_forks(folder, chosen, prelude, workers):
     return int(result.stdout.split()[0])
 
 
+@pytest.mark.long
 @pytest.mark.linux
 @settings(max_examples=examples(25))
 @given(
@@ -110,7 +111,7 @@ def test_generated_envs_give_what_a_forked_process_each_gives(
         assert count == (CORES if workers == "auto" else 1)
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.parametrize("prelude", leaks.PRELUDES[:2])
 @pytest.mark.parametrize("name", leaks.ELSEWHERE)
@@ -118,6 +119,7 @@ def test_state_in_a_library_or_in_native_code_is_never_shared(tmp_path, name, pr
     beside_forks(tmp_path, [leaks.ELSEWHERE[name]], prelude, "auto")
 
 
+@pytest.mark.long
 def test_no_import_or_factory_runs_more_often_than_with_a_process_each(write, tmp_path):
     note = f"open({str(tmp_path / 'runs')!r}, 'a').write"
     code = f"{note}('i')\ndef make():\n    {note}('f')\n    return Leaky()"
@@ -147,6 +149,7 @@ def life_of(factory, **options):
         return len(env.processes), seen
 
 
+@pytest.mark.long
 def test_every_leak_stays_private_through_calls_restarts_and_rollouts(write):
     module = write(leaks.source(ALL))
 
@@ -193,7 +196,7 @@ def compare(folder, code, method, factories="[Leaky]", as_file=True):
     return result.stdout.split()
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("place", ["script", "package"])
 def test_every_start_method_packs_exactly(tmp_path, place, method):
@@ -219,6 +222,7 @@ def test_a_module_that_the_script_has_configured_is_copied_as_it_is(tmp_path, me
     assert compare(tmp_path, code, method) == [str(CORES), "True"]
 
 
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.parametrize("name", leaks.APART)
 def test_what_cannot_be_copied_stays_apart_with_its_reason(write, name):
@@ -258,6 +262,7 @@ def test_a_trusted_packages_constants_are_each_envs_own(changers):
     assert_same(trajectory(fns)[1], trajectory(fns, workers="per_env")[1])
 
 
+@pytest.mark.long
 def test_envs_of_several_kinds_share_a_process(write):
     code = """
 import gymnasium
@@ -272,6 +277,7 @@ class Stronger(gymnasium.Wrapper):
     assert_packs_exactly([plain, lambda: importlib.import_module(module).Stronger(), plain] * CORES)
 
 
+@pytest.mark.long
 def test_each_envs_generators_are_saved_and_can_move_to_other_workers(write):
     module = write(leaks.source([leaks.COPIED["numpy's cached normal"], leaks.COPIED["random"]]))
     make = functools.partial(shmvec.ShmVectorEnv, [maker(module)] * COUNT)
@@ -306,6 +312,7 @@ def test_what_turns_up_only_in_a_step_is_an_error_that_names_the_remedy(write, b
         trajectory([maker(module)] * COUNT)
 
 
+@pytest.mark.long
 def test_envs_that_compute_in_a_process_each_get_one_notice(write):
     factory = maker(write(leaks.source([("", "os.getpid()")])))
     [notice] = notices([factory] * COUNT)
@@ -313,6 +320,7 @@ def test_envs_that_compute_in_a_process_each_get_one_notice(write):
     assert not notices([factory] * COUNT, workers="per_env")
 
 
+@pytest.mark.long
 def test_there_is_no_notice_if_they_wait_or_say_so_themselves(write):
     assert not notices([maker(write(leaks.source([("", "time.sleep(1e-4)")])))] * COUNT)
     refusing = leaks.source([("", "pass")]) + "Leaky.metadata['shmvec_packable'] = False"

@@ -14,7 +14,7 @@ from tests.helpers import assert_same
 CORES = usable_cores()
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.parametrize("kind", ["own", "third-party"])
 def test_real_envs_are_packed_exactly(kind):

@@ -18,6 +18,7 @@ from tests import envs
 from tests.helpers import assert_same, is_gone, run_python, script, start_python, wait_until
 
 
+@pytest.mark.long
 def test_trajectories_equal_syncs_in_steps_rollouts_and_the_pool():
     fns = [functools.partial(gymnasium.make, "CartPole-v1")] * 3
     sync = gymnasium.vector.SyncVectorEnv(fns)
@@ -30,6 +31,7 @@ def test_trajectories_equal_syncs_in_steps_rollouts_and_the_pool():
         assert_same(env.step(actions), sync.step(actions))
 
 
+@pytest.mark.long
 def test_a_crash_is_named_restarted_and_replayed(tmp_path):
     fns = envs.counters(2, 1, fault=envs.segfault, at=2, packed=True)
     with shmvec.ShmVectorEnv(fns, workers=1, on_failure="restart", failure_dir=tmp_path) as env:
@@ -78,6 +80,7 @@ def test_a_hang_that_holds_the_gil_shows_its_line():
             env.step([0] * 4)
 
 
+@pytest.mark.long
 def test_an_unguarded_script_takes_one_interrupt_and_loads_no_torch(tmp_path):
     code = """
         import functools, os, signal, sys, threading, shmvec
@@ -170,6 +173,7 @@ def test_a_frozen_app_runs_its_main_once(tmp_path):
     assert subprocess.check_output(app, text=True, timeout=60) == "main\n[1. 1. 1. 1.]\n"
 
 
+@pytest.mark.long
 def test_a_temporary_folder_outside_ascii_and_words_with_barriers(tmp_path):
     (folder := tmp_path / "Zoë 临时").mkdir()
     code = """

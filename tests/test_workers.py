@@ -33,6 +33,7 @@ def test_the_leak_check_sees_workers_however_they_were_started(context):
         assert set(workers_left(psutil.Process())) == {process.pid for process in env.processes}
 
 
+@pytest.mark.long
 def test_workers_split_envs_as_evenly_as_they_can():
     assert blocks([CARTPOLE] * 5, workers=3) == [[0, 1], [2, 3], [4]]
     assert (
@@ -41,6 +42,7 @@ def test_workers_split_envs_as_evenly_as_they_can():
     assert len(blocks(envs.counters(9), workers="cores")) == min(usable_cores(), 9)
 
 
+@pytest.mark.long
 def test_auto_packs_all_but_the_envs_that_must_stay_apart():
     class Custom(gymnasium.Wrapper):
         def __init__(self):
@@ -96,6 +98,7 @@ def test_threads_are_capped_unless_the_user_set_them(monkeypatch, context, wante
         assert env.call("run", threads) == ((str(wanted or 1), {min(wanted or 1, usable_cores())}),)
 
 
+@pytest.mark.long
 def test_an_unguarded_script_runs_once_and_loads_no_more_than_it_needs(tmp_path):
     code = """
         import dataclasses, sys, gymnasium, shmvec
@@ -183,6 +186,7 @@ def test_a_missing_extra_says_what_to_install(package, name, extra):
     assert f"with its [{extra}] extra" in result.stderr
 
 
+@pytest.mark.long
 def test_workers_can_be_fresh_interpreters_as_on_macos(tmp_path):
     code = """
         import os, psutil, shmvec
@@ -231,7 +235,6 @@ def test_a_small_dev_shm_works_or_says_what_to_change(mount, expected):
     assert expected in result.stdout + result.stderr
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("limit", [40, 41, 42, 43])
 def test_a_low_descriptor_limit_says_what_to_change(limit):
     under = ["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh"]

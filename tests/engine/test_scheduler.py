@@ -46,7 +46,7 @@ def test_a_reset_of_all_voids_what_is_in_flight_and_its_failures():
         assert not pool.recv()[0].any() and not pool.recv()[0].any()
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"on_failure": "restart"}, {"max_concurrency": 1}])
 def test_a_step_is_sent_to_all_or_to_none_at_every_bytecode(options):
     with shmvec.ShmVectorEnv([Echo] * COUNT, workers=2, **options) as env:
@@ -150,5 +150,5 @@ class AgainstAModel(RuleBasedStateMachine):
             self.pool.close()
 
 
-TestAgainstAModel = AgainstAModel.TestCase
+TestAgainstAModel = pytest.mark.long(AgainstAModel.TestCase)
 TestAgainstAModel.settings = settings(max_examples=examples(25), stateful_step_count=30)

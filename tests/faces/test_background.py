@@ -59,7 +59,6 @@ def seeded_reset(env):
     return env.reset(seed=0)[0]
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("name", MAKERS)
 def test_the_result_is_that_of_rollout_and_other_calls_are_refused_meanwhile(name):
     with MAKERS[name]() as env:
@@ -145,7 +144,6 @@ def test_ctrl_c_and_close_do_not_wait_for_the_rollout():
     assert [process.exitcode for process in processes] == [0] * len(processes)
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("workers", [0, "auto"])
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_starts_and_masks_are_those_of_each_step_also_after_loading(mode, workers):
@@ -163,7 +161,6 @@ def test_starts_and_masks_are_those_of_each_step_also_after_loading(mode, worker
         assert episodes.returns.tolist() == [6, 8, 10, 12]
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("fault", [envs.raise_key_error, envs.sigkill])
 def test_a_failure_in_action_masks_restarts_that_env_and_costs_no_other_a_step(fault, tmp_path):
     factories = turning(fault=fault, phase="masks", at=3, once=tmp_path / "once")
@@ -176,6 +173,7 @@ def test_a_failure_in_action_masks_restarts_that_env_and_costs_no_other_a_step(f
     assert "failure" in found.infos[2][1]
 
 
+@pytest.mark.long
 def test_a_masked_rollout_is_the_same_while_episodes_are_recorded(tmp_path):
     def play(**options):
         with shmvec.ShmVecEnv(turning(), **options) as env:

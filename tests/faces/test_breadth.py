@@ -42,7 +42,6 @@ class Objectives(envs.Counter):
         return obs, np.array([reward, -self.index]), *rest
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("make", [shmvec.ShmVectorEnv, shmvec.ShmEnvPool])
 @pytest.mark.parametrize("mode", MODES)
 def test_an_env_with_a_reward_space_gets_vector_rewards(make, mode):
@@ -65,6 +64,7 @@ def test_a_wrapper_that_makes_one_number_of_them_gets_numbers():
         assert [env.step([action])[1].tolist() for action in (0, 2)] == [[0], [2]]
 
 
+@pytest.mark.long
 def test_make_vec_makes_the_same_env_from_its_spec_and_from_gymnasiums():
     keywords = {"max_episode_steps": 2, "autoreset_mode": "SameStep", "workers": 1, "g": 3.0}
     with shmvec.make_vec("Pendulum-v1", 3, **keywords) as env, shmvec.make_vec(env.spec) as again:
@@ -76,7 +76,6 @@ def test_make_vec_makes_the_same_env_from_its_spec_and_from_gymnasiums():
         assert env.get_attr("g") == (3.0, 3.0)
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize(
     "values", [[0, 2.5], [True, 5], [np.int8(1), 300], [np.zeros(2, int), np.full(2, 0.5)]]
 )

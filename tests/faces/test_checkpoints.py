@@ -74,7 +74,6 @@ def assert_resumes(make, before=11, after=25, workers=(2, 1)):
         assert_same(steps(resumed, after, 1), expected, "after loading")
 
 
-@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize(
     "factory",
@@ -120,6 +119,7 @@ def test_global_generators_and_agents_go_on_exactly():
     assert_resumes(functools.partial(shmvec.multiagent.ShmMultiAgentEnv, factories), 20)
 
 
+@pytest.mark.long
 @settings(max_examples=examples(15))
 @given(st.integers(1, 12), st.sampled_from(["NextStep", "SameStep"]))
 def test_it_may_be_taken_at_any_step(before, mode):
@@ -135,7 +135,6 @@ def test_atari_keeps_its_sticky_action():
     assert_resumes(make, 30, 8)
 
 
-@pytest.mark.long_cases
 def test_every_face_resumes_with_its_kept_calls(face):
     first, second = (face(envs.counters(3), workers=n, on_failure="restart") for n in (1, 3))
     first.reset()
@@ -164,7 +163,6 @@ def test_a_pool_keeps_what_is_in_flight():
         resumed.send([0], [3])
 
 
-@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize(
     ("factory", "part"),

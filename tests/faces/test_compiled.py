@@ -16,7 +16,6 @@ from tests.helpers import assert_same
 CLASSIC = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("env_id", CLASSIC)
 def test_classic_envs_match_gymnasium_step_for_step(env_id):
     env, reference = (
@@ -84,7 +83,7 @@ def trajectory(env):
         return [*results, env.step(env.action_space.sample())]
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_results_do_not_depend_on_workers_and_autoreset_is_gymnasiums(mode):
     class OneLane(gymnasium.Env):

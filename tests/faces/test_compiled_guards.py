@@ -183,7 +183,6 @@ PRICES = np.arange(20_000.0).reshape(-1, 2)
 MARKET = define(_trade, params={"fee": 0.0, "prices": PRICES})
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("options", [{}, {"workers": 2}])
 def test_a_table_is_stored_once_unless_lanes_differ(options):
     fees, zeros = np.arange(5.0), [0] * 5
@@ -264,7 +263,7 @@ def _writes_to_out(state, action, obs, rng, params):
     return params.seen[0], False
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("step", "options"),
     [

@@ -101,7 +101,6 @@ def test_a_global_generator_is_refused_under_any_name_at_any_depth():
         compiled.make_vec(dataclasses.replace(COUNT, step=lambda s, a, o, r: (outer(), False)))
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("options", [{}, {"workers": 1}])
 def test_a_changed_global_is_seen(options, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "PRIZE", 2.0)

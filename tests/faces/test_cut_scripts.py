@@ -186,6 +186,7 @@ def with_learn(script):
         return run_script(script, folder)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error:the (training goes on|envs begin)")
 @settings(max_examples=examples(10), phases=[Phase.explicit, Phase.generate])
 @given(SCRIPTS, CUTS, st.sampled_from([0, 600]))
@@ -261,6 +262,7 @@ class Decays(BaseCallback):
         return True
 
 
+@pytest.mark.long
 def test_a_setting_that_training_has_changed_is_refused_by_name(job):
     job(64, Cuts(10), Decays())
     others = {
@@ -316,6 +318,7 @@ def test_what_has_changed_and_cannot_be_saved_is_an_error_after_the_first_rollou
     assert callback.n_calls == 8
 
 
+@pytest.mark.long
 def test_clients_stay_the_new_programs_and_a_log_that_was_opened_late_goes_on(job, tmp_path):
     class Reports(BaseCallback):
         log = None
@@ -338,6 +341,7 @@ def test_clients_stay_the_new_programs_and_a_log_that_was_opened_late_goes_on(jo
     assert (tmp_path / "late.log").read_text().split() == list(map(str, range(1, 33)))
 
 
+@pytest.mark.long
 def test_box2d_begins_new_episodes_but_keeps_its_statistics_and_its_curriculum(job):
     class Curriculum(BaseCallback):
         def _on_step(self):
@@ -385,6 +389,7 @@ def end_a_child():
     return True
 
 
+@pytest.mark.long
 def test_children_of_the_trainer_and_of_envs_can_be_terminated(job):
     class Forks(BaseCallback):
         def _on_step(self):
@@ -416,6 +421,7 @@ def test_a_signal_that_ends_a_simulator_leaves_the_last_good_save(job):
         assert not job(96, Scheduler(20), env=Simulated).is_finished
 
 
+@pytest.mark.long
 def test_a_workers_death_in_a_save_follows_on_failure(job, tmp_path):
     class Dies(Paid):
         def state_dict(self):

@@ -97,7 +97,7 @@ class Preempts(BaseCallback):
         return True
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_a_run_that_is_cut_twice_ends_with_the_weights_of_a_plain_learn(name, build, tmp_path):
     path = tmp_path / "runs" / "one.zip"
@@ -119,6 +119,7 @@ class Normed(FlattenExtractor):
         self.flatten = torch.nn.BatchNorm1d(self.features_dim)
 
 
+@pytest.mark.long
 def test_a_target_networks_batch_norms_still_follow_after_resuming(build, tmp_path):
     policy = {"net_arch": [8], "features_extractor_class": Normed}
     make = functools.partial(build, "SB3's SAC", policy_kwargs=policy)
@@ -155,6 +156,7 @@ class Tunes(BaseCallback):
         return True
 
 
+@pytest.mark.long
 def test_what_a_callback_shares_is_still_shared_after_resuming(build, tmp_path):
     def run(name, cut):
         model, log = build(learning_rate=(rate := Rate())), []
@@ -188,6 +190,7 @@ def test_a_finished_run_is_only_loaded_and_can_be_extended(build, tmp_path):
     assert learn_or_resume(second, 96, tmp_path / "run") and second.num_timesteps == 96
 
 
+@pytest.mark.long
 def test_after_a_crash_it_goes_on_from_the_last_save_with_its_callbacks_counters(build, tmp_path):
     class Counts(BaseCallback):
         fails = True
@@ -227,6 +230,7 @@ def test_the_programs_own_handler_runs_after_the_save(build, tmp_path):
     assert saw_file == [True]
 
 
+@pytest.mark.long
 def test_a_file_that_does_not_fit_is_refused_and_left_alone(build, tmp_path):
     path = tmp_path / "run"
     learn_or_resume(build(), 32, path)
@@ -258,6 +262,7 @@ def test_a_file_that_does_not_fit_is_refused_and_left_alone(build, tmp_path):
         learn_or_resume(build(), 64, path)
 
 
+@pytest.mark.long
 def test_a_full_disk_leaves_the_last_good_file(build, tmp_path):
     class FillsTheDisk(BaseCallback):
         def _on_step(self):
@@ -272,7 +277,6 @@ def test_a_full_disk_leaves_the_last_good_file(build, tmp_path):
     assert os.listdir(tmp_path) == ["run"] and (tmp_path / "run").read_bytes() == good
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("task", "kind", "reason"),
     [
@@ -299,6 +303,7 @@ def test_a_file_of_version_1_goes_on(build, tmp_path):
     assert model.env.stats()["envs"][0]["steps"] == (192 - 32) // 4 and model._n_updates == 12
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("file", sorted(ROOT.glob("tests/data/training-v*/*.zip")))
 def test_a_stored_file_goes_on_as_if_it_had_not_been_cut(file, tmp_path):
     shutil.copy(file, tmp_path / "run")

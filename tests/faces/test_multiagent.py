@@ -23,7 +23,6 @@ SPAWN = next(
 ZOMBIES = functools.partial(knights_archers_zombies.parallel_env, max_cycles=200, **{SPAWN: 2})
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 @pytest.mark.parametrize("factory", [PARTICLES, ZOMBIES])
 def test_rows_equal_the_envs_own_results(factory, mode):

@@ -83,6 +83,7 @@ def test_the_buffer_has_the_log_probabilities_of_the_policy_one_update_before(
         assert np.allclose(buffer.log_probs, current, atol=1e-4) == (k == 0)
 
 
+@pytest.mark.long
 def test_overlap_begins_with_sb3s_own_rollout_and_so_with_real_statistics():
     def buffers(algorithm, **overlap):
         with vec("CartPole-v1") as env:
@@ -104,6 +105,7 @@ def test_target_kl_throws_no_rollout_away(activation):
     assert len(set(biases)) == 6 and model.target_kl == 1e-4
 
 
+@pytest.mark.long
 def test_with_overlap_a_callback_can_edit_the_buffer_and_stop_and_workers_change_no_bit():
     def callback(variables, _):
         variables["rewards"] += 100
@@ -129,6 +131,7 @@ def test_a_rollout_that_was_begun_is_not_cut_to_another_length():
         Shortens("MlpPolicy", env, overlap=True, **SMALL).learn(256)
 
 
+@pytest.mark.long
 def test_a_seeded_run_repeats_with_callbacks_saves_and_a_second_learn(tmp_path):
     def run():
         env, for_evaluation = VecNormalize(vec(PENDULUM)), VecNormalize(vec(PENDULUM, workers=0))
@@ -198,6 +201,7 @@ def test_ctrl_c_during_the_first_rollout_breaks_it_off(overlap):
     assert {x["l"] for x in model.ep_info_buffer} == {7}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("algorithm", "settings"), [(PPO, SMALL | {"overlap": True}), (DQN, TINY)], ids=["PPO", "DQN"]
 )
@@ -231,6 +235,7 @@ def test_an_env_that_cannot_overlap_gets_sb3s_own_loop_and_one_warning():
     np.testing.assert_allclose(*(x.policy.parameters_to_vector() for x in (model, plain)), 0, 1e-4)
 
 
+@pytest.mark.long
 def test_the_report_suggests_overlap_for_envs_that_wait_until_it_is_on():
     class Slow(PPO):
         def train(self):
@@ -273,7 +278,6 @@ OFF_POLICY = {
 }
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("name", OFF_POLICY)
 def test_off_policy_envs_step_during_updates_and_the_buffer_has_what_they_did(name, tmp_path):
     algorithm, task, settings = OFF_POLICY[name]

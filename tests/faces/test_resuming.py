@@ -244,7 +244,6 @@ def scaled(*scales):
     return functools.reduce(wrap, scales, Constants())
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("factories", "workers"),
     [

@@ -50,7 +50,6 @@ class Wordy(envs.Counter):
         return obs.astype(np.float32), reward, terminated, truncated, {**info, "text": text}
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
@@ -82,6 +81,7 @@ def test_so_it_is_for_agents_and_compiled_lanes(mode):
         assert_rollouts_equal_steps(lanes(**options), lanes())
 
 
+@pytest.mark.long
 def test_sb3s_infos_follow_its_own_conventions_and_outlast_the_env():
     with shmvec.ShmVecEnv(envs.counters()) as env, shmvec.ShmVecEnv(envs.counters()) as reference:
         env.seed(0), reference.seed(0), env.reset(), reference.reset()
@@ -123,7 +123,7 @@ def test_nested_actions_reach_their_envs():
         assert_same(env.get_attr("action")[1], (np.int64(1), {"a": np.full(1, 3.0)}))
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("phase", ["step", "reset"])
 @pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])
@@ -197,7 +197,6 @@ def drawing(obs):
     return np.random.randint(2, size=len(obs))
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("policy", [by_rule, drawing])
 def test_evaluate_plays_one_episode_for_each_seed_wherever(policy):
     def evaluate(count, workers):

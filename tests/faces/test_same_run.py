@@ -369,6 +369,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch", "ignore:Wrapping a Monitor")
 @pytest.mark.parametrize("name", CASES)
 def test_the_run_is_that_of_the_stock_class(name):
@@ -413,6 +414,7 @@ def cases(draw):
     )
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch", "ignore:Wrapping a Monitor")
 @settings(max_examples=settings.default.max_examples // 2)
 @given(cases())
@@ -420,7 +422,7 @@ def test_any_settings_give_the_stock_run_by_the_compiled_update(case):
     assert assert_same_run(case)["updates"].startswith(COMPILED)
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.parametrize("count", [6, 67, 96])
 @pytest.mark.parametrize("action", ["Box", "Discrete"])
 def test_no_bit_depends_on_the_workers_or_on_where_the_policy_runs(action, count):

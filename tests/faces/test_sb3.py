@@ -51,7 +51,6 @@ def assert_same_trajectories(env, reference, steps):
             assert_same(env.reset_infos, reference.reset_infos)
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("workers", ["auto", 1, 2, 3, "per_env"])
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Hopper-v5", "FrozenLake-v1"])
 def test_trajectories_equal_dummys(env_id, workers):
@@ -143,7 +142,7 @@ class AgainstDummy(RuleBasedStateMachine):
             self.env.close()
 
 
-TestAgainstDummy = AgainstDummy.TestCase
+TestAgainstDummy = pytest.mark.long(AgainstDummy.TestCase)
 TestAgainstDummy.settings = settings(max_examples=examples(40), stateful_step_count=25)
 
 ON_POLICY = {"n_steps": 32, "batch_size": 32, "n_epochs": 1}
@@ -161,7 +160,6 @@ class WholeRewards(gymnasium.RewardWrapper):
         return round(reward)  # So that DummyVecEnv's float32 loses nothing.
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("algorithm", "env_id", "wrap", "keywords"),
     [

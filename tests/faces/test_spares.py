@@ -32,7 +32,6 @@ def play(driver, steps=14):
     return [driver.step() for _ in range(steps)]
 
 
-@pytest.mark.long_cases
 def test_copies_take_turns_and_a_seeded_run_repeats(face):
     driver = face([Named] * 2, spare_envs=2)
     steps = play(driver)
@@ -74,7 +73,6 @@ def test_set_attr_reaches_a_spare_before_its_reset(face):
     assert [int(step.obs[0, 2]) for step in steps] == [1, 1] + [50] * 5
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("fault", [envs.raise_key_error, envs.segfault, envs.hang_in_python])
 def test_a_spares_failure_is_that_of_the_reset_it_was_to_make(face, fault, tmp_path):
     def make(once, **options):

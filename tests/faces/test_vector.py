@@ -19,7 +19,6 @@ from tests.helpers import assert_same
 gymnasium.register_envs(minigrid)
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize(
     "env_id", ["CartPole-v1", "Hopper-v5", "Blackjack-v1", "MiniGrid-Fetch-5x5-N2-v0"]

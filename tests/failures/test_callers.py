@@ -57,7 +57,6 @@ def test_one_thread_sends_while_another_waits_in_recv(threads, batch_size):
         sender.result()
 
 
-@pytest.mark.long_cases
 def test_a_close_from_another_thread_ends_a_wait(face, tmp_path):
     def fault():
         (tmp_path / "stepping").touch()
@@ -101,7 +100,6 @@ def test_a_forked_child_is_refused_and_cannot_end_the_workers(tmp_path, start_me
     assert result.stdout.split() == ["True"] * 20 + ["1.0"] * 5, result.stderr
 
 
-@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("setting", ["copy=True", "copy=False"])
 @pytest.mark.parametrize("first", ["pass", "env.close()"])

@@ -129,7 +129,7 @@ def test_a_trainer_that_is_slow_to_collect_gets_no_timeout():
         assert env.step_wait()[0][:, 1].tolist() == [1] * 4
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.parametrize("before_waiting", ["pass", "input()"])
 def test_a_suspended_job_gets_no_timeout(tmp_path, before_waiting):
@@ -227,6 +227,7 @@ def test_a_factory_that_cannot_be_serialised_names_its_variable(face, monkeypatc
         face([lambda: nest and envs.Counter()])
 
 
+@pytest.mark.long
 def test_dill_carries_what_cloudpickle_cannot(face, monkeypatch):
     monkeypatch.setenv("SHMVEC_FRESH_WORKERS", "1")
     guard = threading.Lock()

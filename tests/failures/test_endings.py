@@ -66,6 +66,7 @@ def test_envs_that_a_bad_close_takes_with_it_are_named(fault, caplog):
     assert [message[:5] for message in caplog.messages] == ["env 2", "env 3"]
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_a_slow_close_is_logged_and_ctrl_c_ends_the_wait(tmp_path, caplog):
     def interrupt():

@@ -25,7 +25,6 @@ def instants(stride, action, where=FOLDER):
             return
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("call", ["reset", "step", "call", "set_attr"])
 def test_the_next_call_works_and_is_not_answered_late(face, call):
     driver = face(envs.counters(2, length=10**9), workers=2)
@@ -53,7 +52,7 @@ def test_a_wait_that_is_interrupted_can_be_repeated(make):
                 break
 
 
-@pytest.mark.long_cases
+@pytest.mark.long
 @pytest.mark.linux
 @pytest.mark.parametrize("context", [None, "fork"])
 def test_an_interrupted_construction_leaves_no_worker(context):

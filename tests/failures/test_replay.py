@@ -28,7 +28,6 @@ def fail(fns, folder, actions=lambda env: env.action_space.sample(), **options):
     return (caught.value.__cause__ or caught.value).replay_file
 
 
-@pytest.mark.long_cases
 def test_every_face_leaves_a_report_and_a_file_that_reproduces(face, tmp_path):
     driver = face(
         counters(fault=envs.raise_key_error, at=3), failure_dir=tmp_path, on_failure="restart"
@@ -41,6 +40,7 @@ def test_every_face_leaves_a_report_and_a_file_that_reproduces(face, tmp_path):
     assert "raised at step 3" in result.stdout and "same way" not in result.stdout
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_a_crash_in_a_late_unseeded_episode_is_reproduced(tmp_path):
     class Brittle(gymnasium.Wrapper):
@@ -69,6 +69,7 @@ def test_pdb_stops_in_the_env(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_an_env_that_differs_the_second_time_is_said_to(tmp_path):
     file = fail([functools.partial(envs.Unseedable, fault=envs.raise_key_error, at=3)], tmp_path)
     assert "did not behave the same way twice: the result of step 1" in replay(file).stdout
@@ -87,6 +88,7 @@ def test_the_file_is_bounded(tmp_path):
     assert Path(file).stat().st_size < 17 << 20 and "only its start" in replay(file).stdout
 
 
+@pytest.mark.long
 def test_a_replay_leaves_the_runs_monitor_file_alone(tmp_path):
     factory = functools.partial(envs.Counter, fault=envs.raise_key_error, at=8)
     options = {"vec_env_cls": shmvec.ShmVecEnv, "vec_env_kwargs": {"failure_dir": tmp_path}}
@@ -102,6 +104,7 @@ def test_a_replay_leaves_the_runs_monitor_file_alone(tmp_path):
     assert (tmp_path / "0.monitor.csv").read_text() == before and before.count("\n") == 3
 
 
+@pytest.mark.long
 def test_a_file_that_cannot_be_used_gets_one_line(tmp_path):
     whole = Path(fail(counters(fault=envs.raise_key_error), tmp_path)).read_bytes()
     (tmp_path / "cut").write_bytes(whole[: len(whole) // 2])
@@ -130,7 +133,6 @@ STORED = sorted(
 )
 
 
-@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}-{file.stem}")
 def test_a_stored_file_of_every_version_and_face_still_replays(file):
@@ -146,6 +148,7 @@ class Fragile(envs.Counter):
         return super().step(action)
 
 
+@pytest.mark.long
 def test_a_set_attr_is_replayed_where_it_happened(face, tmp_path):
     driver = face([Fragile], failure_dir=tmp_path)
     driver.set_attr("gain", 2), driver.reset(), driver.step()
@@ -172,6 +175,7 @@ def test_any_damage_is_an_error_of_one_line_or_changes_nothing(tmp_path):
     assert refused > 100
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_a_file_that_cannot_be_written_whole_leaves_no_part(tmp_path):
     code = """

@@ -22,6 +22,7 @@ def learn(env):
     return PPO("MlpPolicy", env, n_steps=16, batch_size=16, n_epochs=1).learn(32)
 
 
+@pytest.mark.long
 def test_a_study_whose_trials_close_their_shared_env_runs_unchanged():
     env = make_vec_env("CartPole-v1", 2, vec_env_cls=shmvec.ShmVecEnv)
 

@@ -52,6 +52,7 @@ def test_a_failure_in_autoreset_keeps_the_episodes_true_end(face, fault):
     assert "reset()" in step.failure[2] and step.obs[2, 1] == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_failure_in_an_explicit_reset_is_survived(face, fault, tmp_path):
     expected = face(counters()).reset()
@@ -92,6 +93,7 @@ def test_the_third_failure_is_raised(face, fault):
     assert "max_restarts" in str(caught.value.__cause__ or caught.value)
 
 
+@pytest.mark.long
 def test_a_factory_that_fails_on_restart_is_tried_again(face, tmp_path):
     def factory():
         with open(tmp_path / "builds", "a") as builds:

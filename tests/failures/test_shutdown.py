@@ -92,7 +92,6 @@ def test_an_exception_from_a_signal_handler_gets_through_a_wait(face, tmp_path):
     (tmp_path / "go").touch()
 
 
-@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.parametrize("context", [None, "spawn", "fork"])
 @pytest.mark.parametrize("ending", ["killed", "group killed", "returns"])
@@ -125,7 +124,6 @@ def test_nothing_outlives_the_trainer(tmp_path, ending, context):
     assert no_semaphore_stays()
 
 
-@pytest.mark.long_cases
 @pytest.mark.linux
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="OpenMP keeps its file there")
 @pytest.mark.parametrize("context", [None, "fork"])
@@ -288,6 +286,7 @@ def test_a_daemonic_process_can_build_one_beside_its_parents(method):
         assert env.reset()[0].shape == (4, 3)
 
 
+@pytest.mark.long
 @pytest.mark.linux
 def test_a_close_from_a_signal_handler_ends_the_wait(face):
     def fault(trainer=os.getpid()):  # noqa: B008

@@ -156,7 +156,6 @@ def test_closures_of_one_helper_are_all_kept():
         assert env.get_attr("g") + env.get_attr("m") == (3.7, 2.0)
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("options", "action"), [({"spare_envs": 1}, GO), ({"on_failure": "restart"}, CRASH)]
 )
@@ -255,7 +254,6 @@ def test_seeded_lanes_go_on_alike_after_a_restart():
     assert after_a_kill(None, state)[0] == after_a_kill(None, state)[0]
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize(
     ("options", "actions", "names"),
     [

@@ -87,6 +87,7 @@ class Records:
         return "'object'" in form or "'anything'" in form
 
 
+@pytest.mark.long
 @given(st.lists(VALUES, max_size=6))
 def test_any_run_of_records_arrives_as_it_was(values):
     records = Records()
@@ -96,6 +97,7 @@ def test_any_run_of_records_arrives_as_it_was(values):
             assert_same(reading, value)
 
 
+@pytest.mark.long
 @given(st.lists(st.fixed_dictionaries({"a": VALUES, "b": VALUES}), min_size=5, max_size=10))
 def test_infos_with_the_same_keys_and_changing_values_arrive_as_they_were(infos):
     records = Records()

@@ -83,6 +83,7 @@ def scripted(count=2, observation=None, action=None, face=shmvec.ShmVectorEnv, *
     return env
 
 
+@pytest.mark.long
 @settings(max_examples=examples(60))
 @given(SPACES)
 def test_any_space_makes_the_round_trip(space):
@@ -104,6 +105,7 @@ def test_any_space_makes_the_round_trip(space):
         )
 
 
+@pytest.mark.long
 def test_any_info_arrives_as_it_was():
     with scripted(face=shmvec.ShmVecEnv, workers=1) as env:
 
@@ -124,6 +126,7 @@ def test_any_info_arrives_as_it_was():
             assert env.step([0, 0])[3][1][f"key{size}"] == size
 
 
+@pytest.mark.long
 def test_info_columns_equal_gymnasiums():
     numbers = st.sampled_from([1, 1.0, True, np.float32(0), np.int8(1), np.True_])
     fields = {
@@ -149,7 +152,6 @@ def test_info_columns_equal_gymnasiums():
         check()
 
 
-@pytest.mark.long_cases
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "HalfCheetah-v5", "FrozenLake-v1"])
 def test_an_ordinary_step_pickles_nothing_and_writes_to_no_file(env_id):
     from stable_baselines3.common.env_util import make_vec_env
