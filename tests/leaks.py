@@ -21,7 +21,7 @@ COPIED = {
     ),
     "metadata": ("", "self.metadata['n'] += 1; return self.metadata['n']"),
     "a default": ("def remember(x=[]): x.append(1); return len(x)", "return remember()"),
-    "a closure": ("tick = (lambda c: lambda: next(c))(itertools.count())", "return tick()"),
+    "a closure": ("tick = (lambda c: lambda: next(c))(iter(range(10**9)))", "return tick()"),
     "a function's attribute": ("def f(): pass\nf.n = 0", "f.n += 1; return f.n"),
     "a generator object": ("RNG = np.random.default_rng(0)", "return RNG.random()"),
     "a class's space": ("", "return self.noise.sample()[0]"),

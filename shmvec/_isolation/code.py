@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib.util
 import inspect
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -71,6 +72,7 @@ def read(code: types.CodeType, outer: frozenset[tuple[str, Mention]] = frozenset
         mentions.add(mention._replace(attributes=mention.attributes + more, is_changed=is_changed))
         attributes += len(more)
     inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    inner = [x for x in inner if x.co_name != "__annotate__"]
     if not code.co_flags & inspect.CO_OPTIMIZED:
         inner = [x for x in inner if not x.co_flags & inspect.CO_OPTIMIZED]
     nested = [read(x, frozenset(imports.items())) for x in inner]
@@ -95,6 +97,8 @@ def _stores(op: dis.Instruction, code: types.CodeType) -> bool:
     return op.opname.startswith("INPLACE_") or (op.opname == "BINARY_OP" and "=" in op.argrepr)
 
 
+ANNOTATE = "__annotate_func__"
+"""Since Python 3.14, this member of a class computes its annotations. It has no state."""
 _PREFIX = dis.opmap["EXTENDED_ARG"]
 
 
@@ -215,3 +219,11 @@ def module_of(thing: Any) -> str:
 
 def is_filled(cell: types.CellType) -> bool:
     return bool(gc.get_referents(cell))
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    """Return a function's parameters. Its annotations may name what only a type checker knows."""
+    if sys.version_info >= (3, 14):
+        as_text = importlib.import_module("annotationlib").Format.STRING
+        return inspect.signature(function, annotation_format=as_text).parameters
+    return inspect.signature(function).parameters

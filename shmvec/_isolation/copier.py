@@ -301,7 +301,7 @@ class Copier:
             self._variable(namespace, name)
 
     def _member(self, kind: type, name: str, member: Any) -> None:
-        type.__setattr__(kind, name, self._of(member))
+        type.__setattr__(kind, name, member if name == code.ANNOTATE else self._of(member))
 
     def _bare_class(self, meta: Any, kind: type, bases: tuple[type, ...], first: Any) -> Any:
         """Make a class, and run neither its metaclass nor its own bases' `__init_subclass__`."""

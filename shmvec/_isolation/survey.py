@@ -222,7 +222,8 @@ class Survey:
             self.is_plain = False
             self.classes.append(kind)
             self._follow([type(kind), *kind.__bases__], is_inside=True)
-            self._follow(x for name, x in vars(kind).items() if not name.startswith("_abc_"))
+            members = vars(kind).items()
+            self._follow(x for k, x in members if not k.startswith(("_abc_", code.ANNOTATE)))
 
     def _function(self, function: types.FunctionType, *, is_inside: bool) -> None:
         cells = code.cells_of(function)

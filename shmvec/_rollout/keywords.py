@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from shmvec._isolation.code import parameters_of
 from shmvec._wire.counters import Phase
 from shmvec._worker import calls, rebuilding
 from shmvec._worker.block import Block
@@ -31,9 +31,7 @@ def keywords_of(policy: Any) -> dict[str, bool]:
         return dict(declared)
     is_torch_module = hasattr(policy, "forward") and hasattr(policy, "named_parameters")
     try:
-        _, *parameters = inspect.signature(
-            policy.forward if is_torch_module else policy
-        ).parameters.values()
+        _, *parameters = parameters_of(policy.forward if is_torch_module else policy).values()
     except (ValueError, TypeError):  # A function in C may have no signature.
         return {}
     return {

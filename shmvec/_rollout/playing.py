@@ -180,15 +180,19 @@ class Roller:
         is_copy = isinstance(roll.policy, policies.PickledPolicy) and not policies.is_shmvecs(
             policy
         )
-        before = policies.checksum(policy, block.serializer) if is_copy else None
+        before = self._checksum(policy) if is_copy else None
         try:
             self._play(roll, policy, unfinished, slot)
         finally:
             self._log = None
             block.out.info_keys = None
         self._enter_scope()
-        if is_copy and policies.checksum(policy, block.serializer) != before:
+        if is_copy and self._checksum(policy) != before:
             block.reply.answers[CHANGED_ITSELF] = b""
+
+    def _checksum(self, policy: Any) -> int:
+        with loading(self._block, 0):
+            return policies.checksum(policy, self._block.serializer)
 
     def _enter_scope(self) -> None:
         if (scope := self._block.sharing.policy_scope) is not None:

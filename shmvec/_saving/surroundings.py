@@ -169,7 +169,7 @@ class Surroundings:
         key = self._name("class", kind.__module__, kind.__qualname__, kind)
         self._queue.extend((None, base) for base in kind.__bases__)
         for name, value in vars(kind).items():
-            if hasattr(type(value), "__get__"):
+            if hasattr(type(value), "__get__") and name != code.ANNOTATE:
                 self._queue.extend(((key, name), x) for x in _functions_in(value))
             elif is_class_variable(kind, name):
                 self._variable(key, name, value)

@@ -117,8 +117,19 @@ def _cache_anew(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _settle_annotations(function: Any) -> None:
+    """cloudpickle evaluates annotations. Those that only a type checker can evaluate become text."""
+    try:
+        _ = function.__annotations__
+    except NameError:
+        library = importlib.import_module("annotationlib")
+        function.__annotations__ = library.get_annotations(function, format=library.Format.STRING)
+
+
 class _Cloudpickler(_Handles, cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if sys.version_info >= (3, 14) and inspect.isfunction(value):
+            _settle_annotations(value)
         if is_handle(value):
             return self.reduce_handle(value)
         if type(value) is types.CodeType:  # cloudpickle would drop the file name that stacks need.

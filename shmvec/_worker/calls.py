@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 
+from shmvec._isolation.code import parameters_of
 from shmvec.stored import stored
 
 Env = gymnasium.Env[Any, Any]
@@ -24,7 +24,7 @@ def reset_arguments(env: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Leave `options=None` out for an env whose `reset` has no such parameter."""
     if arguments.get("options", ...) is not None:
         return arguments
-    parameters = inspect.signature(env.reset).parameters
+    parameters = parameters_of(env.reset)
     if "options" in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         return arguments
     return {name: value for name, value in arguments.items() if name != "options"}

@@ -5,12 +5,12 @@ They are written once, and either compiled by `_kernels.py` or run as they are b
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gymnasium.vector import AutoresetMode
 
+from shmvec._isolation.code import parameters_of
 from shmvec.compiled._definition import Env, info_dtype, lane_dtype
 
 RESET_DUE, LOST = -1, -2
@@ -42,7 +42,7 @@ class Loops(NamedTuple):
 def arguments_of(function: Any, name: str) -> tuple[str, ...]:
     """Return the arguments that `function` takes, in its role as the env's function `name`."""
     fixed, optional = ARGUMENTS[name]
-    further = list(inspect.signature(function).parameters)[len(fixed) :]
+    further = list(parameters_of(function))[len(fixed) :]
     return (*fixed, *(x for x in further if x in optional))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
-import inspect
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 
+from shmvec._isolation.code import parameters_of
 from shmvec._rollout import keywords_of
 from shmvec._worker.sb3.actors import ChannelsFirst, FrameStack, Normalizer, Predictor, Wrapped
 from shmvec.sb3._acting import NumpyPolicy, frozen
@@ -29,7 +29,7 @@ def evaluator_for(model: Any, env: Any) -> Any:
 
     `env` is what `evaluate` was called on, with its vec wrappers.
     """
-    parameters = inspect.signature(model.predict).parameters if hasattr(model, "predict") else {}
+    parameters = parameters_of(model.predict) if hasattr(model, "predict") else {}
     is_sb3s = isinstance(model, BaseAlgorithm | BasePolicy)
     if callable(model) and not is_sb3s and "deterministic" not in parameters:
         # It has no `predict`, or one of another library.
@@ -38,7 +38,7 @@ def evaluator_for(model: Any, env: Any) -> Any:
     wrappers = _wrappers_for(model, env)
     needs_masks = "action_masks" in parameters
     if isinstance(model, BaseAlgorithm):
-        needs_masks |= "action_masks" in inspect.signature(model.policy.predict).parameters
+        needs_masks |= "action_masks" in parameters_of(model.policy.predict)
         if _has_own_predict(model):
             return Predictor(_without_training_state(model), wrappers, needs_masks)
         model = model.policy

@@ -14,7 +14,7 @@ from torch import nn
 _PACKAGES = {
     *("stable_baselines3", "sb3_contrib", "torch"),
     # These supply base classes, decorators and aliases of types.
-    *("builtins", "abc", "collections", "typing", "typing_extensions"),
+    *("builtins", "abc", "collections", "typing", "typing_extensions", "_py_warnings"),
 }
 
 

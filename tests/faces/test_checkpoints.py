@@ -241,6 +241,7 @@ def test_a_scripts_own_classes_resume_in_a_new_program(tmp_path):
     assert [x.stdout for x in results] == ["[1]\n"] * 2, results
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="the files hold pickles of numpy 2")
 @pytest.mark.parametrize("name", ["envs", "lanes"])
 def test_a_stored_checkpoint_of_every_version_still_loads(name):
     """Each file also holds the next observations, as the release that wrote it gave them."""

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import pickle
+import sys
 
 import gymnasium
 import numpy as np
@@ -232,3 +233,14 @@ def test_editing_an_observation_changes_no_rollout(copy):
         rollout = env.rollout(lambda obs: (by_rule(obs), {"seen": obs[:, 0, 0, 0]}), 2)
     assert rollout.obs[:, 0, 0, 0, 0].tolist() == [1, 2, 3]
     assert rollout.extras["seen"][:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="earlier Pythons evaluate annotations")
+def test_a_policy_may_have_annotations_for_type_checkers_only():
+    namespace = {"__name__": "__main__"}
+    exec("def lean(obs: Unknown) -> Unknown: return (obs[:, 2] > 0).astype(int)", namespace)
+    with shmvec.make_vec("CartPole-v1", 2) as env:
+        env.reset(seed=0)
+        rollout = env.rollout(namespace["lean"], 5)
+        assert (rollout.actions == (rollout.obs[:-1, :, 2] > 0)).all()
+        assert env.evaluate(namespace["lean"], [0]).lengths == [41]

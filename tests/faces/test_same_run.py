@@ -261,6 +261,9 @@ def masked(action, *paths, **case):
     return Case(*paths, algorithm="MaskablePPO", env=task(BOX, ACTIONS[action]), **case)
 
 
+CONTRIB_VERSION = tuple(map(int, sb3_contrib.__version__.split(".")[:2]))
+
+
 def recurrent(updates="in torch, with one call", policy=None, **case):
     return Case(
         TORCH, updates, "RecurrentPPO", policy={"lstm_hidden_size": 8, **(policy or {})}, **case
@@ -374,6 +377,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_run_is_that_of_the_stock_class(name):
     case = CASES[name]
+    if name.startswith("RecurrentPPO") and "Dict" not in name and CONTRIB_VERSION < (2, 8):
+        pytest.skip("the stock class of this version can't take actions that are matrices")
     report = assert_same_run(case)
     assert report["collecting"].startswith(case.collecting)
     assert report["updates"].startswith(case.updates)

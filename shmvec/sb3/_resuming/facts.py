@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import numbers
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env import VecNormalize
 
+from shmvec._isolation.code import parameters_of
 from shmvec.sb3._wrapped import chain
 
 # These say how a run is logged or where it runs, so each run has its own.
@@ -31,7 +31,7 @@ def facts_of(model: Any) -> dict[str, str]:
         "network": [x for x in model.policy.modules() if not list(x.children())],
     }
     constructors = (vars(x)["__init__"] for x in type(model).__mro__ if "__init__" in vars(x))
-    names = {name for x in constructors for name in inspect.signature(x).parameters}
+    names = {name for x in constructors for name in parameters_of(x)}
     for name in sorted(names - _OF_THE_RUN):
         facts.update(_settings(name, vars(model).get(name, ...)))
     for wrapper in wrappers:
