@@ -66,9 +66,10 @@ def read(code: types.CodeType, outer: frozenset[tuple[str, Mention]] = frozenset
         while ops[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
             end += 1
         more = tuple(x.argval for x in ops[i + 1 : end])
-        is_changed = ops[end].opname in _STORES + _COPIES or (
-            end + 1 < len(ops) and ops[end + 1].opname in _ITEM_STORES
-        )
+        then = ops[end + 1].opname if end + 1 < len(ops) else ""
+        # `x.y += 1` copies `x`. So does Python 3.14 for `any(...)`, to see if it is the built-in.
+        is_augmented = ops[end].opname in _COPIES and then != "LOAD_COMMON_CONSTANT"
+        is_changed = ops[end].opname in _STORES or is_augmented or then in _ITEM_STORES
         mentions.add(mention._replace(attributes=mention.attributes + more, is_changed=is_changed))
         attributes += len(more)
     inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]

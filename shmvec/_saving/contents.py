@@ -28,7 +28,10 @@ def module_of(definition: Any) -> str:
 
 
 def attributes_of(thing: Any) -> dict[str, Any]:
-    attributes = dict(vars(thing)) if type(thing).__dictoffset__ else {}
+    try:
+        attributes = dict(vars(thing)) if type(thing).__dictoffset__ else {}
+    except TypeError:  # Python 3.12's `TypeVar` has a dict, and doesn't show it.
+        attributes = {}
     for name in _slots_of(type(thing)):  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):
             attributes[name] = object.__getattribute__(thing, name)

@@ -118,7 +118,7 @@ def _cache_anew(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _settle_annotations(function: Any) -> None:
-    """cloudpickle evaluates annotations. Those that only a type checker can evaluate become text."""
+    """cloudpickle evaluates annotations. Those that only a type checker knows become text."""
     try:
         _ = function.__annotations__
     except NameError:
