@@ -188,6 +188,7 @@ def test_close_returns_with_large_results_unread():
     env.reset()
     env.set_attr("script", lambda: {"info": {"text": "x" * 30_000_000}})
     env.step_async([0, 0])
+    assert wait_until(lambda: all(x["steps"] for x in env.stats()["envs"]), 30)
     env.close()
     assert [process.exitcode for process in env.processes] == [0, 0]
 

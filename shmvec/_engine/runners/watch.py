@@ -20,6 +20,8 @@ from shmvec.options import _Options
 # More seconds than this between two looks mean that the trainer was busy elsewhere or suspended.
 _GAP = 0.35
 
+_LEAST_START_SECONDS = 10.0
+
 
 def timeout_name(phase: Phase) -> str:
     """Return the name of the option that limits how long this phase may take."""
@@ -94,6 +96,8 @@ class Watch:
         seen = self._seen
         elapsed = now - seen.since - self._absences.suspended(seen.since, handle.process.last_pause)
         limit = getattr(self._options, timeout_name(phase)) or math.inf
+        if activity is None and phase is Phase.START:  # Python itself may still be starting.
+            limit = max(limit, _LEAST_START_SECONDS)
         if elapsed > limit:
             if seen.overdue:
                 return self._hang(k, phase, limit, in_call=activity is not None)
