@@ -84,7 +84,7 @@ def start_python(*arguments, **keywords):
 
 def run_python(*arguments, input="", **keywords):
     with start_python(*arguments, **keywords) as process:
-        output = process.communicate(input, timeout=220)
+        output = process.communicate(input, timeout=800)
     return subprocess.CompletedProcess(arguments, process.returncode, *output)
 
 

@@ -406,3 +406,17 @@ main()
 def test_nested_and_local_classes_of_the_script_come_back_as_the_trainers(method):
     result = run_python("-c", f"{leaks.source([])}\nCOUNT, METHOD = {COUNT}, {method!r}{NESTED}")
     assert result.returncode == 0, result.stderr
+
+
+def test_a_factory_may_silence_warnings_but_not_make_them_errors():
+    def silent():
+        warnings.simplefilter("ignore")
+        return gymnasium.make("CartPole-v1")
+
+    def strict():
+        warnings.simplefilter("error", SyntaxWarning)
+        return gymnasium.make("CartPole-v1")
+
+    for factory, count in [(silent, 1), (strict, 2)]:
+        with shmvec.ShmVectorEnv([factory] * 2, workers=1) as env:
+            assert len(env.processes) == count

@@ -43,6 +43,7 @@ HANDLES = (
 )
 _CONTAINERS = (list, tuple, set, frozenset, dict, functools.partial, types.MethodType)
 _READS_OF_ENVIRON = ("get", "copy", "items", "keys", "values")
+_SILENCERS = "warnings.simplefilter", "warnings.filterwarnings"
 _INERT = (*libraries.TRUSTED_LAYERS, "functools.partial", "builtins.range", "builtins.dict")
 
 
@@ -279,6 +280,8 @@ class Survey:
             use = Use.FREE if is_read or body.name == "<module>" else Use.UNKNOWN
         elif path.startswith("warnings.") and body.name == "<module>":
             return  # All envs of a kind import the same modules, and so set the same filters.
+        elif path in _SILENCERS and _only_ignores(body):
+            return  # A warning that isn't shown changes no result.
         elif value is gymnasium.registry or any(value is x for x in GLOBAL_GENERATORS):
             return  # Each env has its own.
         elif mention.is_changed:
@@ -295,6 +298,10 @@ class Survey:
             self._object(use, where, _FOR_A_WINDOW, path)
         else:
             self._object(use, where, body.name * is_rendering, path)
+
+
+def _only_ignores(body: _Body) -> bool:
+    return "ignore" in body.code.strings and "error" not in body.code.strings
 
 
 def _asks_for_mode(body: _Body) -> bool:
