@@ -420,3 +420,17 @@ def test_a_factory_may_silence_warnings_but_not_make_them_errors():
     for factory, count in [(silent, 1), (strict, 2)]:
         with shmvec.ShmVectorEnv([factory] * 2, workers=1) as env:
             assert len(env.processes) == count
+
+
+def test_what_a_factory_leaves_in_trusted_wrappers_draws_from_each_envs_own_generator():
+    def noisy():
+        env = gymnasium.make("CartPole-v1")
+        env.action_space.seed(0)
+        return gymnasium.wrappers.TransformReward(env, lambda _: np.random.random())
+
+    def rewards(workers):
+        with shmvec.ShmVectorEnv([noisy] * 3, workers=workers) as env:
+            env.reset(seed=0)
+            return [env.step([0] * 3)[1].tolist() for _ in range(3)]
+
+    assert rewards(1) == rewards("per_env")

@@ -17,7 +17,7 @@ import gymnasium
 import numpy as np
 
 from shmvec._isolation import libraries
-from shmvec._isolation.code import is_module
+from shmvec._isolation.code import is_module, module_of
 from shmvec._isolation.copier import Copier
 from shmvec._isolation.guard import Guard
 from shmvec._isolation.libraries import Use
@@ -223,7 +223,8 @@ class Packer:
             self.refuse("it has a window")
         if not env.metadata.get(DECLARATION, True):
             self.refuse("")
-        if not (is_plain and survey.is_plain and all(map(_is_trusted, layers))):
+        is_trusted = all(map(_is_trusted, layers))
+        if not (is_trusted and ((is_plain and survey.is_plain) or _left_no_code(survey, layers))):
             self._expect_own_code(layers if is_plain else [])
         self.starts_nothing &= not survey.findings and env.render_mode is None
         self._imports_seen = scopes.imports
@@ -287,12 +288,15 @@ class Packer:
         if len(sys.modules) != self._scopes.module_count:
             self._scopes.claim_imports()
             tenant.note_imports(whole=False)
-        tenant.survey.add(arrivals, skipping=tenant.copier.copies.values())
+        survey = tenant.survey
+        was_plain, survey.is_plain = survey.is_plain, True
+        brings_code = not survey.add(arrivals, skipping=tenant.copier.copies.values()).is_plain
+        survey.is_plain &= was_plain
         try:
             self.judge(tenant)
         finally:
             self._refusal = None  # The call hasn't run, so only that call fails.
-        if not tenant.survey.is_plain:
+        if brings_code or (self.needs_switching and not was_plain):
             self.starts_nothing = False
             self._expect_own_code(_layers(env))
 
@@ -334,6 +338,16 @@ class Packer:
             if self._reasons is None:
                 raise _error(change)
             self._reasons.append(change)
+
+
+def _left_no_code(survey: Survey, layers: list[Any]) -> bool:
+    """Whether a factory with code of its own has built trusted layers, and put none of it there."""
+    if survey.assigns or survey.classes:
+        return False
+    members = [x for layer in layers for kind in type(layer).__mro__ for x in vars(kind).values()]
+    patches = [x for x in members if callable(x) and libraries.is_own(module_of(x))]
+    held = Survey().add(*layers)
+    return not patches and held.is_plain and not held.is_too_large
 
 
 def _reasons_before_copying(scopes: Scopes, survey: Survey) -> list[str]:

@@ -43,6 +43,7 @@ HANDLES = (
 )
 _CONTAINERS = (list, tuple, set, frozenset, dict, functools.partial, types.MethodType)
 _READS_OF_ENVIRON = ("get", "copy", "items", "keys", "values")
+_SETTERS = "setattr", "__setattr__", "vars", "__dict__", "patch"
 _SILENCERS = "warnings.simplefilter", "warnings.filterwarnings"
 _INERT = (*libraries.TRUSTED_LAYERS, "functools.partial", "builtins.range", "builtins.dict")
 
@@ -79,6 +80,8 @@ class Survey:
         """The objects of libraries that the code names and could change, by their names."""
         self.is_plain = True
         """Whether the env has no code of its own but for factories that call trusted code."""
+        self.assigns = False
+        """Whether the env's own code may assign to anything but its local variables."""
         self.names_subclasses = False
         self.size = 0
         self._seen: dict[int, Any] = {id(x): x for x in GLOBAL_GENERATORS}
@@ -243,6 +246,7 @@ class Survey:
     def _body(self, body: _Body) -> None:
         names = body.code.names
         self.is_plain &= body.code.is_simple
+        self.assigns |= body.code.stores or not names.isdisjoint(_SETTERS)
         if body.name != "<module>" and not ("render" in body.name and _asks_for_mode(body)):
             self._calls[body.name] |= names
         self.names_subclasses |= "__subclasses__" in names
