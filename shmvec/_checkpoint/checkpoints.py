@@ -12,6 +12,7 @@ from shmvec._checkpoint.orders import Fetch, Restore, Save, SavedEnv, Trial, Try
 from shmvec._engine.batch import Batch
 from shmvec._engine.session import Session
 from shmvec._formats.checkpoint import pack, sources, unpack, unpickle
+from shmvec._saving.atari import INCOMPLETE
 from shmvec._saving.envs import SHARED_GENERATORS
 from shmvec._wire.jobs import Order
 from shmvec._wire.messages import Call, derived_seed
@@ -59,7 +60,11 @@ def save(
     for env, state in zip(envs, states, strict=True):
         if not state["was_reset"]:
             raise CheckpointError(f"reset env {env} before state_dict()", env_index=env)
-        if state["obstacle"] is not None and not allow_new_episodes:
+        if state["obstacle"] == INCOMPLETE and chosen is None and not allow_new_episodes:
+            # No user could mend this, and a script may run every Atari game in turn.
+            notice = f"env {env} will begin a new episode when it is loaded: {INCOMPLETE}."
+            session.notices.give(INCOMPLETE, notice)
+        elif state["obstacle"] is not None and not allow_new_episodes:
             hint = (
                 "Give that layer state_dict() and load_state_dict(), or pass "
                 "allow_new_episodes=True to have its episode start again."

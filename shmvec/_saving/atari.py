@@ -26,6 +26,7 @@ from shmvec.errors import SerializationError
 
 _NEVER = 1e-12  # The accepted chance that all the frames counted by `_frames` are sticky.
 _SEARCH_SECONDS = 60
+INCOMPLETE = "ALE's snapshot lacks a part of this game's state"
 STALE_FRAME = "ALE's snapshot holds no screen, so render() shows another frame until the next step"
 
 
@@ -44,7 +45,7 @@ def save(env: Any, doubts: list[str]) -> tuple[Any, int]:
         if env.render_mode == "rgb_array":
             doubts.append(STALE_FRAME)
     if any(found[:-1]):
-        raise SerializationError("ALE's snapshot lacks a part of this game's state")
+        raise SerializationError(INCOMPLETE)
     return snapshot, found[-1]
 
 

@@ -125,9 +125,13 @@ def test_saving_leaves_a_game_alone_that_ale_cant_restore():
             each.reset(seed=1)
             steps(each, 40)
         with pytest.raises(shmvec.CheckpointError, match="lacks a part"):
-            env.state_dict()
+            env.state_dict(0)
+        with pytest.warns(UserWarning, match="will begin a new episode"):
+            state = env.state_dict()
         assert_same(env.render(), control.render())
         assert_same(steps(env, 20), steps(control, 20))
+        env.load_state_dict(state)
+        assert env.step([0])[3].all()
 
 
 @pytest.mark.linux
