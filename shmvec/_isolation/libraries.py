@@ -240,6 +240,11 @@ def is_native(module: Any) -> bool:
     return file_of(module).endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
 
 
+def is_users_module(name: str) -> bool:
+    """Whether the module is the script, or was loaded from a file of the user's."""
+    return is_script(name) or is_users_file(sys.modules.get(name))
+
+
 def is_users_file(module: Any) -> bool:
     """Whether the module lies outside the folders that packages are installed in."""
     file = file_of(module)

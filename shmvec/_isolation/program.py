@@ -162,7 +162,7 @@ def _is_defined_as(key: str, value: Any) -> bool:
 
 def _is_own_function(value: Any) -> bool:
     module = code.module_of(value)
-    is_users = libraries.is_script(module) or libraries.is_users_file(sys.modules.get(module))
+    is_users = libraries.is_users_module(module)
     return type(value) is types.FunctionType and libraries.is_own(module) and is_users
 
 

@@ -79,7 +79,7 @@ class _Reach(Inventory):
 
     def is_own(self, module: Any) -> bool:
         name = str(module)
-        is_users = libraries.is_script(name) or libraries.is_users_file(sys.modules.get(name))
+        is_users = libraries.is_users_module(name)
         return is_users and libraries.is_own(name)
 
     def _visit_function(self, key: Key | None, function: types.FunctionType) -> None:

@@ -10,7 +10,6 @@ import contextlib
 import inspect
 import numbers
 import random
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -62,7 +61,7 @@ class OfTraining(Inventory):
     def is_own(self, module: Any) -> bool:
         """The code of an installed package, such as Optuna's, is not searched for variables."""
         name = str(module)
-        is_users = libraries.is_script(name) or libraries.is_users_file(sys.modules.get(name))
+        is_users = libraries.is_users_module(name)
         return libraries.is_own(name) and (is_users or libraries.package_of(name) in self._packages)
 
     def is_transparent(self, kind: type) -> bool:
