@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from shmvec._foreign.monitor import protect
 from shmvec._formats.migration import unpickle
 from shmvec._formats.replay import Replay
 from shmvec._isolation.registry import adopt_registry
@@ -25,7 +26,6 @@ from shmvec._wire.serial import unpickle_each
 from shmvec._worker.building import make_env
 from shmvec._worker.finite import FiniteCheck
 from shmvec._worker.sb3 import SB3Hook
-from shmvec._worker.sb3.monitors import protect
 from shmvec.errors import ShmVecError
 
 __all__: list[str] = []

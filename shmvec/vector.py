@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, _find_spec
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
@@ -25,6 +25,7 @@ from shmvec._face import (
     split_reset_mask,
     spread_seed,
 )
+from shmvec._foreign.gymnasium import find_spec
 from shmvec._infos import batch_infos
 from shmvec._worker.sb3 import Monitors
 from shmvec.errors import SpaceMismatchError
@@ -292,8 +293,7 @@ def make_vec(
             f"make_vec takes an id or an EnvSpec, not {id!r}. "
             "For a class or a factory, use ShmVectorEnv([factory] * num_envs)."
         )
-    # The public `gymnasium.spec` takes neither "module:Env-v0" nor an id without a version.
-    spec = copying.deepcopy(id if isinstance(id, EnvSpec) else _find_spec(id))
+    spec = copying.deepcopy(id if isinstance(id, EnvSpec) else find_spec(id))
     # The spec of a vector env carries the arguments that made it.
     spec.kwargs.pop("vectorization_mode", None)
     num_envs = spec.kwargs.pop("num_envs", num_envs)

@@ -18,6 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec import _checkpoint
 from shmvec._engine import DONE, Batch, Engine, calls
+from shmvec._foreign.gymnasium import layers_of
 from shmvec._saving import contents
 from shmvec._saving.inventory import Inventory
 from shmvec._saving.surroundings import describe
@@ -137,7 +138,7 @@ def _progress(calls: int, seconds: float) -> float:
 
 def _generators_of(env: Any) -> dict[str, Any]:
     """In a worker, return the state of each generator that the env holds, but for its spaces'."""
-    inventory = Inventory({type(x).__name__: x for x in calls.layers(env)})
+    inventory = Inventory({type(x).__name__: x for x in layers_of(env)})
     generators = (x for x in inventory.things.items() if isinstance(x[1], contents.GENERATORS))
     return {
         describe(key): repr(contents.read(x)) for key, x in generators if "space" not in str(key)

@@ -10,8 +10,8 @@ import functools
 import sys
 from typing import Any
 
+from shmvec._foreign import cloudpickle as classes
 from shmvec._formats import migration
-from shmvec._wire import classes
 
 
 class StoredCallUnpickler(migration.StoredFileUnpickler):

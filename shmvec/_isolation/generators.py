@@ -7,6 +7,7 @@ env can't be given other objects. Instead, its state is copied into them before 
 from __future__ import annotations
 
 import _random
+import contextlib
 import functools
 import hashlib
 import numbers
@@ -16,10 +17,11 @@ import random
 import struct
 import sys
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmvec import _os
 from shmvec._isolation import libraries
@@ -146,9 +148,9 @@ class Seeding:
         PYTHON.setstate(state["own"])
         self.ours &= set(state["ours"])
         self._last_seeded = None if state["in_use"] else _position()
-        TORCH.due = state.get("torch_due")
+        TORCH.due = state["torch_due"]
         if TORCH.due is None and state["torch"] is not None:
-            TORCH.due = state["torch"], state.get("torch_is_ours", False)
+            TORCH.due = state["torch"], state["torch_is_ours"]
         TORCH.catch_up()
 
 
@@ -157,6 +159,47 @@ def _position() -> tuple[Any, ...]:
     state = NUMPY.get_state(legacy=False)
     parts = (x.tobytes() if isinstance(x, np.ndarray) else x for x in state.pop("state").values())
     return state, *parts, PYTHON.getstate()
+
+
+class States(TypedDict):
+    """The global generators of a process. Files of `learn_or_resume` hold this."""
+
+    python: tuple[object, ...]
+    numpy: Any
+    torch: NDArray[np.uint8] | None
+    cuda: list[NDArray[np.uint8]]
+
+
+def get_states() -> States:
+    torch = sys.modules.get("torch")
+    on_gpus = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []
+    return {
+        "python": PYTHON.getstate(),
+        "numpy": NUMPY.get_state(legacy=False),
+        "torch": torch.get_rng_state().numpy() if torch else None,
+        "cuda": [x.numpy() for x in on_gpus],
+    }
+
+
+def set_states(states: States) -> None:
+    PYTHON.setstate(states["python"])
+    NUMPY.set_state(states["numpy"])
+    if states["torch"] is not None:
+        torch = sys.modules["torch"]
+        torch.set_rng_state(torch.tensor(states["torch"], device="cpu"))
+    for device, state in enumerate(states["cuda"]):
+        if device < torch.cuda.device_count():
+            torch.cuda.set_rng_state(torch.tensor(state, device="cpu"), device)
+
+
+@contextlib.contextmanager
+def put_back() -> Iterator[None]:
+    """Afterwards, the global generators are as if nothing had drawn from them in this block."""
+    before = get_states()
+    try:
+        yield
+    finally:
+        set_states(before)
 
 
 def trainers_entropy() -> list[int]:
@@ -173,6 +216,11 @@ def trainers_entropy() -> list[int]:
         torch.get_rng_state().numpy().tobytes() if torch else os.urandom(16),
     )
     return [int.from_bytes(hashlib.sha256(x).digest()[:16], "little") for x in states]
+
+
+def bit_generator_id() -> int:
+    """Return a number that changes if `np.random` is given another bit generator."""
+    return id(NUMPY._bit_generator)
 
 
 def watch_seeding(on_seed: Callable[[str], None]) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 
 from shmvec._isolation import libraries
 from shmvec._isolation.code import is_module
-from shmvec._isolation.generators import NUMPY
+from shmvec._isolation.generators import bit_generator_id
 from shmvec._isolation.registry import importing_module
 
 _EVENTS = {
@@ -116,7 +116,7 @@ def _process_state() -> dict[str, Any]:
     pygame, pyplot, mujoco = map(sys.modules.get, ("pygame.display", "matplotlib.pyplot", "mujoco"))
     return {
         "numpy's handling of errors": np.geterr(),
-        "the bit generator of np.random": id(NUMPY._bit_generator),
+        "the bit generator of np.random": bit_generator_id(),
         "pygame's display": pygame and pygame.get_surface(),
         "pyplot's figures": (pyplot and pyplot.get_fignums()) or None,
         "MuJoCo's control callback": mujoco and mujoco.get_mjcb_control(),

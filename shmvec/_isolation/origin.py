@@ -12,8 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import cloudpickle.cloudpickle
-
+from shmvec._foreign.cloudpickle import give_id
 from shmvec._isolation import code, libraries
 from shmvec._isolation.survey import Survey, public_names
 
@@ -26,8 +25,7 @@ class Needs:
     def __init__(self, factories: list[Any]) -> None:
         self.survey = Survey().add(*factories)
         for kind in self.survey.classes:
-            # A class that is later sent by value is recognised by this id, so the fork needs it.
-            cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
+            give_id(kind)
         # A factory may find its module in a way that no survey sees.
         data = list(_data_of(users_modules()))
         self._in_modules = Survey().add(*data, most=len(data) + _MOST_BEYOND).handles

@@ -13,9 +13,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 import numpy as np
 
+from shmvec._foreign import cloudpickle as classes
+from shmvec._foreign.gymnasium import declares, layers_of
 from shmvec._isolation import libraries
 from shmvec._isolation.code import is_module, module_of
 from shmvec._isolation.copier import Copier
@@ -24,7 +25,6 @@ from shmvec._isolation.libraries import Use
 from shmvec._isolation.scopes import Scope, Scopes
 from shmvec._isolation.script import Script, digest
 from shmvec._isolation.survey import DECLARATION, Survey
-from shmvec._wire import classes
 from shmvec._wire.serial import Parcel
 from shmvec.errors import PackingError
 
@@ -289,14 +289,13 @@ class Packer:
             self._scopes.claim_imports()
             tenant.note_imports(whole=False)
         survey = tenant.survey
-        was_plain, survey.is_plain = survey.is_plain, True
-        brings_code = not survey.add(arrivals, skipping=tenant.copier.copies.values()).is_plain
-        survey.is_plain &= was_plain
+        was_plain, signs = survey.is_plain, survey.signs_of_code
+        survey.add(arrivals, skipping=tenant.copier.copies.values())
         try:
             self.judge(tenant)
         finally:
             self._refusal = None  # The call hasn't run, so only that call fails.
-        if brings_code or (self.needs_switching and not was_plain):
+        if survey.signs_of_code > signs or (self.needs_switching and not was_plain):
             self.starts_nothing = False
             self._expect_own_code(_layers(env))
 
@@ -371,11 +370,8 @@ def _error(reason: str) -> PackingError:
 
 
 def _layers(env: Any) -> list[Any]:
-    """Return the wrappers from the outside in, and then the env."""
-    layers = [getattr(env, "parallel_env", env)]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    return layers
+    """Return the user's layers, without the one that shmvec puts around a multi-agent env."""
+    return layers_of(getattr(env, "parallel_env", env))
 
 
 def _is_trusted(layer: Any) -> bool:
@@ -394,9 +390,7 @@ def _has_declared_class(survey: Survey) -> bool:
 def _is_declared(env: Any) -> bool:
     """Whether the env is declared packable, with only trusted wrappers around the declaration."""
     for layer in _layers(env):
-        metadata = getattr(layer, "metadata", {})
-        is_passed_on = metadata is getattr(getattr(layer, "env", None), "metadata", None)
-        if metadata.get(DECLARATION) and not is_passed_on:
+        if declares(layer, DECLARATION):
             return True
         if not _is_trusted(layer):
             return False

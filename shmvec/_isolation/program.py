@@ -29,7 +29,8 @@ from shmvec._isolation.origin import users_modules
 from shmvec._isolation.script import digest
 from shmvec._isolation.survey import Survey, public_names
 from shmvec._wire.messages import Program, Value
-from shmvec._wire.serial import Serializer, is_handle
+from shmvec._wire.picklers import is_handle
+from shmvec._wire.serial import Serializer
 from shmvec.errors import SerializationError
 
 _MOST_BYTES = 1 << 20  # A larger value is sent only if the envs are known to name it.

@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
+from shmvec._foreign.gymnasium import replace_registry
 from shmvec._isolation import libraries
 from shmvec._wire.serial import Serializer
 from shmvec.errors import SerializationError
@@ -45,7 +46,7 @@ def adopt_registry(pickled: Pickled, load: Callable[[bytes], Any] | None = None)
 
     common = {**gymnasium.registry, **{x: _Unopened(x, functools.cache(opened)) for x in pickled}}
     own: dict[str, Any] = {}
-    _install(_Registry(common, set(pickled), lambda: own, lambda spec: spec))
+    replace_registry(_Registry(common, set(pickled), lambda: own, lambda spec: spec))
 
 
 def give_each_env_its_specs(
@@ -53,11 +54,7 @@ def give_each_env_its_specs(
 ) -> None:
     """`own_specs` returns those of the running env, and `copy` makes a spec that env's own."""
     specs = gymnasium.registry.copy()
-    _install(_Registry(specs, set(specs), own_specs, copy))
-
-
-def _install(registry: Any) -> None:
-    gymnasium.registry = gymnasium.envs.registry = registration.registry = registry  # type: ignore[attr-defined,unused-ignore]
+    replace_registry(_Registry(specs, set(specs), own_specs, copy))
 
 
 def importing_module() -> str | None:

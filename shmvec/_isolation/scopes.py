@@ -17,12 +17,12 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from shmvec._foreign.cloudpickle import TABLE, VARIABLES
 from shmvec._isolation import generators, libraries, registry
 from shmvec._isolation.code import is_module
 from shmvec._isolation.generators import PYTHON, TORCH, Seeding
 from shmvec._isolation.script import Script
-from shmvec._wire import serial
-from shmvec._wire.classes import TABLE, VARIABLES
+from shmvec._wire import picklers
 
 _MODULES = sys.modules
 # These import a module for their caller. Any other library imports it for itself.
@@ -126,7 +126,7 @@ class Scopes:
         self.first.seeding = Seeding(entropy, index)
         TORCH.start(self.first.seeding.torch_seed)
         generators.watch_seeding(lambda generator: self.current.seeding.ours.discard(generator))
-        serial.current_script[:] = [lambda: self.current.script]
+        picklers.current_script[:] = [lambda: self.current.script]
 
     def intern(self, names: Iterable[str]) -> frozenset[str]:
         """Return these names as a set, which is the same object for equal names."""
@@ -167,7 +167,7 @@ class Scopes:
                 self._shared.add(name)
                 continue
             module = scope.modules[name] = _MODULES[name]
-            serial.COPIED_MODULES.add(name)
+            picklers.COPIED_MODULES.add(name)
             _unbind_from_shared_parent(name, self._shared)
             if name in known or name in self.originals:
                 continue

@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from shmvec._foreign.torch import is_operator
 from shmvec._isolation import code, libraries
 from shmvec._isolation.code import MISSING, Mention, is_module, module_of
 from shmvec._isolation.generators import GLOBAL_GENERATORS
@@ -78,8 +79,8 @@ class Survey:
         """The files, connections, threads and child processes."""
         self.shared: dict[str, Any] = {}
         """The objects of libraries that the code names and could change, by their names."""
-        self.is_plain = True
-        """Whether the env has no code of its own but for factories that call trusted code."""
+        self.signs_of_code = 0
+        """How often the search has met own code, other than a factory that calls trusted code."""
         self.assigns = False
         """Whether the env's own code may assign to anything but its local variables."""
         self.names_subclasses = False
@@ -120,6 +121,10 @@ class Survey:
         for mention, body in unloaded:
             self._mention(mention, body)
         self.add()
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.signs_of_code
 
     @property
     def is_too_large(self) -> bool:
@@ -164,7 +169,7 @@ class Survey:
         if kind is dict and "__builtins__" in value:  # These are the globals of a module.
             return
         self.size += sys.getsizeof(value) if kind in _CONTAINERS else kind.__basicsize__
-        self.is_plain &= not _is_method(value)
+        self.signs_of_code += _is_method(value)
         if issubclass(kind, HANDLES):
             self.handles.append(value)
         if code.is_cythons(value):
@@ -198,7 +203,7 @@ class Survey:
         if libraries.is_library(module):
             if not is_inside:
                 self._object(_use_of(path, thing), f"it holds {path}")
-                self.is_plain &= path.startswith(_INERT)
+                self.signs_of_code += not path.startswith(_INERT)
             return False
         if libraries.is_native(self._modules.get(module)):
             self._object(Use.UNKNOWN, f"it uses the native code of {module}")
@@ -212,18 +217,18 @@ class Survey:
         if libraries.is_library(name):
             if whole:
                 self._object(_use_of(name, module), f"it holds {name}")
-                self.is_plain = False
+                self.signs_of_code += 1
         elif libraries.is_native(module):
             self._object(Use.UNKNOWN, f"it uses the native code of {name}")
         elif whole and libraries.is_own(name):
-            self.is_plain = False
+            self.signs_of_code += 1
             self.variables[name].update(names := public_names(vars(module)))
             values = (vars(module)[x] for x in names)
             self._follow(x for x in values if not is_module(x))
 
     def _class(self, kind: type, *, is_inside: bool) -> None:
         if self._named(kind, is_inside=is_inside):
-            self.is_plain = False
+            self.signs_of_code += 1
             self.classes.append(kind)
             self._follow([type(kind), *kind.__bases__], is_inside=True)
             members = vars(kind).items()
@@ -235,7 +240,7 @@ class Survey:
         if cells and libraries.is_library(module_of(function)) and not library_name_of(function):
             # A library has made this closure, perhaps around the env's own function.
             self._follow([*cells.values(), *held], is_inside=True)
-            self.is_plain &= module_of(function).startswith(_INERT)
+            self.signs_of_code += not module_of(function).startswith(_INERT)
         elif self._named(function, is_inside=is_inside):
             self._follow([*held, *(x for x in cells.values() if not is_module(x))])
             if sys.version_info < (3, 14):  # Later, reading annotations would run their code.
@@ -245,7 +250,7 @@ class Survey:
 
     def _body(self, body: _Body) -> None:
         names = body.code.names
-        self.is_plain &= body.code.is_simple
+        self.signs_of_code += not body.code.is_simple
         self.assigns |= body.code.stores or not names.isdisjoint(_SETTERS)
         if body.name != "<module>" and not ("render" in body.name and _asks_for_mode(body)):
             self._calls[body.name] |= names
@@ -270,7 +275,7 @@ class Survey:
         if path and libraries.is_library(path):
             self._use_library(found._replace(path=path), mention, body)
         elif value is not MISSING:
-            self.is_plain &= not found.rest and not mention.is_changed
+            self.signs_of_code += bool(found.rest) or mention.is_changed
             self._follow([value])
         elif path and _is_installed(package := path.partition(".")[0], self._modules):
             self._object(Use.UNKNOWN, f"{body.name}() imports {package}", body.name)
@@ -278,7 +283,7 @@ class Survey:
     def _use_library(self, found: code.Found, mention: Mention, body: _Body) -> None:
         _, value, path, rest = found
         use, where = _use_of(path, value), f"{body.name}() uses {path}"
-        self.is_plain &= path.startswith(_INERT) and not rest and not mention.is_changed
+        self.signs_of_code += not path.startswith(_INERT) or bool(rest) or mention.is_changed
         if path.startswith("os.environ"):
             is_read = not mention.is_changed and all(x in _READS_OF_ENVIRON for x in rest[:1])
             use = Use.FREE if is_read or body.name == "<module>" else Use.UNKNOWN
@@ -339,17 +344,9 @@ def _use_of(path: str, value: Any) -> Use:
     is_constant = kind in ATOMS or (issubclass(kind, int) and kind is not bool)
     if is_error or is_constant or (value is MISSING and path.rpartition(".")[2].isupper()):
         return Use.FREE
-    if path.startswith("torch.") and _is_torchs_operator(path.split(".")[1]):
+    if path.startswith("torch.") and is_operator(path.split(".")[1]):
         path = "torch.operator"
     return libraries.use_of(path)
-
-
-def _is_torchs_operator(name: str) -> bool:
-    """These compute on tensors, or name their types."""
-    if (torch := sys.modules.get("torch")) is None:
-        return False
-    is_type = isinstance(vars(torch).get(name), torch.dtype)
-    return is_type or name == "device" or hasattr(torch._C._VariableFunctions, name)
 
 
 def library_name_of(value: Any, rest: tuple[str, ...] = ()) -> str:

@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._isolation.generators import NUMPY, PYTHON, Seeding
+from shmvec._foreign import monitor
+from shmvec._foreign.cloudpickle import new_classes
+from shmvec._foreign.gymnasium import GENERATOR, is_instance, layers_of
+from shmvec._isolation.generators import Seeding, put_back
 from shmvec._isolation.scopes import Scope
 from shmvec._rollout.keywords import has_masks
 from shmvec._rollout.playing import by_row, decide, loading
 from shmvec._saving import contents
-from shmvec._wire.classes import new_classes
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Order
 from shmvec._wire.serial import Parcel
@@ -25,7 +27,6 @@ from shmvec._worker import calls
 from shmvec._worker.block import Block
 from shmvec._worker.env import HostedEnv
 
-_MONITOR = "stable_baselines3.common.monitor.Monitor"
 _LIVES = "stable_baselines3.common.atari_wrappers.EpisodicLifeEnv"
 _SINGLE_LIVES = (
     "evaluate() reports single lives, each the first of a new game, because there is no Monitor "
@@ -66,9 +67,9 @@ class HoldGenerators(Order):
     def run_in(self, block: Block, env: HostedEnv) -> None:
         held = [
             (layer, name, value, copy.deepcopy(value))
-            for layer in calls.layers(env.own)
-            for name, value in {"_np_random": None, **vars(layer)}.items()
-            if name.startswith("_np_random") or isinstance(value, contents.GENERATORS)
+            for layer in layers_of(env.own)
+            for name, value in {**dict.fromkeys(GENERATOR), **vars(layer)}.items()
+            if name in GENERATOR or isinstance(value, contents.GENERATORS)
         ]
         states = []
         for scope in block.sharing.scopes_of(env.scope):
@@ -114,27 +115,14 @@ def _play_episode(block: Block, env: HostedEnv, episode: PlayEpisode) -> tuple[A
 def seeded_generators(scope: Scope | None, seed: int) -> Iterator[None]:
     """Seed the global generators. Without a scope they are the trainer's, and are put back."""
     torch = sys.modules.get("torch")
-    with contextlib.ExitStack() as undo:
+    with contextlib.nullcontext() if scope else put_back():
         if scope is None:
-            undo.callback(NUMPY.set_state, NUMPY.get_state(legacy=False))
-            undo.callback(PYTHON.setstate, PYTHON.getstate())
-            if torch is not None:
-                undo.callback(torch.set_rng_state, torch.get_rng_state())
             Seeding().seed(seed)
             if torch is not None:
                 torch.default_generator.manual_seed(seed % 2**63)
         elif torch is not None:  # The env's reset seeds numpy's and Python's.
             torch.manual_seed(seed % 2**63)
         yield
-
-
-def _wrappers(env: Any, name: str) -> list[Any]:
-    """Return the layers of this class, outermost first. Importing the class would load torch."""
-    return [
-        layer
-        for layer in calls.layers(env)
-        if any(f"{x.__module__}.{x.__qualname__}" == name for x in type(layer).__mro__)
-    ]
 
 
 class _Game:
@@ -151,8 +139,9 @@ class _Game:
         self._episode = episode
         self._spec = block.ring.spec
         self._began = block.counters.began
-        self._monitor = next(iter(_wrappers(env.own, _MONITOR)), None)
-        self._lives = _wrappers(env.own, _LIVES)
+        layers = layers_of(env.own)
+        self._monitor = next((x for x in layers if is_instance(x, monitor.CLASS)), None)
+        self._lives = [x for x in layers if is_instance(x, _LIVES)]
 
     def play(self) -> tuple[Any, ...]:
         self._abandon_game()

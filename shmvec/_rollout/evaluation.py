@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import numbers
 import operator
 import sys
@@ -17,13 +18,13 @@ from shmvec._engine.session import Session
 from shmvec._rollout.background import break_off
 from shmvec._rollout.episodes import HoldGenerators, PlayEpisode, PutGeneratorsBack
 from shmvec._rollout.keywords import keywords_of
-from shmvec._rollout.policies import DeepCopied, seal
+from shmvec._rollout.policies import DeepCopied, for_episodes
 from shmvec._rollout.rollouts import check_request
 from shmvec._wire.counters import Phase
 from shmvec._wire.layout import Array
 from shmvec._wire.serial import Parcel, Serializer
 from shmvec._worker.orders import Cancel
-from shmvec.errors import SerializationError, ShmVecError
+from shmvec.errors import ShmVecError
 
 EpisodeOptions = Mapping[str, Any] | Iterable[Mapping[str, Any] | None] | None
 _BAR_WIDTH = 30
@@ -125,19 +126,13 @@ def _seal_options(session: Session, options: list[Any]) -> list[Parcel | None]:
 
 
 def _seal(session: Session, policy: Any) -> Parcel:
-    """Pickle the policy even for `workers=0`, since `deepcopy` doesn't copy a closure."""
-    try:
-        layout = session.results.ring.spec.observation
-        return seal(policy, session.serializer, meets_objects=layout.has_objects)
-    except SerializationError as error:
-        if session.options.workers != 0:
-            raise
-        session.notices.give(
-            "unpicklable policy",
-            "evaluate() can't pickle this policy, so what it keeps in closures and globals "
-            f"carries over from one episode to the next: {error}",
-        )
-        return DeepCopied(policy)
+    warn = functools.partial(session.notices.give, "unpicklable policy")
+    return for_episodes(
+        policy,
+        session.serializer,
+        meets_objects=session.results.ring.spec.observation.has_objects,
+        tell=warn if session.options.workers == 0 else None,
+    )
 
 
 def _play(

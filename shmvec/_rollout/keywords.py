@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shmvec._foreign.gymnasium import layers_of
 from shmvec._isolation.code import parameters_of
 from shmvec._wire.counters import Phase
 from shmvec._worker import calls, rebuilding
@@ -65,7 +66,7 @@ class KeywordReader:
         for env in self._envs if "masks" in wanted else ():
             block.sharing.enter(env.index)
             if has_masks(env, wanted):
-                layers = calls.layers(env.own)
+                layers = layers_of(env.own)
                 self._mask_owners.append(next(x for x in layers if hasattr(x, "action_masks")))
         if 0 < len(self._mask_owners) < len(self._envs):
             raise ValueError("the policy takes action masks, and only some envs have them")

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from shmvec import _os
+from shmvec._foreign.cloudpickle import new_classes
 from shmvec._isolation.generators import TORCH
 from shmvec._rollout import policies
 from shmvec._rollout.keywords import KeywordReader
 from shmvec._rollout.log import LogWriter, PolicyOutput, RolloutLog, StepRecords
-from shmvec._wire.classes import new_classes
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Order, Outcome
 from shmvec._wire.layout import Layout, each_array, mismatch

@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterable
 from operator import setitem
 from typing import Any
 
-from shmvec._formats import migration, stored_calls
+from shmvec._foreign.gymnasium import layers_of
+from shmvec._formats import stored_calls
 from shmvec._isolation.code import MISSING
 from shmvec._isolation.generators import GLOBAL_GENERATORS
 from shmvec._saving import atari, contents, layers, pickling, tables, views
-from shmvec._saving.layers import has_emulator, hook_of, layers_of
+from shmvec._saving.layers import has_emulator, hook_of
 from shmvec._saving.surroundings import ATOMS, CODE, Sort, Surroundings
 from shmvec.errors import SerializationError
 from shmvec.stored import stored
@@ -278,7 +279,7 @@ class Loading:
 
 @stored
 def load(env: Any, data: Any, chunks: tables.Chunks | None = None) -> list[str]:
-    return Loading(env, migration.upgrade_env(data), chunks or {}).apply()
+    return Loading(env, data, chunks or {}).apply()
 
 
 def _refilling(refills: Any) -> Iterable[Callable[[], None]]:

@@ -18,6 +18,8 @@ from typing import Any
 
 import numpy as np
 
+from shmvec._foreign import monitor
+from shmvec._foreign.torch import GRADIENT_HOOKS
 from shmvec._isolation import code
 from shmvec._isolation.survey import HANDLES
 from shmvec._saving import contents, logs, tensors, views
@@ -51,7 +53,6 @@ _TRANSPARENT = (
 )
 _RESOURCES = (*HANDLES, *LOCKS, sqlite3.Connection, CSV_WRITER, logging.Handler)
 _CONTAINERS = list, tuple, dict, set, collections.deque, types.MethodType
-_OF_A_MONITOR = {"results_writer", "t_start"}
 _MOST_LOOKS = 2000
 
 
@@ -157,7 +158,7 @@ class Inventory(Surroundings):
         attributes = contents.attributes_of(thing)
         if tensors.is_tensor(thing) and thing.is_leaf:
             attributes |= {"requires_grad": thing.requires_grad, "grad": thing.grad}
-            attributes |= {"_backward_hooks": thing._backward_hooks}
+            attributes |= {GRADIENT_HOOKS: getattr(thing, GRADIENT_HOOKS)}
         slots = {(".", k): x for k, x in attributes.items() if not self.is_left_out(thing, k)}
         if isinstance(thing, dict) and all(type(x) in (str, int) for x in dict.keys(thing)):
             items = {("[", k): x for k, x in list(dict.items(thing))}
@@ -213,7 +214,7 @@ class Inventory(Surroundings):
 
     def _is_monitor(self, key: Key) -> bool:
         is_open = self.sorts.get(key) is Sort.OPEN
-        return is_open and contents.attributes_of(self.things[key]).keys() >= _OF_A_MONITOR
+        return is_open and contents.attributes_of(self.things[key]).keys() >= monitor.OF_THE_FILE
 
 
 def file_of(csv_writer: Any) -> Any:

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import functools
 import io
 import pickle
@@ -34,6 +35,7 @@ from gymnasium import Env
 from gymnasium.spaces import Space
 from gymnasium.utils import EzPickle
 
+from shmvec._foreign.gymnasium import NO_VIEWERS
 from shmvec._formats import migration
 from shmvec._isolation import code, libraries
 from shmvec._isolation.survey import HANDLES
@@ -41,7 +43,8 @@ from shmvec._saving import contents, sets, tables, tensors, views
 from shmvec._saving.caches import CACHED
 from shmvec._saving.contents import attributes_of, set_attributes
 from shmvec._saving.surroundings import Key, Sort, Surroundings, describe, is_code
-from shmvec._wire.serial import blame, is_handle
+from shmvec._wire.blame import blame
+from shmvec._wire.picklers import is_handle
 from shmvec.errors import SerializationError
 from shmvec.stored import stored
 
@@ -208,7 +211,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, EzPickle):
             return object.__new__, (kind,), attributes_of(value), None, None, set_attributes
         if kind.__name__ == "MujocoRenderer":
-            return object.__new__, (kind,), {**vars(value), "viewer": None, "_viewers": {}}
+            return object.__new__, (kind,), {**vars(value), **copy.deepcopy(NO_VIEWERS)}
         return self.views.reduce_mujoco(value) if views.is_mujoco(value) else NotImplemented
 
     def _reduce_code(self, value: Any) -> Any:
@@ -269,7 +272,7 @@ class StateUnpickler(migration.StoredFileUnpickler):
         if isinstance(pid, int):
             return self._anchors[pid]
         if isinstance(pid[1], str):
-            return self._class_of_version_1(*pid)
+            return self._around.things.get(("class", *pid, 0)) or self.class_of_version_1(*pid)
         if pid[0] == "chunks":
             return b"".join(self._pieces[number] for number in pid[1])
         if pid[0] == "content":
@@ -314,24 +317,6 @@ class StateUnpickler(migration.StoredFileUnpickler):
         if own is None and (own := find_by_name(key) if is_code(key) else None) is None:
             raise pickle.UnpicklingError(f"this program has no {describe(key)}")
         return own
-
-    def _class_of_version_1(self, module: str, name: str) -> Any:
-        found = self._around.things.get(("class", module, name, 0))
-        if found is None and (found := self._all_classes.get((module, name))) is None:
-            raise pickle.UnpicklingError(f"the env knows no class {name}")
-        return found
-
-    @functools.cached_property
-    def _all_classes(self) -> dict[tuple[str, str], type]:
-        """All loaded classes, by module and name. Of two with one name, the later one is kept.
-
-        The result is cached, because listing the classes takes milliseconds.
-        """
-        classes: list[type] = [object]
-        for known in classes:
-            heirs: list[type] = type.__subclasses__(known)
-            classes += [x for x in heirs if x.__base__ is known]
-        return {(str(vars(x).get("__module__")), x.__qualname__): x for x in classes}
 
 
 def _module(name: str) -> types.ModuleType:

@@ -10,6 +10,8 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from shmvec._foreign import monitor
+from shmvec._foreign.gymnasium import layers_of
 from shmvec._isolation.code import MISSING
 from shmvec._saving import changes, contents, layers, tables
 from shmvec._saving.inventory import WHOLE, Inventory, Slot
@@ -20,11 +22,11 @@ class _OfEnv(Inventory):
     def __init__(self, env: Any) -> None:
         counts: collections.Counter[str] = collections.Counter()
         roots, self._staying = {}, {}
-        for layer in layers.layers_of(env):
+        for layer in layers_of(env):
             name = type(layer).__name__
             counts[name] += 1
             roots[name if counts[name] == 1 else f"{name} {counts[name]}"] = layer
-            self._staying[id(layer)] = layers.staying(layer) - {"results_writer"}
+            self._staying[id(layer)] = layers.staying(layer) - {monitor.WRITER}
         super().__init__(roots)
 
     def is_left_out(self, thing: Any, name: str) -> bool:

@@ -10,6 +10,7 @@ import collections
 import sys
 from typing import Any
 
+from shmvec._foreign.gymnasium import layers_of
 from shmvec._saving import contents, layers
 from shmvec._saving.surroundings import ATOMS, BY_VALUE, CODE, Key, children_of, describe
 
@@ -29,7 +30,7 @@ def objects_in(env: Any) -> tuple[dict[str, Any], set[str]]:
 
 
 def _search(env: Any) -> tuple[dict[str, Any], dict[str, int]]:
-    every = layers.layers_of(env)
+    every = layers_of(env)
     queue: list[tuple[Key, Any]] = [
         (((f"{depth}:{type(layer).__name__}",), f".{name}"), value)
         for depth, layer in enumerate(every)

@@ -1,4 +1,4 @@
-"""Constants are enum members and namedtuple classes. Records refer to each one by a code.
+"""Constants are the members of Enums. Records refer to each one by a code.
 
 A worker pickles each constant once, and sends the pickle with a reply. The code is the pickle's
 hash, so all workers agree on it, and so do envs that each have their own copy of the class. Only
@@ -16,19 +16,11 @@ from shmvec.errors import SerializationError
 
 _MAX_PICKLES = 4096
 _MAX_OBJECTS_PER_ROW = 1024
-_PICKLE_HOOKS = frozenset(["__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs_ex__"])
 
 
 def code_of(data: bytes) -> int:
     """Return a hash that fits 8 bytes and is never small, as small ids have fixed meanings."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "big") | 1 << 56
-
-
-def _is_namedtuple(kind: type) -> bool:
-    """Whether this is a plain namedtuple. A subclass isn't, as it may hold more than its fields."""
-    names = vars(kind).keys()
-    is_generated = kind.__bases__ == (tuple,) and names >= {"_fields", "_make", "__slots__"}
-    return is_generated and _PICKLE_HOOKS.isdisjoint(names)
 
 
 class ConstantWriter:
@@ -44,13 +36,9 @@ class ConstantWriter:
         self._announcements = announcements
         self._serializer = serializer
 
-    def member_code(self, value: Any) -> int:
-        return self._code(value) if issubclass(type(value), enum.Enum) else 0
-
-    def class_code(self, kind: type) -> int:
-        return self._code(kind) if _is_namedtuple(kind) else 0
-
-    def _code(self, constant: Any) -> int:
+    def member_code(self, constant: object) -> int:
+        if not issubclass(type(constant), enum.Enum):
+            return 0
         if id(constant) in self.codes:
             return self.codes[id(constant)]
         # The limits stop an env that makes a new class in every step from filling the memory.

@@ -1,14 +1,10 @@
 """A value's *form* is its structure and types without its content. A form is one of these:
 
     None, or a type in SCALARS
-    (str, room)                 likewise for bytes and np.str_; the text has under `room` bytes
+    (str, room)                 the text has under `room` bytes
     (ndarray, dtype, shape)
-    (dict, keys, forms)         with text keys; likewise for OrderedDict
+    (dict, keys, forms)         with text keys
     (list, (), forms)           likewise for tuple
-    (PAIRS, dict, forms)        with other keys; the forms are of keys and values in turn
-    (NAMEDTUPLE, (), forms)
-    (RUN, list, scalar type)    any number of scalars of one type; likewise for tuple and ndarray
-    (ALIAS, path)               the same object as an earlier part of the value
     MEMBER                      a member of any Enum
     NUMBER                      None, or any scalar that a float holds exactly
     OBJECT                      a value that has none of these forms; it is pickled
@@ -20,8 +16,7 @@ No form holds a class of the user's, so every process can unpickle every form.
 from __future__ import annotations
 
 import enum
-import itertools
-from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -32,7 +27,6 @@ Form = Any
 Path = tuple[int, ...]
 """The position of a part within each container around it."""
 
-PAIRS, NAMEDTUPLE, RUN, ALIAS = "pairs", "namedtuple", "run", "alias"
 MEMBER, NUMBER, OBJECT, ANYTHING = "member", "number", "object", "anything"
 SCALARS: dict[Any, str] = {
     bool: "?", int: "q", float: "d", np.bool_: "?",
@@ -40,14 +34,12 @@ SCALARS: dict[Any, str] = {
     np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q",
     np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q",
 }  # fmt: skip
-TEXTS = (str, np.str_, bytes)
-DICTS = (dict, OrderedDict)
-_CONTAINERS = (*DICTS, list, tuple, PAIRS, NAMEDTUPLE)
-_MAY_HAVE_FORM = (*SCALARS, *TEXTS, dict, list, tuple, np.ndarray, enum.Enum, type(None))
+_CONTAINERS = (dict, list, tuple)
+_MAY_HAVE_FORM = (*SCALARS, *_CONTAINERS, str, np.ndarray, enum.Enum, type(None))
 _TEXT_ROOMS = (64, 256)
 _MAX_DEPTH = 8
 _MAX_KEYS = 256
-_MAX_ITEMS = 16  # A longer list is a run, or is pickled.
+_MAX_ITEMS = 16  # A longer list is pickled.
 _MAX_ARRAY_BYTES = 4096
 _MAX_PARTS = 2048
 
@@ -86,70 +78,53 @@ def has_pickled_part(value: Any, constants: ConstantWriter) -> bool:
 
 
 class _FormFinder:
-    """Walks through one value. It remembers the mutable parts that it meets, to find aliases."""
+    """Walks through one value. It remembers the mutable parts that it has met."""
 
     def __init__(self, constants: ConstantWriter) -> None:
         self._constants = constants
-        self._paths: dict[int, Path] = {}
+        self._mutables: set[int] = set()
         self._parts = 0
 
-    def form(self, value: Any, path: Path) -> Form:
+    def form(self, value: object, path: Path) -> Form:
         self._parts += 1
-        if self._parts > _MAX_PARTS:
+        # Only a pickle of the whole value keeps a part that it holds twice as one object.
+        if self._parts > _MAX_PARTS or id(value) in self._mutables:
             raise NoFormError
-        kind = type(value)
         if value is None:
             return None
-        if kind in SCALARS:
-            return OBJECT if kind is int and not _fit_64_bits(value, value) else kind
-        if kind in TEXTS:
+        if type(value) is int and not -(1 << 63) <= value < 1 << 63:
+            return OBJECT
+        if type(value) in SCALARS:
+            return type(value)
+        if type(value) is str:
             return _text_form(value)
-        if (earlier := self._paths.get(id(value))) is not None:
-            if path[: len(earlier)] == earlier:  # The value contains itself.
-                raise NoFormError
-            return ALIAS, earlier
-        if kind in (*DICTS, list, np.ndarray):
-            self._paths[id(value)] = path
+        if type(value) in (dict, list, np.ndarray):
+            self._mutables.add(id(value))
         form = self._compound_form(value, path) if len(path) < _MAX_DEPTH else OBJECT
         if form == OBJECT:  # Pickle itself notices an object that it meets twice.
-            self._paths.pop(id(value), None)
+            self._mutables.discard(id(value))
         return form
 
-    def _compound_form(self, value: Any, path: Path) -> Form:
-        kind = type(value)
-        if kind is np.ndarray:
+    def _compound_form(self, value: object, path: Path) -> Form:
+        if type(value) is np.ndarray:
             fits = value.dtype.kind in "biufc" and value.nbytes <= _MAX_ARRAY_BYTES
-            return (kind, value.dtype, value.shape) if fits else OBJECT
-        if kind in DICTS and len(value) <= _MAX_KEYS and not getattr(value, "__dict__", None):
-            if {str}.issuperset(map(type, value)):
-                return kind, tuple(value), self._forms(value.values(), path)
-            return PAIRS, kind, self._forms(itertools.chain(*value.items()), path)
-        if kind in (tuple, list):
-            if len(value) <= _MAX_ITEMS:
-                return kind, (), self._forms(value, path)
-            item, *others = set(map(type, value))
-            if others or item not in SCALARS:
-                return OBJECT
-            too_large = item is int and not _fit_64_bits(min(value), max(value))
-            return OBJECT if too_large else (RUN, kind, item)
-        if self._constants.class_code(kind):
-            return NAMEDTUPLE, (), self._forms(value, path)
+            return (np.ndarray, value.dtype, value.shape) if fits else OBJECT
+        if type(value) is dict and len(value) <= _MAX_KEYS and {str}.issuperset(map(type, value)):
+            return dict, tuple(value), self._forms(value.values(), path)
+        if (type(value) is tuple or type(value) is list) and len(value) <= _MAX_ITEMS:
+            return type(value), (), self._forms(value, path)
         return MEMBER if self._constants.member_code(value) else OBJECT
 
-    def _forms(self, parts: Any, path: Path) -> tuple[Form, ...]:
+    def _forms(self, parts: Iterable[object], path: Path) -> tuple[Form, ...]:
         return tuple([self.form(part, (*path, i)) for i, part in enumerate(parts)])
 
 
-def _fit_64_bits(least: int, most: int) -> bool:
-    return least >= -(1 << 63) and most < 1 << 63
-
-
-def _text_form(text: Any) -> Form:
+def _text_form(text: str) -> Form:
     try:
-        length = len(text if type(text) is bytes else text.encode())
+        length = len(text.encode())
     except UnicodeError:
         return OBJECT
-    return next(((type(text), room) for room in _TEXT_ROOMS if length < room), OBJECT)
+    return next(((str, room) for room in _TEXT_ROOMS if length < room), OBJECT)
 
 
 def outline(form: Form) -> Any:
@@ -172,21 +147,6 @@ def widen(a: Form, b: Form) -> Form:
         return ANYTHING
     if outline(a) is not None and outline(a) == outline(b):
         return a[0], a[1], tuple(map(widen, a[2], b[2]))
-    if a[0] is b[0] and a[0] in TEXTS:
-        return a[0], max(a[1], b[1])
-    (kind, items), (other_kind, other_items) = _as_run(a), _as_run(b)
-    items |= other_items
-    if kind is other_kind and len(items) == 1 and items <= SCALARS.keys():
-        return RUN, kind, items.pop()
+    if a[0] is b[0] is str:
+        return str, max(a[1], b[1])
     return ANYTHING
-
-
-def _as_run(form: Form) -> tuple[Any, set[Form]]:
-    """Return the type of a sequence and the forms of its items. Other forms have the type None."""
-    if form[0] == RUN:
-        return form[1], {form[2]}
-    if form[0] in (list, tuple):
-        return form[0], set(form[2])
-    if form[0] is np.ndarray and len(form[2]) == 1 and form[1].isnative:
-        return np.ndarray, {form[1].type}
-    return None, {ANYTHING}

@@ -150,10 +150,7 @@ class RecordWriter:
         return self._known.get(form, _unfit)
 
     def _new_packer(self, form: Form) -> Packer:
-        try:
-            schema = Schema(form)
-        except NoFormError:
-            return _unfit
+        schema = Schema(form)
         if form in (OBJECT, ANYTHING) or schema.size > self._stride:
             return _unfit
         self._new_forms.append(form)

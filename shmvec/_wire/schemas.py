@@ -3,8 +3,8 @@
 A schema generates the source of its functions. Straight code is several times faster than walking
 the form, and faster than pickle on numpy's types.
 
-A record is the schema's id, followed by fields of a fixed size. If the form has runs or pickled
-parts, they come after the fields as the record's *tail*. The first field is then the number of
+A record is the schema's id, followed by fields of a fixed size. If the form has pickled parts,
+their pickle comes after the fields as the record's *tail*. The first field is then the number of
 bytes that follow that field.
 """
 
@@ -20,19 +20,12 @@ import numpy as np
 
 from shmvec._wire.constants import Constants, ConstantWriter, code_of
 from shmvec._wire.forms import (
-    ALIAS,
     ANYTHING,
-    DICTS,
     MEMBER,
-    NAMEDTUPLE,
     NUMBER,
     OBJECT,
-    PAIRS,
-    RUN,
     SCALARS,
-    TEXTS,
     Form,
-    NoFormError,
     Path,
     is_object,
 )
@@ -52,7 +45,6 @@ _NUMBERS = (*_FRACTIONS, *(kind for kind in SCALARS if kind not in _FRACTIONS))
 _NAMES = {
     "np": np,
     "Unfit": (struct.error, UnicodeError),
-    "pack_any": struct.pack,
     "is_object": is_object,
     "load": Serializer.load,
     # A NUMBER is stored as a float, with a tag that says which type to convert it back to.
@@ -79,14 +71,12 @@ class Schema:
         self._fields: list[str] = []  # The expression that is packed into each field.
         # For each field of a numpy type: its dtype, and the expression that converts the field.
         self._to_numpy: dict[int, tuple[Any, str]] = {}
-        # The variable and the size field of each piece of the tail.
-        self._tail: list[tuple[str, str]] = []
         self._mutables: list[str] = []  # The variables of packed dicts, lists and arrays.
         self._pickled: list[str] = []  # The variables of the parts that are pickled.
         # This expression puts the value together again from its fields.
         self._expression = self._walk(form, ())
         self._keep_identities()
-        self.has_tail = bool(self._tail)
+        self.has_tail = bool(self._pickled)
         self._struct = struct.Struct(("=qq" if self.has_tail else "=q") + "".join(self._codes))
         self.size = self._struct.size
         """The size of a record in bytes, not counting its tail."""
@@ -107,9 +97,8 @@ class Schema:
         """
         fields = "".join(f"{field}, " for field in self._fields)
         if self.has_tail:
-            tail = " + ".join(piece for piece, _ in self._tail)
             length = f"{self.size - SIZED_HEADER.size} + len(tail)"
-            last = [f"tail = {tail}", f"store(k, pack({self.id}, {length}, {fields}) + tail)"]
+            last = [f"store(k, pack({self.id}, {length}, {fields}) + tail)"]
         else:
             last = [f"pack_into(memory, {start} + k * {stride}, {self.id}, {fields})"]
         body = [f"    {line}" for line in (*self._checks, *last)]
@@ -122,21 +111,18 @@ class Schema:
             constants=constants,
             known_code=constants.codes.get,
             member_code=constants.member_code,
-            class_code=constants.class_code,
             dump=dump,
             store=store,
         )
 
     def unpacker(self, constants: Constants) -> Unpacker:
         """Compile the function that reads one record."""
-        header = "_, _, " if self.has_tail else "_, "
+        header = "_, length, " if self.has_tail else "_, "
         lines = [f"{header}{self._parameters} = unpack_from(memory, offset)"]
         lines += [f"f{i} = {conversion}" for i, (_, conversion) in self._to_numpy.items()]
         if self.has_tail:
-            lines.append(f"end = offset + {self.size}")
-            lines += [f"{piece} = memory[end : (end := end + {n})]" for piece, n in self._tail]
-        if self._pickled:
-            lines.append("objects = load(pickled, 'a result')")
+            tail = f"memory[offset + {self.size} : offset + {SIZED_HEADER.size} + length]"
+            lines.append(f"objects = load({tail}, 'a result')")
         lines.append(f"return {self._expression}")
         unpack_from = self._struct.unpack_from
         return self._compile("memory, offset", lines, unpack_from=unpack_from, constants=constants)
@@ -182,30 +168,18 @@ class Schema:
         value = _variable(path)
         if type(form) is not tuple:
             return self._walk_leaf(form, path)
-        if form[0] == ALIAS:
-            earlier = _variable(form[1])
-            if earlier not in self._mutables:
-                # In this widened form, the earlier part is pickled, so no field can refer to it.
-                raise NoFormError
-            self._require(f"{value} is {earlier}")
-            return earlier
-        kind = form[1] if form[0] in (PAIRS, RUN) else form[0]
-        if kind != NAMEDTUPLE:
-            self._require(f"type({value}) is {self._name(kind)}")
-        if kind in TEXTS:
-            return self._walk_text(kind, form[1], value)
-        if form[0] == RUN:
-            expression = self._walk_run(kind, form[2], value)
-        elif kind is np.ndarray:
-            expression = self._walk_array(form[1], form[2], value)
-        elif kind in DICTS:
-            expression = self._walk_dict(kind, form, path)
-        else:
-            expression = self._walk_sequence(kind, form[2], path)
-        if kind in (tuple, NAMEDTUPLE):
-            return expression
-        self._mutables.append(value)
-        return f"({value} := {expression})"
+        kind = form[0]
+        self._require(f"type({value}) is {self._name(kind)}")
+        if kind is str:
+            self._require(f"len({value} := {value}.encode()) < {form[1]}")
+            return f"{self._field(f'{form[1]}p', value)}.decode()"
+        if kind is not tuple:
+            self._mutables.append(value)
+        if kind is np.ndarray:
+            return self._walk_array(form[1], form[2], value)
+        if kind is dict:
+            return self._walk_dict(form[1], form[2], path)
+        return self._walk_sequence(kind, form[2], path)
 
     def _walk_leaf(self, form: Form, path: Path) -> str:
         value = _variable(path)
@@ -235,14 +209,6 @@ class Schema:
             conversion = f"{self._name(form)}({{}})"
         return self._numpy_field(SCALARS[form], value, form, conversion)
 
-    def _walk_text(self, kind: type, room: int, value: str) -> str:
-        encoded = value if kind is bytes else f"{value}.encode()"
-        self._require(f"len({value} := {encoded}) < {room}")
-        field = self._field(f"{room}p", value)
-        if kind is bytes:
-            return field
-        return f"{field}.decode()" if kind is str else f"np.str_({field}.decode())"
-
     def _walk_array(self, dtype: np.dtype[Any], shape: tuple[int, ...], value: str) -> str:
         name = self._name(dtype)
         self._require(f"{value}.dtype == {name} and {value}.shape == {shape}")
@@ -250,56 +216,26 @@ class Schema:
         conversion = f"np.ndarray({shape}, {name}, {{}}).copy()"
         return self._numpy_field(code, f"{value}.tobytes()", (dtype, shape), conversion)
 
-    def _walk_run(self, kind: type, item: type, value: str) -> str:
-        dtype = self._name(np.dtype(SCALARS[item] if item in _BUILT_IN else item))
-        piece = f"{value}_bytes"
-        items = f"np.frombuffer({piece}, {dtype})"
-        if kind is np.ndarray:
-            self._require(f"{value}.dtype == {dtype} and {value}.ndim == 1")
-            self._checks.append(f"{piece} = {value}.tobytes()")
-            self._add_to_tail(piece)
-            return f"{items}.copy()"
-        self._require(f"{self._name({item})}.issuperset(map(type, {value}))")
-        self._checks.append(f"{piece} = pack_any('=%d{SCALARS[item]}' % len({value}), *{value})")
-        self._add_to_tail(piece)
-        if item not in _BUILT_IN:
-            return f"{kind.__name__}({items})"
-        return f"{items}.tolist()" if kind is list else f"tuple({items}.tolist())"
-
-    def _walk_dict(self, kind: type, form: Form, path: Path) -> str:
-        value, forms = _variable(path), form[2]
-        parts = [_variable((*path, i)) for i in range(len(forms))]
-        if kind is not dict:
-            self._require(f"not {value}.__dict__")
-        if form[0] == PAIRS:
-            self._require(f"len({value}) == {len(forms) // 2}")
-            self._checks.append(f"[{', '.join(parts[::2])}] = {value}")
-            self._checks.append(f"[{', '.join(parts[1::2])}] = {value}.values()")
-            items = self._walk_parts(forms, path)
-            pairs = zip(items[::2], items[1::2], strict=True)
-        else:
-            self._require(f"len({value}) == {len(forms)}")
-            self._checks.append(f"[{', '.join(f'{x}_key' for x in parts)}] = {value}")
-            for part, key in zip(parts, map(self._name, form[1]), strict=True):
-                # An np.str_ or a StrEnum member equals a str too, and must not come back as one.
-                is_equal = f"type({part}_key) is str and {part}_key == {key}"
-                self._require(f"{part}_key is {key} or {is_equal}")
-            self._checks.append(f"[{', '.join(parts)}] = {value}.values()")
-            pairs = zip(map(repr, form[1]), self._walk_parts(forms, path), strict=True)
-        expression = "{" + ", ".join(f"{key}: {item}" for key, item in pairs) + "}"
-        return expression if kind is dict else f"{self._name(kind)}({expression})"
-
-    def _walk_sequence(self, kind: Any, forms: tuple[Form, ...], path: Path) -> str:
+    def _walk_dict(self, keys: tuple[str, ...], forms: tuple[Form, ...], path: Path) -> str:
         value = _variable(path)
-        template = "[{}]" if kind is list else "({})"
-        if kind == NAMEDTUPLE:
-            code = f"known_code(id(type({value}))) or class_code(type({value}))"
-            self._require(f"{value}_code := {code}")
-            template = f"constants[{self._field('q', f'{value}_code')}]({{}})"
+        parts = [_variable((*path, i)) for i in range(len(forms))]
+        self._require(f"len({value}) == {len(forms)}")
+        self._checks.append(f"[{', '.join(f'{x}_key' for x in parts)}] = {value}")
+        for part, key in zip(parts, map(self._name, keys), strict=True):
+            # An np.str_ or a StrEnum member equals a str too, and must not come back as one.
+            is_equal = f"type({part}_key) is str and {part}_key == {key}"
+            self._require(f"{part}_key is {key} or {is_equal}")
+        self._checks.append(f"[{', '.join(parts)}] = {value}.values()")
+        pairs = zip(keys, self._walk_parts(forms, path), strict=True)
+        return "{" + ", ".join(f"{key!r}: {item}" for key, item in pairs) + "}"
+
+    def _walk_sequence(self, kind: type, forms: tuple[Form, ...], path: Path) -> str:
+        value = _variable(path)
         parts = [_variable((*path, i)) for i in range(len(forms))]
         self._require(f"len({value}) == {len(forms)}")
         self._checks.append(f"[{', '.join(parts)}] = {value}")
-        return template.format("".join(f"{x}, " for x in self._walk_parts(forms, path)))
+        items = "".join(f"{x}, " for x in self._walk_parts(forms, path))
+        return f"[{items}]" if kind is list else f"({items})"
 
     def _walk_parts(self, forms: tuple[Form, ...], path: Path) -> list[str]:
         return [self._walk(form, (*path, i)) for i, form in enumerate(forms)]
@@ -315,8 +251,7 @@ class Schema:
         if self._pickled:
             parts = "".join(f"{x}, " for x in self._pickled)
             ids = "".join(f"id({x}), " for x in self._mutables)
-            self._require(f"pickled := dump(({parts}), ({ids}))")
-            self._add_to_tail("pickled")
+            self._require(f"tail := dump(({parts}), ({ids}))")
 
     def _require(self, condition: str) -> None:
         """Make the packer return False unless this condition holds."""
@@ -332,9 +267,6 @@ class Schema:
         field = self._field(code, expression)
         self._to_numpy[len(self._codes) - 1] = dtype, conversion.format(field)
         return field
-
-    def _add_to_tail(self, piece: str) -> None:
-        self._tail.append((piece, self._field("q", f"len({piece})")))
 
     def _name(self, constant: Any) -> str:
         """Add a constant to the globals of the generated code, and return its name there."""

@@ -7,13 +7,13 @@ import functools
 import inspect
 import math
 import os
-import sys
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
 from shmvec import _os
+from shmvec._foreign.gymnasium import keep_gl_contexts_apart, layers_of, rename_videos
 from shmvec._isolation.packer import Placed, apart_notice
 from shmvec._wire.counters import Phase
 from shmvec._wire.layout import Layout
@@ -23,7 +23,6 @@ from shmvec._wire.serial import Serializer
 from shmvec._wire.tape import Tape
 from shmvec._worker import rebuilding
 from shmvec._worker.block import Block
-from shmvec._worker.calls import layers
 from shmvec._worker.env import HostedEnv, State, WaitWatch
 from shmvec._worker.finite import FiniteCheck
 from shmvec._worker.lasting import Lasting
@@ -70,7 +69,7 @@ def _build_one(block: Block, index: int, factory: Any, build: Build, *, may_refu
         build = dataclasses.replace(build, apart_because=placed.reason or None)
     env = block.envs[index] = _host(block, index, placed, build)
     spare = index + block.host.shift if block.host.shift else None
-    rebuilding.rename_videos(env.own, spare, is_rebuilt=build.seed is not None)
+    rename_videos(env.own, spare, is_rebuilt=build.seed is not None)
     if build.kept_calls:
         rebuilding.repeat_kept_calls(env, reply.notices, sharing.admit)
         env.lasting.note_rebuild()
@@ -116,7 +115,7 @@ def make_env(factory: Any, hook: Hook, memo: Any, *, batched: bool) -> Any:
     if not batched and not isinstance(env, gymnasium.Env):
         raise ValueError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
     _refuse_coroutines(getattr(env, "parallel_env", env))
-    _keep_gl_contexts_apart()
+    keep_gl_contexts_apart()
     return env
 
 
@@ -127,7 +126,7 @@ def _refuse_coroutines(env: Any) -> None:
     Gymnasium's and SB3's wrappers are skipped, because they would just pass a coroutine on.
     """
     libraries = ("gymnasium.", "stable_baselines3.")
-    layer = next((x for x in layers(env) if not type(x).__module__.startswith(libraries)), None)
+    layer = next((x for x in layers_of(env) if not type(x).__module__.startswith(libraries)), None)
     for name in ("reset", "step"):
         if inspect.iscoroutinefunction(getattr(layer, name, None)):
             raise TypeError(
@@ -135,36 +134,6 @@ def _refuse_coroutines(env: Any) -> None:
                 f"plain {name}() that calls asyncio.run(). The trainer can still await results, "
                 "with ShmEnvPool.recv_async()."
             )
-
-
-def _keep_gl_contexts_apart() -> None:
-    """Patch Gymnasium's MuJoCo viewer, so that several envs can render in one process.
-
-    `OffScreenViewer` assumes that its OpenGL context is the only one. The patch makes a viewer's
-    own context current before the viewer draws or frees anything.
-    """
-    module = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
-    viewer: Any = getattr(module, "OffScreenViewer", None)
-    if viewer is None or hasattr(viewer.render, "__wrapped__"):
-        return
-    plain_render, plain_free = viewer.render, viewer.free
-
-    @functools.wraps(plain_render)
-    def render(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        self.make_context_current()
-        return plain_render(self, *arguments, **keywords)
-
-    def free(self: Any) -> None:
-        if hasattr(self, "con") and not hasattr(self, "is_freed"):
-            self.is_freed = True
-            self.make_context_current()
-            self.con.free()
-        if hasattr(self, "opengl_context"):
-            plain_free(self)
-
-    viewer.render = render
-    # The original `close` terminates GLFW, which would destroy the other envs' contexts too.
-    viewer.free = viewer.close = free
 
 
 def describe(env: Any, serializer: Serializer, *, batched: bool) -> Description:
@@ -191,7 +160,7 @@ def _reward_vectors(env: Any) -> tuple[tuple[int, ...], bool]:
     A wrapper may reduce a reward vector to one number.
     """
     likely = True
-    for layer in layers(env):
+    for layer in layers_of(env):
         shape = getattr(getattr(layer, "reward_space", None), "shape", None)
         if isinstance(shape, tuple) and math.prod(shape) > 1:
             return tuple(map(int, shape)), likely

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 
+from shmvec._foreign.gymnasium import is_instance, layers_of
+from shmvec._foreign.monitor import allow_next_reset
 from shmvec._isolation.code import parameters_of
 from shmvec.stored import stored
 
 Env = gymnasium.Env[Any, Any]
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """Yield the wrappers from the outside in, and then the env itself."""
-    yield env
-    while isinstance(env, gymnasium.Wrapper):
-        yield (env := env.env)
 
 
 def reset_arguments(env: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +44,7 @@ def set_outermost(env: Env, name: str, value: Any) -> str | None:
 
     If the new attribute only hides one of an inner layer, return the name of that layer's class.
     """
-    owners = [] if hasattr(env, name) else [x for x in layers(env) if hasattr(x, name)]
+    owners = [] if hasattr(env, name) else [x for x in layers_of(env) if hasattr(x, name)]
     setattr(env, name, value)
     return type(owners[0]).__name__ if owners else None
 
@@ -87,23 +81,10 @@ def reset_unplayed(env: Env, keywords: Any) -> None:
     allow_next_reset(env)
 
 
-def allow_next_reset(env: Env) -> None:
-    for layer in layers(env):
-        if "allow_early_resets" in vars(layer):  # SB3's Monitor may refuse it.
-            layer.needs_reset = True
-
-
 @stored
 def is_wrapped(env: Env, module: str, name: str) -> bool:
     """Return whether the env has a wrapper of the named class.
 
     The class goes by name because unpickling SB3's Monitor class would load torch into the worker.
     """
-    wrappers = (layer for layer in layers(env) if isinstance(layer, gymnasium.Wrapper))
-    bases = (base for wrapper in wrappers for base in type(wrapper).__mro__)
-    return any((base.__module__, base.__qualname__) == (module, name) for base in bases)
-
-
-def masks_and_purity(env: Env) -> tuple[Any, bool]:
-    """Only replay files of version 1 call this."""
-    return method(env, "action_masks", (), {}), False
+    return any(is_instance(layer, f"{module}.{name}") for layer in layers_of(env)[:-1])

@@ -13,6 +13,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from shmvec._foreign.gymnasium import layers_of
 from shmvec._saving import envs, layers
 from shmvec._wire.messages import (
     MOST_CALLS,
@@ -118,7 +119,7 @@ class Lasting:
 
     def _whole(self) -> bytes | None:
         """Return the pickled call that loads this env's state, if that is quick to get."""
-        if any(map(layers.has_emulator, layers.layers_of(self._own))):
+        if any(map(layers.has_emulator, layers_of(self._own))):
             return None
         try:
             return _loading(envs.save(self._own, _state_of))
@@ -128,7 +129,7 @@ class Lasting:
     def _keep_wrappers(self, is_wanted: Callable[[Any], bool]) -> int:
         """Return the size of the snapshot."""
         has_earlier = any(x.keep_as == WRAPPERS for x in self.calls)
-        if not (has_earlier or any(map(is_wanted, layers.layers_of(self._own)[:-1]))):
+        if not (has_earlier or any(map(is_wanted, layers_of(self._own)[:-1]))):
             return 0
         if (parcel := _loading(envs.save_wrappers(self._own, is_wanted))) is None:
             return _MOST_BYTES

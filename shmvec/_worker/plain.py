@@ -8,9 +8,9 @@ from typing import Any
 
 from gymnasium.wrappers import TimeLimit
 
+from shmvec._foreign.gymnasium import layers_of
 from shmvec._wire.ring import HAS_INFO, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 from shmvec._worker.block import Block
-from shmvec._worker.calls import layers
 from shmvec._worker.env import HostedEnv, State
 
 
@@ -104,4 +104,4 @@ class PlainBlock(Block):
         return {**(info or {}), "failure": failure}
 
     def _may_never_end(self, env: HostedEnv) -> bool:
-        return not any(isinstance(layer, TimeLimit) for layer in layers(env.own))
+        return not any(isinstance(layer, TimeLimit) for layer in layers_of(env.own))

@@ -1,16 +1,15 @@
-"""Preparing a rebuilt env or a spare: its derived seed, its kept calls and its video names."""
+"""Preparing a rebuilt env or a spare: its derived seed and its kept calls."""
 
 from __future__ import annotations
 
 import contextlib
-import glob
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium.wrappers import RecordVideo
 
+from shmvec._foreign import monitor
+from shmvec._foreign.gymnasium import generator_of
 from shmvec._wire.messages import Call, derived_seed
 from shmvec._worker import calls
 from shmvec._worker.env import HostedEnv
@@ -49,7 +48,7 @@ def seed_for_spare(own: Any, shift: int) -> int:
     A factory may seed its env, and every copy would then play the same episodes. The new seed is
     drawn from the generator that the factory would have seeded, so such a run still repeats.
     """
-    generator = getattr(getattr(own, "unwrapped", None), "_np_random", None) or np.random
+    generator = generator_of(own) or np.random
     return derived_seed(int.from_bytes(generator.bytes(8), "little"), shift)
 
 
@@ -66,7 +65,7 @@ def begin_episode(env: HostedEnv, notices: Notices) -> None:
         reset()
     else:
         reset_with_derived_seed(reset, env.build.seed, notices)
-    calls.allow_next_reset(env.own)
+    monitor.allow_next_reset(env.own)
 
 
 def repeat_kept_calls(env: HostedEnv, notices: Notices, admit: Callable[[Any, Any], None]) -> None:
@@ -119,28 +118,3 @@ def _needs_episode(env: HostedEnv, function: Any, arguments: list[Any]) -> bool:
     if function is calls.set_on_owner:  # The env may create the attribute only in its first reset.
         return not calls.has(env.own, arguments[0])
     return function in (calls.apply, calls.method, calls.call_or_get)
-
-
-def rename_videos(own: Any, spare: int | None, *, is_rebuilt: bool) -> None:
-    """Give each `RecordVideo` wrapper a file prefix that no other copy of the env has.
-
-    Every wrapper counts episodes from 0, so it would overwrite another copy's videos. `spare` is
-    the `env_index()` of a spare, or None for any other env.
-    """
-    for layer in calls.layers(own):
-        if not isinstance(layer, RecordVideo):
-            continue
-        given = layer.name_prefix
-        prefix = stem = given if spare is None else f"{given}-spare{spare}"
-        count = 0
-        while is_rebuilt and _has_videos(layer.video_folder, prefix):
-            count += 1
-            prefix = f"{stem}-restart{count}"
-        layer.name_prefix = prefix
-        if name := getattr(layer, "_video_name", None):  # The factory has reset the env.
-            layer._video_name = name.replace(given, prefix, 1)
-
-
-def _has_videos(folder: str, prefix: str) -> bool:
-    start = glob.escape(os.path.join(folder, prefix))
-    return any(glob.glob(f"{start}-{trigger}-*") for trigger in ("episode", "step"))

@@ -1,7 +1,7 @@
 """The worker's side of lanes in workers: a block of lanes as the rows of one batched env.
 
-Replay files name `BatchedLanes`, `call` and the methods of `Lanes`, and hold the options of
-`reset`. So these have to keep their names.
+Replay files name the methods of `Lanes`, and hold the options of `reset`. So these have to keep
+their names.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import Batched, Rows, each_array
 from shmvec.compiled._actions import ActionCheck
-from shmvec.compiled._classic import upgraded
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import Lanes
 from shmvec.stored import stored
@@ -32,7 +31,6 @@ class BatchedLanes(Batched):
         self, env: Env, count: int, mode: AutoresetMode, first_lane: int = 0, width: int = 0
     ) -> None:
         """Rows past `count`, up to `width`, are padding."""
-        env = upgraded(env)
         self.width = width or count
         self.padding = self.width - count
         self._count = count
@@ -103,6 +101,7 @@ def padded(rows: Any, count: int) -> Any:
     return np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
 
 
+@stored
 def call(block: BatchedLanes, method: str, *arguments: Any) -> Any:
     """Call a method of the block's `Lanes`. The trainer sends this function to the workers."""
     return getattr(block.lanes, method)(*arguments)

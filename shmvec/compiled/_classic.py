@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Discrete
 
 from shmvec.compiled._definition import Env
 from shmvec.compiled._random import uniform
+from shmvec.stored import stored
 
 
 def _clip(value: float, bound: float) -> float:
@@ -27,11 +28,13 @@ def _within(*bounds: float) -> Box:
 _TRACK, _TILT = 2.4, 12 * 2 * pi / 360
 
 
+@stored
 def _cart_pole_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
     for i in range(4):
         obs[i] = state[i] = uniform(rng, params.low, params.high)
 
 
+@stored
 def _cart_pole_step(state: Any, action: int, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
     gravity, per_mass, pole, half, dt = 9.8, 1 / 1.1, 0.1, 0.5, 0.02
     x, v, angle, spin = state[0], state[1], state[2], state[3]
@@ -48,12 +51,14 @@ def _cart_pole_step(state: Any, action: int, obs: Any, rng: Any, params: Any) ->
 
 
 # A rod on a motor. State: angle from upright, angular velocity.
+@stored
 def _pendulum_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
     state[0] = uniform(rng, -params.x_init, params.x_init)
     state[1] = uniform(rng, -params.y_init, params.y_init)
     obs[0], obs[1], obs[2] = cos(state[0]), sin(state[0]), state[1]
 
 
+@stored
 def _pendulum_step(state: Any, action: Any, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
     angle, spin, torque, dt = state[0], state[1], _clip(action[0], 2.0), 0.05
     off = (angle + pi) % (2 * pi) - pi
@@ -82,12 +87,14 @@ def _acrobot_observe(state: Any, obs: Any) -> None:
     obs[4], obs[5] = state[2], state[3]
 
 
+@stored
 def _acrobot_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
     for i in range(4):
         state[i] = uniform(rng, params.low, params.high)
     _acrobot_observe(state, obs)
 
 
+@stored
 def _acrobot_step(state: Any, action: int, obs: Any, rng: Any) -> tuple[float, bool]:
     a, b, da, db, dt = state[0], state[1], state[2], state[3], 0.2
     ka = kb = kda = kdb = 0.0
@@ -106,6 +113,7 @@ def _acrobot_step(state: Any, action: int, obs: Any, rng: Any) -> tuple[float, b
 
 
 # A car in a valley. State: position, velocity.
+@stored
 def _car_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
     obs[0] = state[0] = uniform(rng, params.low, params.high)
     obs[1] = state[1] = 0.0
@@ -118,10 +126,12 @@ def _drive(state: Any, obs: Any, push: float, goal: float, params: Any) -> bool:
     return bool(x >= goal and v >= params.goal_velocity)
 
 
+@stored
 def _car_step(state: Any, action: int, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
     return -1.0, _drive(state, obs, (action - 1) * 0.001, 0.5, params)
 
 
+@stored
 def _continuous_car_step(
     state: Any, action: Any, obs: Any, rng: Any, params: Any
 ) -> tuple[float, bool]:
@@ -187,14 +197,6 @@ CLASSIC: dict[str, Callable[[], Env]] = {
         _car_reset, _continuous_car_step, 2, _valley(), _within(1), 999, **_CAR
     ),
 }
-
-
-def upgraded(env: Env) -> Env:
-    """Give a built-in env from an old replay file the parameters that its functions now read."""
-    if "params" in vars(env):
-        return env
-    same = (built_in for make in CLASSIC.values() if (built_in := make()).step is env.step)
-    return dataclasses.replace(env, params=next(same, env).params)
 
 
 def definition_of(env: str | Env, max_episode_steps: int | None) -> Env:

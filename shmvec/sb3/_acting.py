@@ -13,6 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from shmvec._engine import each_array
+from shmvec._isolation.generators import put_back
 from shmvec._worker.sb3.actors import NOT_FINITE, Normalizer, NumpyActor, count_rows
 from shmvec.sb3._networks import Networks, NotPlain
 from shmvec.sb3._stock import Snapshot, has_own_method
@@ -163,14 +164,11 @@ class NumpyPolicy:
 
 def _tried(act: Callable[[], Any]) -> tuple[Any, ...]:
     """Return the results and the state of torch's generator afterwards. Then restore that."""
-    before = torch.get_rng_state()
     try:
-        with torch.no_grad():
+        with put_back(), torch.no_grad():
             return *act(), torch.get_rng_state()
     except Exception as error:  # If the fault is the policy's, SB3's loop will raise it again.
         raise NotPlain(f"a trial of the policy raised {error!r:.200}") from None
-    finally:
-        torch.set_rng_state(before)
 
 
 def _arrays(obs: Any) -> Any:

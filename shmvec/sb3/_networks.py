@@ -17,8 +17,10 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from shmvec._foreign.gymnasium import drop_generator
+from shmvec._foreign.torch import hooks_of
 from shmvec._worker.sb3.actors import ACTIVATIONS, Mlp
-from shmvec.sb3._stock import hooks_of, is_stock
+from shmvec.sb3._stock import is_stock
 
 _ACTIVATION_NAMES = {getattr(nn, name): name for name in ACTIVATIONS}
 _DEFAULT_SETTINGS = {nn.ELU: ("alpha", 1.0), nn.LeakyReLU: ("negative_slope", 0.01)}
@@ -54,7 +56,7 @@ class Networks:
         space = copy.copy(policy.action_space)
         if self.is_maskable and isinstance(space, spaces.MultiBinary):
             space = spaces.MultiDiscrete(np.full(space.shape, 2))  # It has two logits for each bit.
-        space._np_random = None  # Actors don't use the space's generator, which is slow to pickle.
+        drop_generator(space)  # Actors don't use the space's generator, which is slow to pickle.
         self.action_space = space
         self.log_std = self._view(policy.log_std) if isinstance(space, spaces.Box) else None
         check_stock([policy.action_dist, *policy.modules()])

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import stable_baselines3
 import torch
 from gymnasium import spaces
@@ -18,6 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from shmvec._isolation.generators import put_back
 from shmvec.sb3 import _collection, _placement
 from shmvec.sb3._absent import restore_size
 from shmvec.sb3._acting import NumpyPolicy
@@ -201,9 +201,8 @@ def _allowing_for_lag(model: Any) -> Iterator[None]:
     if target is None or not hasattr(model, "clip_range"):
         yield
         return
-    before = np.random.get_state()
-    batch = next(model.rollout_buffer.get(model.batch_size))
-    np.random.set_state(before)
+    with put_back():
+        batch = next(model.rollout_buffer.get(model.batch_size))
     is_discrete = isinstance(model.action_space, spaces.Discrete)
     actions = batch.actions.long().flatten() if is_discrete else batch.actions
     masks = {"action_masks": batch.action_masks} if hasattr(batch, "action_masks") else {}

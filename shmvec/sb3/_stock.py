@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from shmvec._foreign.torch import hooks_of, module_table, parameter_table
+
 _PACKAGES = {
     *("stable_baselines3", "sb3_contrib", "torch"),
     # These supply base classes, decorators and aliases of types.
@@ -41,12 +43,6 @@ def is_stock(value: Any) -> bool:
     return not has_own_method(value) and not any(hooks_of(value))
 
 
-def hooks_of(holder: Any) -> list[Any]:
-    """Return torch's tables of hooks on a module or an optimizer, or the global ones of a file."""
-    tables = ((name, x) for name, x in vars(holder).items() if isinstance(x, dict))
-    return [x for name, x in tables if name.endswith("_hooks") and "state_dict" not in name]
-
-
 class Snapshot:
     """Notices, in a few microseconds, that torch modules are no longer as they were.
 
@@ -57,9 +53,9 @@ class Snapshot:
         bases = {base for kind in classes for base in kind.__mro__}
         self._hooks = [x for holder in (*modules, nn.modules.module) for x in hooks_of(holder)]
         self._had_hooks = any(self._hooks)
-        self._parameters = [x._parameters for x in modules if x._parameters]
+        self._parameters = list(filter(None, map(parameter_table, modules)))
         self._addresses = self._current_addresses()
-        self._namespaces = [*map(vars, (*modules, *bases)), *(x._modules for x in modules)]
+        self._namespaces = [*map(vars, (*modules, *bases)), *map(module_table, modules)]
         self._copies = [dict(namespace) for namespace in self._namespaces]
 
     def _current_addresses(self) -> list[int]:

@@ -21,12 +21,14 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import explained_variance
 
+from shmvec._foreign.torch import has_hooks, hooks_of
+from shmvec._isolation.generators import put_back
 from shmvec._worker.sb3.actors import NOT_FINITE
 from shmvec.sb3._acting import NumpyPolicy
 from shmvec.sb3._buffers import is_plain, with_rows
 from shmvec.sb3._networks import Networks, NotPlain, blas, check_stock, for_travel
 from shmvec.sb3._stand_in import StandIn
-from shmvec.sb3._stock import hooks_of, is_stock_function
+from shmvec.sb3._stock import is_stock_function
 
 # With more multiply-adds than this in a batch's forward pass, torch's overhead no longer matters,
 # and its threads do. The limit is fixed, so that no result depends on the machine.
@@ -117,7 +119,7 @@ def _check_optimizer(policy: Any, parameters: list[Any]) -> None:
     if any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
         raise NotPlain("some weights are tied")
     for x in parameters:
-        if not x.requires_grad or x._backward_hooks or x._post_accumulate_grad_hooks:
+        if not x.requires_grad or has_hooks(x):
             raise NotPlain("some weights are frozen, or have a hook")
     if len({float(optimizer.state.get(x, {}).get("step", 0)) for x in parameters}) > 1:
         raise NotPlain("the optimizer has taken more steps on some weights than on others")
@@ -297,14 +299,11 @@ def _network(networks: Networks, weights: Any) -> Any:
 
 def _agrees_with_torch(model: Any, kind: Any) -> bool:
     """Train two copies of the policy on one batch, in both ways, and compare all that changes."""
-    before = np.random.get_state()
     try:
-        results = [_trial(model, kind, is_fast=is_fast) for is_fast in (False, True)]
+        with put_back():
+            expected, found = (_trial(model, kind, is_fast=is_fast) for is_fast in (False, True))
     except Exception:  # If the fault is the model's, SB3's own update will raise it again.
         return False
-    finally:
-        np.random.set_state(before)
-    expected, found = results
     with np.errstate(all="ignore"):
         return expected.keys() == found.keys() and all(
             np.linalg.norm(found[key] - value) <= 1e-2 * np.linalg.norm(value) + 1e-5

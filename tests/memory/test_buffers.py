@@ -151,11 +151,11 @@ def test_an_odd_value_is_pickled_alone_and_only_while_it_is_odd():
         assert not records.was_pickled
 
 
-def test_values_whose_types_and_lengths_keep_changing_need_few_schemas_and_no_pickle():
+def test_values_whose_types_keep_changing_need_few_schemas_and_no_pickle():
     records, numbers = Records(), [1, -0.5, np.float64(2), None, np.float32(3), True]
     for again in (False, True):
         for n, (a, b, c) in enumerate(itertools.product(numbers, repeat=3)):
-            info = {"a": a, "b": {"b": b}, "c": c, "list": [0.5] * n, "array": np.arange(n % 9)}
+            info = {"a": a, "b": {"b": b}, "c": c, "text": "x" * n}
             assert_same(records.carry(info), info)
             assert not (again and records.was_pickled)
     assert len(records.reader.schemas) < 12
@@ -173,22 +173,21 @@ def test_copies_of_a_class_share_a_schema_and_arrive_as_the_readers_class(monkey
     def load_module():
         module = types.ModuleType("copied")
         module.Mood = enum.Enum("Mood", "CALM WILD", module="copied")
-        module.Pair = collections.namedtuple("Pair", "x y", module="copied")
         monkeypatch.setitem(sys.modules, "copied", module)
         return module
 
     records, home = Records(), load_module()
     for _ in range(20):
         copy = load_module()
-        records.writer.write(1, {"pair": copy.Pair(copy.Mood.WILD, 2)})
-    assert len(records.forms) == 3  # They are the form, the class and the member.
+        records.writer.write(1, {"pair": (copy.Mood.WILD, 2)})
+    assert len(records.forms) == 2  # They are the form and the member.
     assert not records.reader.is_self_contained(Record.INFO, 2)
     monkeypatch.delitem(sys.modules, "copied")  # A cluster's node doesn't have the module.
     records.reader.learn(pickle.loads(pickle.dumps(records.forms)), {})
     with pytest.raises(SerializationError, match=r"env 2: a result could not be unpickled"):
         records.reader.read(Record.INFO, 2)
     monkeypatch.setitem(sys.modules, "copied", home)
-    assert_same(records.reader.read(Record.INFO, 2), {"pair": home.Pair(home.Mood.WILD, 2)})
+    assert_same(records.reader.read(Record.INFO, 2), {"pair": (home.Mood.WILD, 2)})
 
 
 def test_a_member_that_a_dead_worker_never_announced_is_not_readable():
@@ -206,9 +205,10 @@ def test_a_member_that_a_dead_worker_never_announced_is_not_readable():
         ({"prob": 1.0, "action_mask": np.ones(6, np.int8)}, False),
         ({"episode": {"r": np.float64(1), "l": 3, "t": 0.5}}, False),
         ({"side": Side.LEFT, "level": Level.LOW, "rights": Rights.READ | Rights.WRITE}, False),
-        ({"list": [0.5] * 100, "tuple": (np.float32(1),) * 100}, False),
-        ({1: b"raw", Side.LEFT: np.str_("a"), (0, 1): np.array(True)}, False),
-        (collections.OrderedDict(at=Point(1, [2.0])), False),
+        ({"list": [0.5] * 16, "tuple": (np.float32(1), "a")}, False),
+        ({"list": [0.5] * 100, "tuple": (np.float32(1),) * 100}, True),
+        ({1: b"raw", Side.LEFT: np.str_("a"), (0, 1): np.array(True)}, True),
+        (collections.OrderedDict(at=Point(1, [2.0])), True),
         ({"text": "x" * 256}, True),
         ({"surrogate": "\ud800"}, True),
         ({"huge": 2**70}, True),

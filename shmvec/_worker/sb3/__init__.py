@@ -7,13 +7,23 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from shmvec._worker.calls import layers
-from shmvec._worker.sb3.monitors import Monitors
+from shmvec._foreign import monitor
+from shmvec._foreign.gymnasium import declares, layers_of
+from shmvec._wire.messages import Hook
 from shmvec.stored import stored
 
-__all__ = ["Monitors", "SB3Hook"]
-
 _PATCH_ENV = "stable_baselines3.common.vec_env.patch_gym:_patch_env"
+
+
+@stored
+class Monitors(Hook):
+    """Every face has this, as any env may be wrapped in a Monitor. The memo is their paths."""
+
+    def make(self, factory: Callable[[], Any], memo: Any) -> Any:
+        return monitor.make_appending(factory, memo or [])
+
+    def memo(self, env: object) -> list[str]:
+        return monitor.files_of(env)
 
 
 @stored
@@ -29,11 +39,8 @@ class SB3Hook(Monitors):
 
 def _declares_pure_masks(env: Any) -> bool:
     """The declaration must come from the layer whose `action_masks` would be called."""
-    for layer in layers(env):
-        if "action_masks" in dir(layer):
-            is_passed_on = layer.metadata is getattr(getattr(layer, "env", None), "metadata", None)
-            return bool(layer.metadata.get("shmvec_pure_masks")) and not is_passed_on
-    return False
+    owner = next((x for x in layers_of(env) if "action_masks" in dir(x)), None)
+    return declares(owner, "shmvec_pure_masks")
 
 
 def _from_legacy_gym(factory: Callable[[], Any]) -> Any:

@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from shmvec._wire.layout import each_array
 from shmvec._worker import identity
+from shmvec.stored import stored
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "Tanh": lambda x: np.tanh(x, out=x),
@@ -29,6 +30,7 @@ NOT_FINITE = (
 _FORBIDDEN = np.float32(-1e8)  # The logit that sb3-contrib gives a masked action.
 
 
+@stored
 @dataclasses.dataclass
 class Normalizer:
     """`VecNormalize` with its statistics frozen."""
@@ -108,6 +110,7 @@ def _features(obs: Any, sizes: Any) -> Any:
     return hot
 
 
+@stored
 @dataclasses.dataclass
 class Mlp:
     inputs: dict[str | None, Any]
@@ -143,6 +146,7 @@ class Mlp:
         return x.reshape(-1, x.shape[-1])[start : start + count]
 
 
+@stored
 @dataclasses.dataclass
 class NumpyActor(Actor):
     """It also returns the "output" of its last layer: logits, or means."""
@@ -198,6 +202,7 @@ class NumpyActor(Actor):
         return total
 
 
+@stored
 @dataclasses.dataclass
 class TorchActor(Actor):
     """It also returns the "log_prob" of each action. Only `overlap=True` uses it."""

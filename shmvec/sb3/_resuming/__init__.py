@@ -6,7 +6,7 @@ makes the same calls. A finished stage is then only loaded, and the unfinished o
     file.py      the records on the disk           run.py     one call of `learn`, with its saves
     state.py     what training has changed         envs.py    the same for each vec env or env
     facts.py     what a model must match           logs.py    TensorBoard's folder
-    signals.py   being asked to stop               version1.py  the files of the first format
+    signals.py   being asked to stop
 """
 
 from __future__ import annotations

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from shmvec._engine import lock
+from shmvec._formats import migration
 from shmvec._saving.tables import Chunks
 from shmvec.errors import CheckpointError
 
@@ -97,7 +98,7 @@ class TrainingFile:
             if header["format"] != _FORMAT:
                 raise ValueError(f"its format is {header['format']!r}")
             if header["version"] == 1:
-                return [_stage_of_version_1(header, total)]
+                return [Stage(**migration.stage_of_version_1(header, total))]
             if header["version"] == _VERSION:
                 return [Stage(**fields) for fields in header["stages"]]
         version = header["version"]
@@ -155,11 +156,3 @@ class TrainingFile:
             for name in sorted(names):
                 with old.open(name) as source, new.open(name, "w", force_zip64=True) as target:
                     shutil.copyfileobj(source, target)
-
-
-def _stage_of_version_1(header: dict[str, Any], total: float) -> Stage:
-    """Such a file has one state, and doesn't say what total it was meant for."""
-    steps = header["steps"]
-    is_over = steps >= total or header["stopped_short_of"] == total
-    entries = ["torch.pt", "state.pkl"]
-    return Stage(f"{steps}", total, steps, is_over, header["facts"], entries, version=1)

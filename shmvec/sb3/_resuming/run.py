@@ -23,12 +23,16 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 
 from shmvec._engine import caller
+from shmvec._formats.migration import TrainingOfVersion1
+from shmvec._isolation import generators
+from shmvec._saving import contents
 from shmvec.sb3._lookahead import Lookahead, LooksAhead
 from shmvec.sb3._on_policy import WorkerRollouts
-from shmvec.sb3._resuming import facts, logs, state, version1
+from shmvec.sb3._resuming import facts, logs, state
 from shmvec.sb3._resuming.file import Stage, TrainingFile
 from shmvec.sb3._resuming.signals import Signals
 from shmvec.sb3._resuming.state import UNFINISHED, Keepers, Moment
+from shmvec.sb3._wrapped import chain
 
 _SIGNALS_SPREAD = (
     0.2  # A simulator may get a scheduler's signal so many seconds before the trainer.
@@ -115,7 +119,9 @@ class Run:
         self._steps_before = passed[-1].steps if passed else 0
         with job.file.loading() if stage else contextlib.nullcontext():
             self._keepers = Keepers(model, self._callback, stage.shared if stage else None)
-        self._old = version1.Loader(model, self._callback) if stage and stage.version == 1 else None
+        self._old = None
+        if stage is not None and stage.version == 1:
+            self._old = TrainingOfVersion1(model, self._callback, chain(model.env))
         self._ahead = Lookahead(must_hold=self._is_due)
         self._before_callbacks: Moment | None = None
         self._before_rollouts: Moment | None = None
@@ -258,10 +264,13 @@ class Run:
         assert stage is not None
         with self._job.file.loading() as read:
             if self._old is not None:
-                loaded = self._old.load(read)
+                loaded = self._old.load(
+                    read, lambda own, saved: contents.write(own, contents.read(saved))
+                )
             else:
                 saved = pickle.loads(read(f"{stage.id}.pkl"))
                 loaded = moment.load(saved, lambda name: read(f"tables/{name}"))
+        generators.set_states(loaded["generators"])
         self._progress.obstacle, self._progress.notes = loaded["obstacle"], loaded["notes"]
         return loaded
 

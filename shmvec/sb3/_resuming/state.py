@@ -9,7 +9,6 @@ import collections
 import contextlib
 import inspect
 import numbers
-import random
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -22,10 +21,10 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from shmvec._isolation import libraries
+from shmvec._foreign.gymnasium import layers_of
+from shmvec._isolation import generators, libraries
 from shmvec._saving import changes, pickling, shared
 from shmvec._saving.inventory import Inventory
-from shmvec._saving.layers import layers_of
 from shmvec._saving.surroundings import Key, Sort
 from shmvec._saving.tables import Chunks
 from shmvec.errors import CheckpointError, SerializationError
@@ -177,7 +176,7 @@ class Moment:
             }
         logs = self.inventory.read_logs()
         try:
-            saved, own_chunks = self.start.save({**more, "generators": _generator_states()})
+            saved, own_chunks = self.start.save({**more, "generators": generators.get_states()})
         except SerializationError as error:
             hint = "Keep it out of the callbacks and the model, or give it a form that pickles."
             message = f"training has changed what can't be saved: {error}. {hint}"
@@ -186,7 +185,7 @@ class Moment:
         return whole, chunks | own_chunks
 
     def load(self, saved: dict[str, Any], read: Read) -> dict[str, Any]:
-        """Return what `save` was given, with the "obstacle" that calls for a reset, and "notes"."""
+        """Return what `save` was given, with "generators", any "obstacle", and "notes"."""
         for name, count in saved["callbacks"].items():
             if self._callbacks[name] not in (0, count):
                 raise CheckpointError(f"it has {count} of {name}, and not {self._callbacks[name]}")
@@ -199,7 +198,6 @@ class Moment:
             other = [name for keeper, x, own in envs for name in keeper.load(x, own, read)]
         opened.apply()
         self.inventory.write_logs(saved["logs"])
-        set_generator_states(opened.extra["generators"])
         trained_on = {id(x) for x in _trained_on(self._model)}
         obstacles = {id(keeper.env): x["obstacle"] for keeper, x, _ in envs if x["obstacle"]}
         own = (x for env, x in obstacles.items() if env in trained_on)
@@ -250,21 +248,3 @@ def begin_new_episodes(model: Any) -> None:
     model._last_episode_starts = np.ones(model.n_envs, bool)
     if (normalizer := model.get_vec_normalize_env()) is not None:
         model._last_original_obs = normalizer.get_original_obs()
-
-
-def _generator_states() -> dict[str, Any]:
-    has_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call,unused-ignore]
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "torch": torch.get_rng_state().numpy(),
-        "cuda": [x.numpy() for x in torch.cuda.get_rng_state_all()] if has_cuda else [],
-    }
-
-
-def set_generator_states(states: dict[str, Any]) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(torch.tensor(states["torch"], device="cpu"))
-    for device, state in enumerate(states["cuda"][: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(torch.tensor(state, device="cpu"), device)

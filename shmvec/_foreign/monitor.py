@@ -1,4 +1,7 @@
-"""SB3's Monitor empties its file when it is made. A rebuilt env or a spare adds to the old one."""
+"""SB3's `Monitor`, which is known here by its attributes, since importing it would load torch.
+
+A Monitor empties its file when it is made. That of a rebuilt env or a spare adds to the old one.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +11,40 @@ import csv
 import json
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from shmvec._wire.messages import Hook
-from shmvec._worker.calls import layers
-from shmvec.stored import stored
+from shmvec._foreign.gymnasium import layers_of
 
-
-@stored
-class Monitors(Hook):
-    """Every face has this, as any env may be wrapped in a Monitor. The memo is their paths."""
-
-    def make(self, factory: Callable[[], Any], memo: Any) -> Any:
-        with protect(memo or []) as diverted:
-            env = factory()
-        for monitor in _monitors(env):
-            file = monitor.results_writer.file_handler
-            _append_to(diverted.get(file, file.name), monitor)
-        return env
-
-    def memo(self, env: Any) -> Any:
-        return [monitor.results_writer.file_handler.name for monitor in _monitors(env)]
+CLASS = "stable_baselines3.common.monitor.Monitor"
+WRITER = "results_writer"
+OF_THE_FILE = {WRITER, "t_start"}
+"""The attributes that go with its file, whose times count from `t_start`."""
+_Env = TypeVar("_Env")
 
 
-def _monitors(env: Any) -> list[Any]:
-    """Those that write a file."""
-    return [x for x in layers(env) if hasattr(getattr(x, "results_writer", None), "file_handler")]
+def allow_next_reset(env: object) -> None:
+    """A Monitor may refuse a reset in the middle of an episode."""
+    for layer in layers_of(env):
+        if "allow_early_resets" in vars(layer):
+            layer.needs_reset = True
+
+
+def files_of(env: object) -> list[str]:
+    return [monitor.results_writer.file_handler.name for monitor in _that_write(env)]
+
+
+def make_appending(factory: Callable[[], _Env], paths: list[str]) -> _Env:
+    """Make an env whose Monitors append to their files, and empty none of those in `paths`."""
+    with protect(paths) as diverted:
+        env = factory()
+    for monitor in _that_write(env):
+        file = monitor.results_writer.file_handler
+        _append_to(diverted.get(file, file.name), monitor)
+    return env
+
+
+def _that_write(env: object) -> list[Any]:
+    return [x for x in layers_of(env) if hasattr(getattr(x, WRITER, None), "file_handler")]
 
 
 @contextlib.contextmanager

@@ -7,8 +7,11 @@ that a class which arrives again is the same class.
 from __future__ import annotations
 
 import contextlib
+import importlib
+import types
 import weakref
 from collections.abc import Iterator, MutableMapping
+from typing import Any
 
 import cloudpickle.cloudpickle
 
@@ -39,3 +42,28 @@ def new_classes() -> Iterator[None]:
         yield
     finally:
         VARIABLES[TABLE] = known
+
+
+def give_id(kind: type) -> None:
+    """Give a class its id now, so that a fork recognises the class if it is later sent by value."""
+    VARIABLES["_get_or_create_tracker_id"](kind)
+
+
+def settle_annotations(function: types.FunctionType) -> None:
+    """cloudpickle evaluates annotations. Those that only a type checker knows become text."""
+    try:
+        _ = function.__annotations__
+    except NameError:
+        library = importlib.import_module("annotationlib")
+        function.__annotations__ = library.get_annotations(function, format=library.Format.STRING)
+
+
+def keep_qualified_name(value: Any, reduced: Any) -> Any:
+    """Add `__qualname__` to what cloudpickle has reduced a class to, as it would leave that out.
+
+    A nested or local class would then be taken for a top-level one on its way back to the trainer.
+    """
+    if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+        attributes, _slots = reduced[2]
+        attributes["__qualname__"] = value.__qualname__
+    return reduced
