@@ -10,14 +10,15 @@ import itertools
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shmvec import _checkpoint
 from shmvec._advice.report import Report, placement, report
-from shmvec._engine import ONE_OF_SEVERAL, Batch, Engine, IfPending, calls
+from shmvec._engine import ONE_OF_SEVERAL, Batch, Engine, IfPending, Process, calls
+from shmvec._engine.session import Calls, Session
 from shmvec._rollout import (
     EpisodeOptions,
     Episodes,
@@ -26,6 +27,7 @@ from shmvec._rollout import (
     background,
     evaluate,
 )
+from shmvec._types import Arguments, Function, Keywords, Policy, StateDict, Stats
 from shmvec.errors import ShmVecError
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ def spread_seed(seed: Seed, count: int) -> list[int | None]:
     return [int(each) if isinstance(each, numbers.Integral) else each for each in seed]
 
 
-def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[list[int], Any]:
+def split_reset_mask(options: Mapping[str, object] | None, count: int) -> tuple[list[int], Any]:
     """The envs to reset, and their options. The caller's dict is left as it is."""
     if options is None or "reset_mask" not in options:
         return list(range(count)), options
@@ -70,7 +72,7 @@ def split_reset_mask(options: Mapping[str, Any] | None, count: int) -> tuple[lis
     return np.flatnonzero(mask).tolist(), rest
 
 
-def as_policy(policy: Any, env: Any) -> Any:
+def as_policy(policy: Any, env: object) -> Any:
     """Turn an SB3 model into a function for this env's `evaluate`."""
     if hasattr(policy, "predict") and "stable_baselines3" in sys.modules:
         return importlib.import_module("shmvec.sb3._evaluators").evaluator_for(policy, env)
@@ -117,11 +119,11 @@ class Face(Closing):
 
     def apply(
         self,
-        function: Callable[..., Any],
+        function: Function,
         *columns: Iterable[Any],
         indices: Indices = None,
         keep: bool | str = False,
-        **shared: Any,
+        **shared: object,
     ) -> list[Any]:
         """Run `function(env, *its items)` where the envs are, in parallel, and list the results.
 
@@ -145,9 +147,7 @@ class Face(Closing):
         name = keep if isinstance(keep, str) else keep and _name_of(function)
         return self._engine.call("apply", orders, f"apply {name}" if name else None)
 
-    def state_dict(
-        self, indices: Indices = None, *, allow_new_episodes: bool = False
-    ) -> dict[str, Any]:
+    def state_dict(self, indices: Indices = None, *, allow_new_episodes: bool = False) -> StateDict:
         """A picklable checkpoint of the envs, their wrappers, generators and kept calls.
 
         Args:
@@ -158,7 +158,7 @@ class Face(Closing):
         arguments = self._some(indices), self._kind == "pool", allow_new_episodes
         return self._engine.run("state_dict", _checkpoint.save, *arguments)[0]
 
-    def load_state_dict(self, state: dict[str, Any], indices: Indices = None) -> Any:
+    def load_state_dict(self, state: StateDict, indices: Indices = None) -> Any:
         """Go on from a `state_dict()`, in place of a `reset()`. Return all envs' observations.
 
         The number of workers may differ. A state that is foreign, damaged, or from other envs is a
@@ -174,7 +174,7 @@ class Face(Closing):
     def _some(self, indices: Indices) -> Sequence[int] | None:
         return some(indices, self._engine.num_envs)
 
-    def stats(self) -> dict[str, list[dict[str, Any]]]:
+    def stats(self) -> Stats:
         """Counters under "envs" and "workers": steps, times, restarts, memory and process ids."""
         return self._engine.stats()
 
@@ -183,7 +183,7 @@ class Face(Closing):
         return report(self._engine, self._kind)
 
     @property
-    def processes(self) -> list[Any]:
+    def processes(self) -> list[Process]:
         """The workers, with `pid`, `is_alive`, `exitcode`, `join`, `terminate` and `kill`."""
         return self._engine.processes
 
@@ -197,7 +197,7 @@ class Face(Closing):
 class GymnasiumFace(Face):
     """Adds the calls on every env that Gymnasium's vector envs have."""
 
-    def _calls_of(self, name: str, args: Any, kwargs: Any) -> list[tuple[int, tuple[Any, ...]]]:
+    def _calls_of(self, name: str, args: Arguments, kwargs: Keywords) -> Calls:
         if name in ("reset", "step", "close", "_setattr", "_check_spaces"):
             raise ValueError(
                 f"Trying to call function `{name}` with `call`, use `{name}` directly instead."
@@ -205,7 +205,7 @@ class GymnasiumFace(Face):
         call = calls.call_or_get, name, args, kwargs
         return [(env, call) for env in range(self._engine.num_envs)]
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of every env. An attribute that isn't callable is returned."""
         return tuple(self._engine.call("call", self._calls_of(name, args, kwargs)))
 
@@ -213,7 +213,7 @@ class GymnasiumFace(Face):
         """Return an attribute of every env. As in Gymnasium, a method is called."""
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Set an attribute of every env. A list or tuple has one value for each."""
         count = self._engine.num_envs
         values = values if isinstance(values, list | tuple) else [values] * count
@@ -233,7 +233,7 @@ class GymnasiumFace(Face):
 class Rollouts(Face):
     """Adds `rollout`, for the faces that step in lock-step."""
 
-    def rollout(self, policy: Callable[..., Any], steps: int) -> Rollout:
+    def rollout(self, policy: Policy, steps: int) -> Rollout:
         """Take `steps` steps with `policy`, in the workers if a copy of it can stand in for it.
 
         `policy(obs)` returns actions, or a tuple of them and a dict of further arrays. If it has a
@@ -242,12 +242,12 @@ class Rollouts(Face):
         `step` can go on. A policy that may change itself runs in this process.
         """
 
-        def action(session: Any) -> Rollout:
+        def action(session: Session) -> Rollout:
             return self._take_rollout(SentRollout(session, policy, steps, self._infos))
 
         return self._engine.run("rollout", action)
 
-    def rollout_async(self, policy: Callable[..., Any], steps: int) -> None:
+    def rollout_async(self, policy: Policy, steps: int) -> None:
         """Start a `rollout` with the policy as it is now, and return at once.
 
         Timeouts and restarts go on working. Until `rollout_wait` has returned the result, all calls
@@ -270,7 +270,7 @@ class Rollouts(Face):
     def _take_rollout(self, sent: SentRollout) -> Rollout:
         return sent.take().rollout
 
-    def _infos(self, batch: Batch) -> Any:
+    def _infos(self, batch: Batch) -> object:
         raise NotImplementedError
 
 
@@ -298,7 +298,7 @@ class Evaluations(Rollouts):
         return self._engine.run("evaluate", evaluate, *arguments, if_pending=IfPending.CANCEL)
 
 
-def _column(column: Any, count: int) -> list[Any]:
+def _column(column: Any, count: int) -> list[object]:
     if isinstance(column, str | bytes | dict) or not isinstance(column, Iterable):
         raise TypeError(
             f"apply takes a list with an item for each env, not {column!r:.60}. To give all envs "
@@ -311,7 +311,7 @@ def _column(column: Any, count: int) -> list[Any]:
     return items
 
 
-def _name_of(function: Any) -> str:
+def _name_of(function: Function) -> str:
     """Return the name under which a call of this function is kept."""
     inner = function.func if isinstance(function, functools.partial) else function
     if not hasattr(inner, "__qualname__"):

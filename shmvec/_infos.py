@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shmvec._engine import DONE, WITH_INFO, Batch
-from shmvec._wire.forms import MEMBER, SCALARS
+from shmvec._types import Array, DType, Info
+from shmvec._wire.constants import Constants
+from shmvec._wire.forms import MEMBER, SCALARS, Form
 
 _MEMBER_CODE = np.dtype("V8")  # No number has this type, so it marks a column of Enum members.
 
 
-def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
+def batch_infos(batch: Batch, *, same_step: bool) -> Info:
     """Return a batch's infos in Gymnasium's form. Infos of one schema are copied by column."""
     size = len(batch.marks)
     if not (same_step and batch.has_endings):
@@ -34,19 +34,19 @@ def batch_infos(batch: Batch, *, same_step: bool) -> dict[str, Any]:
     return merge_infos(rows, size)
 
 
-def merge_infos(rows: Iterable[tuple[int, dict[str, Any]]], size: int) -> dict[str, Any]:
+def merge_infos(rows: Iterable[tuple[int, Info]], size: int) -> Info:
     """Merge pairs of a row and its info into columns with `size` rows.
 
     As in Gymnasium, the first row that has a key sets the type of that key's column. Unlike there,
     a column of integers or booleans is widened if it can't hold a later value exactly.
     """
-    infos: dict[str, Any] = {}
+    infos: Info = {}
     for row, info in rows:
         _add(infos, info, row, size)
     return infos
 
 
-def _add(infos: dict[str, Any], info: dict[str, Any], row: int, size: int) -> None:
+def _add(infos: Info, info: Info, row: int, size: int) -> None:
     for key, value in info.items():
         if isinstance(value, dict) and key != "final_obs":
             _add(infos.setdefault(key, {}), value, row, size)
@@ -62,7 +62,7 @@ def _add(infos: dict[str, Any], info: dict[str, Any], row: int, size: int) -> No
         infos[mask][row] = True
 
 
-def _empty_column(value: Any, size: int) -> NDArray[Any]:
+def _empty_column(value: object, size: int) -> Array:
     if type(value) in (int, float, bool) or isinstance(value, np.number):
         return np.zeros(size, type(value))
     if isinstance(value, np.ndarray):
@@ -70,7 +70,7 @@ def _empty_column(value: Any, size: int) -> NDArray[Any]:
     return np.full(size, None, object)
 
 
-def _wide_enough(column: NDArray[Any], value: Any) -> NDArray[Any]:
+def _wide_enough(column: Array, value: object) -> Array:
     """Return the column, or a copy of a wider dtype if storing `value` would change the value."""
     if type(value) is int and column.itemsize == 8 and value >= 0:
         return column
@@ -82,9 +82,9 @@ def _wide_enough(column: NDArray[Any], value: Any) -> NDArray[Any]:
     return column if fits else column.astype(np.result_type(column, array.dtype))
 
 
-def _whole_columns(table: NDArray[Any], mask: NDArray[Any], constants: Any) -> dict[str, Any]:
+def _whole_columns(table: Array, mask: Array, constants: Constants) -> Info:
     """Return the infos of a structured array that has one record for each row."""
-    infos: dict[str, Any] = {}
+    infos: Info = {}
     for key in table.dtype.names or ():
         column = table[key]
         if column.dtype.kind != "V":
@@ -99,7 +99,7 @@ def _whole_columns(table: NDArray[Any], mask: NDArray[Any], constants: Any) -> d
 
 
 @functools.lru_cache(maxsize=1024)
-def _record_dtype(form: Any) -> np.dtype[Any] | None:
+def _record_dtype(form: Form) -> DType | None:
     """Return a structured dtype for viewing records of this form, or None if there is none.
 
     There is one only if each value in the record is an Enum member or belongs in a numeric column.

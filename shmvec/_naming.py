@@ -8,23 +8,22 @@ import importlib
 import importlib.util
 import json
 import pkgutil
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
-Factory = Callable[[], Any]
+from shmvec._types import Factory, Keywords
 
 
 def add_env_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    optional: dict[str, Any] = {} if default is None else {"nargs": "?", "default": default}
+    optional: Keywords = {} if default is None else {"nargs": "?", "default": default}
     parser.add_argument("env", help="a Gymnasium id or module:callable", **optional)
     parser.add_argument(
         "--env-kwargs", type=_keywords, default={}, metavar="JSON", help="keywords for the env"
     )
 
 
-def _keywords(text: str) -> dict[str, Any]:
+def _keywords(text: str) -> Keywords:
     try:
         keywords = json.loads(text)
     except ValueError as error:
@@ -48,5 +47,5 @@ def factory_for(name: str, /, **keywords: Any) -> Factory:
     return functools.partial(gymnasium.make, name, **keywords)
 
 
-def _call(name: str, /, **keywords: Any) -> Any:
+def _call(name: str, /, **keywords: object) -> object:
     return pkgutil.resolve_name(name)(**keywords)

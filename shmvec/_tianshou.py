@@ -8,13 +8,14 @@ and then resets the env itself. So the result of a same-step reset is held back 
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space, iterate
 
 from shmvec._engine import DONE, Batch
+from shmvec._types import Array, Info, ResetResult, Space
 
 
 def is_the_caller() -> bool:
@@ -25,17 +26,17 @@ def is_the_caller() -> bool:
 
 
 class TianshouResults:
-    def __init__(self, space: Space[Any], *, same_step: bool) -> None:
+    def __init__(self, space: Space, *, same_step: bool) -> None:
         self._space = space
         self._same_step = same_step
-        self.starts: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self.starts: dict[int, ResetResult] = {}
         """The first observation and info of each env that the latest step has reset."""
 
-    def convert(self, batch: Batch) -> tuple[Any, Any, Any, Any, Any]:
+    def convert(self, batch: Batch) -> Any:
         obs, envs = batch.obs, list(batch.rows)
         is_nested = isinstance(obs, dict | tuple)
         rows = list(iterate(batch_space(self._space, len(envs)), obs) if is_nested else obs)
-        infos: list[dict[str, Any]] = [{"env_id": env} for env in envs]
+        infos: list[Info] = [{"env_id": env} for env in envs]
         self.starts = {}
         for i in batch.pick():
             infos[i] = {**batch.info(i), "env_id": envs[i]}
@@ -46,7 +47,7 @@ class TianshouResults:
             obs = _stacked(rows)
         return obs, batch.rewards, *batch.flags(), _stacked(infos)
 
-    def take_starts(self, envs: Any) -> tuple[Any, Any] | None:
+    def take_starts(self, envs: Collection[int] | None) -> Any:
         """Return what `reset` would, if the latest step has reset all these envs already."""
         if envs is None or not (self.starts and self.starts.keys() >= set(envs)):
             return None
@@ -54,7 +55,7 @@ class TianshouResults:
         return _stacked(obs), _stacked(infos)
 
 
-def _stacked(rows: Any) -> Any:
+def _stacked(rows: Sequence[Any]) -> Array:
     try:
         return np.stack(rows)
     except ValueError:  # The rows have different shapes.

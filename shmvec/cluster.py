@@ -89,7 +89,7 @@ class _RayLinks:
     def __init__(self, nodes: RayNodes) -> None:
         self._nodes = nodes
 
-    def place(self, count: int, timeout: float | None) -> list[tuple[Any, str]]:
+    def place(self, count: int, timeout: float | None) -> list[tuple[object, str]]:
         needs = self._nodes._needs()
         free = ray.available_resources()  # type: ignore[no-untyped-call,unused-ignore]
         options = _RemoteActor.options(
@@ -118,10 +118,10 @@ class _RayLinks:
                     message = f"a node could not start: {error}\n{hint}"
                     raise ShmVecError(message, phase="start", hint=hint) from None
 
-    def send(self, actor: Any, message: bytes) -> Any:
+    def send(self, actor: Any, message: bytes) -> object:
         return actor.serve.remote(message)
 
-    def answered(self, tickets: list[Any], timeout: float) -> list[Any]:
+    def answered(self, tickets: list[object], timeout: float) -> list[object]:
         # This returns only one ticket, even if several are done.
         done, rest = ray.wait(tickets, timeout=timeout)
         if done and rest:
@@ -153,7 +153,7 @@ def _for_ray(timeout: float | None) -> float | None:
 
 
 def _shortage(
-    count: int, needs: dict[str, float], free: dict[str, float], timeout: Any
+    count: int, needs: dict[str, float], free: dict[str, float], timeout: float | None
 ) -> ShmVecError:
     """Return the error for actors that didn't start in time, naming the resources that lack."""
     short = [

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import gymnasium.error
 
 
@@ -36,7 +34,7 @@ class ShmVecError(Exception):
     steps: int | None = None
     replay_file: str | None = None
 
-    def __init__(self, message: str, **facts: Any) -> None:
+    def __init__(self, message: str, **facts: object) -> None:
         super().__init__(message)
         self.__dict__.update(facts)
 

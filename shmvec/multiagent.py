@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import importlib.util
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from shmvec._engine import ABSENT, Batch, Batched, Engine, Layout, Rows, calls
 from shmvec._face import GymnasiumFace, Rollouts, Seed, split_reset_mask, spread_seed
 from shmvec._infos import batch_infos
+from shmvec._types import Array, Factory, Info, Keywords, ResetResult, Space, StepResult, VectorEnv
+from shmvec._worker.batched import RowInfos
 from shmvec._worker.sb3 import Monitors
 from shmvec.errors import SpaceMismatchError, _missing_extra
 from shmvec.options import _lists_options
@@ -32,7 +34,7 @@ __all__ = ["ShmMultiAgentEnv"]
 
 
 @_lists_options
-class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
+class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv):
     """PettingZoo parallel envs as one Gymnasium vector env, with a row for each agent.
 
     Row `i * len(possible_agents) + j` is agent `j` of env `i`, and `num_envs` counts rows.
@@ -48,7 +50,7 @@ class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], Any]],
+        env_fns: Sequence[Factory],
         *,
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         start_method: str | None = None,
@@ -76,9 +78,7 @@ class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
-    def reset(
-        self, *, seed: Seed = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Keywords | None = None) -> ResetResult:
         """Reset all envs, or those in `options["reset_mask"]`, and return (obs, infos).
 
         There is one seed for each env. The mask is by row, and must select whole envs.
@@ -91,17 +91,17 @@ class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
         arguments = {env: {"seed": seeds[env], "options": options} for env in envs}
         return self._engine.reset(arguments, self._reset_result)
 
-    def _reset_result(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
+    def _reset_result(self, batch: Batch) -> ResetResult:
         return batch.obs, self._infos(batch)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> StepResult:
         """Step with an action for each row; return (obs, rewards, terminated, truncated, infos)."""
         return self._engine.step(actions, self._step_result)
 
-    def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def _step_result(self, batch: Batch) -> StepResult:
         return batch.obs, batch.rewards, *batch.flags(), self._infos(batch)
 
-    def _infos(self, batch: Batch) -> dict[str, Any]:
+    def _infos(self, batch: Batch) -> Info:
         infos = batch_infos(batch, same_step=self._same_step)
         infos["agent_mask"] = np.frombuffer(batch.marks, np.uint8) & ABSENT == 0
         infos["_agent_mask"] = np.ones(self.num_envs, bool)
@@ -110,14 +110,14 @@ class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
     def _has_masks(self) -> bool:
         return all(self._ask_agents(operator.attrgetter("has_masks")))
 
-    def _action_masks(self) -> Any:
+    def _action_masks(self) -> Array:
         """Return a mask for each row, for `as_vec_env`."""
         return np.concatenate(self._ask_agents(operator.methodcaller("action_masks")))
 
-    def _ask_agents(self, function: Callable[[_Agents], Any]) -> list[Any]:
+    def _ask_agents(self, function: Callable[[_Agents], object]) -> list[Any]:
         return self._engine.call("call", [(k, (function,)) for k in range(self._engine.num_envs)])
 
-    def close_extras(self, timeout: float | None = None, **_: Any) -> None:
+    def close_extras(self, timeout: float | None = None, **_: object) -> None:
         """Close the envs and end the workers. `close` calls this, with its keywords.
 
         Args:
@@ -130,7 +130,7 @@ class ShmMultiAgentEnv(GymnasiumFace, Rollouts, VectorEnv[Any, Any, Any]):
 class _Agents(Batched):
     """In a worker: a parallel env, with a row for each agent that it may have."""
 
-    def __init__(self, factory: Callable[[], Any]) -> None:
+    def __init__(self, factory: Factory) -> None:
         self.parallel_env = env = factory()
         if hasattr(env, "agent_iter") and not env.metadata.get("is_parallelizable"):
             raise TypeError(
@@ -151,15 +151,17 @@ class _Agents(Batched):
         self.render_mode = getattr(env, "render_mode", None)
         self.absent = np.ones(self.width, bool)
         self.starts = np.zeros(self.width, bool)
-        self._masks: dict[Any, Any] = {}
+        self._masks: dict[Hashable, Array] = {}
         layout = Layout.of(self.observation_space)
         self._nothing = layout.join([x.dtype and np.zeros(x.shape, x.dtype) for x in layout.leaves])
 
     @property
-    def subject(self) -> Any:
+    def subject(self) -> object:
         return self.parallel_env
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Keywords | None = None
+    ) -> tuple[object, RowInfos]:
         arguments = calls.reset_arguments(self.parallel_env, {"seed": seed, "options": options})
         observations, infos = self.parallel_env.reset(**arguments)
         self.absent = np.ones(self.width, bool)
@@ -180,7 +182,7 @@ class _Agents(Batched):
         obs = self._observations(observations)
         return Rows(obs, numbers, terminated, truncated, self._infos(infos), over)
 
-    def _observations(self, observations: Any) -> list[Any]:
+    def _observations(self, observations: Mapping[Hashable, object]) -> list[object]:
         agents, acting = self._agents, set(self.parallel_env.agents)
         if missing := acting.difference(agents) or acting.difference(observations):
             raise SpaceMismatchError(
@@ -191,7 +193,9 @@ class _Agents(Batched):
         self.absent = absent
         return [observations.get(agent, self._nothing) for agent in agents]
 
-    def _note_masks(self, observations: Any, infos: Any) -> None:
+    def _note_masks(
+        self, observations: Mapping[Hashable, object], infos: Mapping[Hashable, object]
+    ) -> None:
         """PettingZoo's convention is an "action_mask" in an agent's observation or info."""
         for by_agent in (infos, observations):
             for agent, given in by_agent.items():
@@ -202,22 +206,22 @@ class _Agents(Batched):
     def has_masks(self) -> bool:  # type: ignore[override]
         return bool(self._masks)
 
-    def action_masks(self) -> Any:
+    def action_masks(self) -> Array:
         """An agent that is absent, or has given no mask, may do anything."""
         anything = np.ones(np.shape(next(iter(self._masks.values()))), bool)
         pairs = zip(self._agents, self.absent, strict=True)  # type: ignore[arg-type]
         masks = [anything if is_absent else self._masks.get(x, anything) for x, is_absent in pairs]
         return np.array(masks, bool)
 
-    def _infos(self, infos: Any) -> dict[int, Any]:
+    def _infos(self, infos: Mapping[Hashable, Info]) -> RowInfos:
         return {row: infos[agent] for row, agent in enumerate(self._agents) if infos.get(agent)}
 
-    def get_wrapper_attr(self, name: str) -> Any:
+    def get_wrapper_attr(self, name: str) -> object:
         env = self.parallel_env
         inner = getattr(env, "unwrapped", env)
         return getattr(inner if hasattr(inner, name) and not hasattr(env, name) else env, name)
 
-    def set_wrapper_attr(self, name: str, value: Any) -> None:
+    def set_wrapper_attr(self, name: str, value: object) -> None:
         env = self.parallel_env
         inner = getattr(env, "unwrapped", env)
         setattr(inner if hasattr(inner, name) else env, name, value)
@@ -226,7 +230,9 @@ class _Agents(Batched):
         self.parallel_env.close()
 
 
-def _agents_space(space_of: Callable[[Any], Any], agents: list[Any], name: str) -> Any:
+def _agents_space(
+    space_of: Callable[[Hashable], Space], agents: list[Hashable], name: str
+) -> Space:
     first, *others = [space_of(agent) for agent in agents]
     for agent, own in zip(agents[1:], others, strict=True):
         # A shared policy samples from one action space, so those must be equal outright.

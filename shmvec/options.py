@@ -11,9 +11,13 @@ import numbers
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
+from shmvec._types import Keywords
 from shmvec.errors import _missing_extra
+
+if TYPE_CHECKING:
+    from shmvec.cluster import RayNodes
 
 __all__: list[str] = []
 
@@ -34,9 +38,9 @@ class _Keywords(TypedDict, total=False):
     max_worker_memory: int | None
     failure_dir: str | os.PathLike[str] | None
     serializer: Literal["cloudpickle", "dill"]
-    nodes: Any
+    nodes: RayNodes | None
     spare_envs: int
-    environ: Callable[[int], Mapping[str, Any]] | None
+    environ: Callable[[int], Mapping[str, object]] | None
     check_finite: bool
 
 
@@ -84,13 +88,13 @@ class _Options:
     failure_dir: str | None = None
     serializer: str = "cloudpickle"
     copy: bool = True
-    nodes: Any = None
+    nodes: RayNodes | None = None
     spare_envs: int = 0
-    environ: Any = None
+    environ: Callable[[int], Mapping[str, object]] | None = None
     check_finite: bool = False
 
     @classmethod
-    def parse(cls, keywords: Mapping[str, Any]) -> _Options:
+    def parse(cls, keywords: Keywords) -> _Options:
         names = [field.name for field in dataclasses.fields(cls)]
         for name in keywords.keys() - names:
             guess = difflib.get_close_matches(name, names, 1)
@@ -134,7 +138,7 @@ def _is_count(value: Any, least: int = 1) -> bool:
     return whole and bool(value >= least)
 
 
-def _is_amount(value: Any) -> bool:
+def _is_amount(value: object) -> bool:
     """Whether this is a positive number or None."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return value is None
@@ -153,7 +157,7 @@ def _writable(folder: str) -> str:
 
 
 _SECONDS = (_is_amount, "a positive number of seconds, or None")
-_RULES: dict[str, tuple[Any, str]] = {
+_RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     "workers": (
         lambda value: _is_count(value, 0) or value in ("auto", "cores", "per_env"),
         'an int of 0 or more, "auto", "cores" or "per_env"',

@@ -7,7 +7,6 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
@@ -15,6 +14,7 @@ from shmvec import _tianshou
 from shmvec._engine import Batch, Engine, MisuseError, Pool
 from shmvec._face import GymnasiumFace, Indices, Seed, chosen, split_reset_mask, spread_seed
 from shmvec._infos import batch_infos
+from shmvec._types import GymEnv, Space, StateDict, StepResult
 from shmvec._worker.sb3 import Monitors
 from shmvec.options import _lists_options
 
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from shmvec.options import _Keywords
 
 __all__ = ["ShmEnvPool"]
-
-_Result = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
 @_lists_options
@@ -50,7 +48,7 @@ class ShmEnvPool(GymnasiumFace):
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        env_fns: Sequence[Callable[[], GymEnv]],
         batch_size: int | None = None,
         *,
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
@@ -74,10 +72,10 @@ class ShmEnvPool(GymnasiumFace):
             )
         self.is_async = bool(self.batch_size < self.num_envs)
         # As in EnvPool, `observation_space` and `action_space` are those of one env.
-        self.observation_space: gymnasium.Space[Any] = first.observation_space
-        self.action_space: gymnasium.Space[Any] = first.action_space
-        self.single_observation_space: gymnasium.Space[Any] = first.observation_space
-        self.single_action_space: gymnasium.Space[Any] = first.action_space
+        self.observation_space: Space = first.observation_space
+        self.action_space: Space = first.action_space
+        self.single_observation_space: Space = first.observation_space
+        self.single_action_space: Space = first.action_space
         self.metadata = {**first.metadata, "autoreset_mode": mode}
         self.render_mode = first.render_mode
         self._pool: Pool = Pool(self._engine, int(self.batch_size))
@@ -88,7 +86,7 @@ class ShmEnvPool(GymnasiumFace):
     def async_reset(
         self,
         seed: Seed = None,
-        options: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
+        options: Mapping[str, object] | Sequence[Mapping[str, object] | None] | None = None,
         *,
         env_id: Iterable[int] | None = None,
         keep_options: bool = False,
@@ -121,7 +119,7 @@ class ShmEnvPool(GymnasiumFace):
         envs = list(range(self.num_envs)) if env_id is None else self._listed(env_id)
         self._pool.send_step(envs, actions)
 
-    def recv(self, timeout: float | None = None, min_size: int | None = None) -> _Result:
+    def recv(self, timeout: float | None = None, min_size: int | None = None) -> StepResult:
         """Return (obs, rewards, terminated, truncated, info) of the envs that have waited longest.
 
         `info["env_id"]` says which they are. A `TimeoutError` from `timeout` loses nothing. With
@@ -129,18 +127,18 @@ class ShmEnvPool(GymnasiumFace):
         """
         return self._pool.receive(self._least(min_size), self._result, timeout)
 
-    async def recv_async(self, min_size: int | None = None) -> _Result:
+    async def recv_async(self, min_size: int | None = None) -> StepResult:
         """Like `recv`, but it never blocks the event loop, and cancelling it loses nothing."""
         return await self._pool.receive_async(self._least(min_size), self._result)
 
-    def _least(self, min_size: Any) -> int | None:
+    def _least(self, min_size: int | None) -> int | None:
         if min_size is None:
             return None
         if not (isinstance(min_size, numbers.Integral) and 1 <= int(min_size) <= self.batch_size):
             raise MisuseError(f"min_size must be from 1 to {self.batch_size}, not {min_size!r}")
         return int(min_size)
 
-    def load_state_dict(self, state: dict[str, Any], indices: Indices = None) -> Any:
+    def load_state_dict(self, state: StateDict, indices: Indices = None) -> Any:
         """Go on from a `state_dict()`, and return every env's latest observation.
 
         What was in flight in a whole checkpoint comes with the next `recv`. Envs that are chosen by
@@ -154,14 +152,12 @@ class ShmEnvPool(GymnasiumFace):
     def __len__(self) -> int:
         return self.num_envs
 
-    def _result(self, batch: Batch) -> _Result:
+    def _result(self, batch: Batch) -> StepResult:
         info = batch_infos(batch, same_step=self._same_step)
         info["env_id"] = np.array(batch.rows, np.int32)
         return batch.obs, batch.rewards, *batch.flags(), info
 
-    def reset(
-        self, seed: Seed = None, options: Any = None, **keywords: Any
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, seed: Seed = None, options: Any = None, **keywords: Any) -> Any:
         """Call `async_reset` with these arguments, then `recv`, and return (obs, info)."""
         convert = self._result
         if _tianshou.is_the_caller():
@@ -173,7 +169,7 @@ class ShmEnvPool(GymnasiumFace):
         obs, *_, info = self._pool.receive(None, convert, after=send)
         return obs, info
 
-    def step(self, actions: Any, env_id: Iterable[int] | None = None) -> _Result:
+    def step(self, actions: Any, env_id: Iterable[int] | None = None) -> StepResult:
         """Call `send`, then `recv`, whose batch may be of other envs than those sent."""
         send = functools.partial(self.send, actions, env_id)
         convert = self._for_tianshou.convert if _tianshou.is_the_caller() else self._result

@@ -72,7 +72,7 @@ class _Replayer:
                 result = self._prepare(kind, fields)()
         self._env.close()
 
-    def _prepare(self, kind: int, fields: list[Any]) -> Callable[[], Any]:
+    def _prepare(self, kind: int, fields: list[Any]) -> Callable[[], object]:
         """Return a function that makes the call of one entry of the tape."""
         env = self._env
         if kind == tape.CALL:
@@ -100,7 +100,7 @@ class _Replayer:
         np.random.set_state(state)
         random.setstate(python_state)
 
-    def _compare(self, result: Any, recorded: int) -> None:
+    def _compare(self, result: object, recorded: int) -> None:
         if self.diverged_at is None and tape.fingerprint(result) != recorded:
             self.diverged_at = f"step {self.steps}" if self.steps else "the reset"
             print(
@@ -110,7 +110,7 @@ class _Replayer:
                 flush=True,
             )
 
-    def _last_call(self, call: Callable[[], Any]) -> Any:
+    def _last_call(self, call: Callable[[], object]) -> object:
         """Make the call that failed, under the debugger or with a stack dump if it hangs."""
         print(f"Making the call that failed, at step {self.steps} of the episode.", flush=True)
         if self._debug and not self._replay.failure.startswith("EnvError"):

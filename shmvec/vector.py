@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from shmvec._engine import Batch, Engine, PendingErrors, Phase
@@ -27,6 +28,7 @@ from shmvec._face import (
 )
 from shmvec._foreign.gymnasium import find_spec
 from shmvec._infos import batch_infos
+from shmvec._types import GymEnv, Info, Keywords, ResetResult, Space, StepResult, VectorEnv
 from shmvec._worker.sb3 import Monitors
 from shmvec.errors import SpaceMismatchError
 from shmvec.options import _lists_options, _Options
@@ -39,15 +41,13 @@ if TYPE_CHECKING:
 
 __all__ = ["ShmVectorEnv", "make_vec"]
 
-_Space = gymnasium.Space[Any]
-
 
 class _UnequalSpacesError(SpaceMismatchError, RuntimeError):
     """Also a RuntimeError, which is what Gymnasium raises."""
 
 
 @_lists_options
-class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
+class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv):
     """A Gymnasium vector env in worker processes: a drop-in for `AsyncVectorEnv`.
 
     Args:
@@ -65,13 +65,13 @@ class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        env_fns: Sequence[Callable[[], GymEnv]],
         shared_memory: bool = True,
         copy: bool = True,
         context: str | None = None,
         daemon: bool = True,
         worker: None = None,
-        observation_mode: str | tuple[_Space, _Space] = "same",
+        observation_mode: str | tuple[Space, Space] = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         max_concurrency: int | None = None,
         **options: Unpack[_Keywords],
@@ -133,9 +133,7 @@ class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
         else:
             self.observation_space = batch_differing_spaces([x.observation_space for x in facts])
 
-    def reset(
-        self, *, seed: Seed = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Keywords | None = None) -> ResetResult:
         """Reset all envs, or those in `options["reset_mask"]`, and return (obs, infos).
 
         An int seed gives env `i` the seed `seed + i`; a list has one for each env. After a failure,
@@ -144,13 +142,13 @@ class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
         begin = functools.partial(self.reset_async, seed, options)
         return self._engine.both_halves(begin, self.reset_wait)
 
-    def reset_async(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
+    def reset_async(self, seed: Seed = None, options: Keywords | None = None) -> None:
         """Start a `reset`, whose result `reset_wait` returns."""
         seeds = spread_seed(seed, self.num_envs)
         envs, options = split_reset_mask(options, self.num_envs)
         self._engine.reset_async({env: {"seed": seeds[env], "options": options} for env in envs})
 
-    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset_wait(self, timeout: float | None = None) -> ResetResult:
         """Wait for `reset_async`, and return (obs, infos).
 
         Args:
@@ -158,7 +156,7 @@ class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
         """
         return self._engine.finish(Phase.RESET, _reset_result, timeout)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> StepResult:
         """Step every env, and return (obs, rewards, terminated, truncated, infos)."""
         return self._engine.step(actions, self._step_result)
 
@@ -166,7 +164,7 @@ class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
         """Start a `step`, whose result `step_wait` returns."""
         self._engine.step_async(actions)
 
-    def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step_wait(self, timeout: float | None = None) -> StepResult:
         """Wait for `step_async`, and return (obs, rewards, terminated, truncated, infos).
 
         Args:
@@ -174,13 +172,13 @@ class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
         """
         return self._engine.finish(Phase.STEP, self._step_result, timeout)
 
-    def _step_result(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def _step_result(self, batch: Batch) -> StepResult:
         return batch.obs, batch.rewards, *batch.flags(), self._infos(batch)
 
-    def _infos(self, batch: Batch) -> Any:
+    def _infos(self, batch: Batch) -> Info:
         return batch_infos(batch, same_step=self._same_step)
 
-    def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
+    def call_async(self, name: str, *args: object, **kwargs: object) -> None:
         """Start a `call`, whose results `call_wait` returns."""
         self._engine.call_async(self._calls_of(name, args, kwargs))
 
@@ -198,7 +196,7 @@ class ShmVectorEnv(GymnasiumFace, Evaluations, VectorEnv[Any, Any, Any]):
         return self.get_attr("np_random_seed")
 
     @property  # type: ignore[misc]
-    def np_random(self) -> tuple[Any, ...]:  # type: ignore[override]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         """Each env's generator; a copy, if the env is in a worker."""
         return self.get_attr("np_random")
 
@@ -240,11 +238,11 @@ class _GymnasiumErrors(PendingErrors):
         return multiprocessing.TimeoutError(message)
 
 
-def _reset_result(batch: Batch) -> tuple[Any, dict[str, Any]]:
+def _reset_result(batch: Batch) -> ResetResult:
     return batch.obs, batch_infos(batch, same_step=False)
 
 
-def _check_arguments(worker: Any, mode: Any, max_concurrency: Any) -> None:
+def _check_arguments(worker: object, mode: object, max_concurrency: int | None) -> None:
     if worker is not None:
         raise ValueError(
             "a custom `worker` speaks AsyncVectorEnv's pipe protocol; use a wrapper instead"
@@ -269,9 +267,9 @@ def make_vec(
     id: str | EnvSpec,
     num_envs: int = 1,
     vectorization_mode: str | None = None,
-    vector_kwargs: dict[str, Any] | None = None,
-    wrappers: Sequence[Callable[[Any], Any]] | None = None,
-    **kwargs: Any,
+    vector_kwargs: Keywords | None = None,
+    wrappers: Sequence[Callable[[GymEnv], GymEnv]] | None = None,
+    **kwargs: object,
 ) -> ShmVectorEnv:
     """Make a `ShmVectorEnv`, like `gymnasium.make_vec(..., vectorization_mode="async")`.
 
@@ -324,5 +322,7 @@ def make_vec(
 
 
 @stored
-def _make(spec: EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Callable[[Any], Any]]) -> Any:
+def _make(
+    spec: EnvSpec, kwargs: Keywords, wrappers: Sequence[Callable[[GymEnv], GymEnv]]
+) -> GymEnv:
     return functools.reduce(lambda env, wrap: wrap(env), wrappers, gymnasium.make(spec, **kwargs))

@@ -82,6 +82,7 @@ def describe_module(module):
             continue
         names = [x.__name__ for x in thing.__bases__ if not x.__module__.startswith("shmvec._")]
         bases = [name for name in names if not name.startswith("_")]
+        bases = [name for name in bases if name != "object"] or bases
         yield f"class {name}({', '.join(bases)})"
         if dataclasses.is_dataclass(thing):
             fields = [x.name for x in dataclasses.fields(thing) if not x.name.startswith("_")]

@@ -17,8 +17,9 @@ import gymnasium
 
 from shmvec._advice import advice
 from shmvec._advice.costs import Costs
-from shmvec._advice.runs import Difference, Run, differences
+from shmvec._advice.runs import Difference, Run, Script, differences
 from shmvec._isolation.survey import DECLARATION
+from shmvec._types import Factory, GymEnv, Keywords, StateDict
 from shmvec.errors import CheckpointError
 
 _DEFAULTS = {"step_timeout": 20, "reset_timeout": 30, "start_timeout": 45, "close_timeout": 5}
@@ -58,7 +59,7 @@ class _Answer(NamedTuple):
 _UNKNOWN = _Answer(False, "unknown, since the env doesn't repeat.")
 
 
-def check(env_fn: Callable[[], Any], **options: Any) -> Findings:
+def check(env_fn: Factory, **options: object) -> Findings:
     """Run an env in several ways, for under a minute, and say what holds and what will be slow.
 
     It plays up to 600 random steps with two seeds, so it can't see what happens only later.
@@ -84,14 +85,14 @@ def check(env_fn: Callable[[], Any], **options: Any) -> Findings:
     return Findings(repeats.is_yes, packs.is_yes, resumes.is_yes, paragraphs)
 
 
-def _declared(factory: Callable[[], Any]) -> Any:
-    env: Any = gymnasium.Wrapper(factory())
+def _declared(factory: Factory) -> GymEnv:
+    env: GymEnv = gymnasium.Wrapper(factory())
     env.metadata = {**env.metadata, DECLARATION: True}
     return env
 
 
 class _Trials:
-    def __init__(self, factory: Callable[[], Any], options: dict[str, Any]) -> None:
+    def __init__(self, factory: Factory, options: Keywords) -> None:
         self._factory = factory
         self._options = options
         self._ignored: set[str] = set()  # Entries of infos that differ in every run.
@@ -109,7 +110,12 @@ class _Trials:
         self._saved_at = max(int(len(self._script) * _SAVED_AFTER), 1)
 
     def _run(
-        self, factory: Any = None, *, cores: int | None = None, hash_seed: str = "1", **options: Any
+        self,
+        factory: Factory | None = None,
+        *,
+        cores: int | None = None,
+        hash_seed: str = "1",
+        **options: object,
     ) -> Run:
         """Each new program hashes text in its own way, unless the user has fixed the seed."""
         fixed = os.environ.get("PYTHONHASHSEED", "")
@@ -126,7 +132,7 @@ class _Trials:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 try:
-                    self._state: Any = run.save()
+                    self._state: StateDict | CheckpointError = run.save()
                 except CheckpointError as error:
                     self._state = error
             self._doubts = [str(warning.message) for warning in caught]
@@ -202,7 +208,7 @@ class _Trials:
         with self._run(functools.partial(_declared, self._factory), workers=1) as run:
             return self._played(run, self._script)
 
-    def _played(self, run: Run, script: list[Any]) -> Run:
+    def _played(self, run: Run, script: Script) -> Run:
         run.play(script)
         return run
 
@@ -221,7 +227,7 @@ class _Trials:
         if isinstance(self._state, CheckpointError):
             cause = self._state.cause or self._state
             return _Answer(False, f"no. It can't be saved: {cause}. {_OWN_STATE}")
-        if (trouble := self._trouble_in(self._resumed)) is None:
+        if (trouble := self._trouble_in(functools.partial(self._resumed, self._state))) is None:
             return _Answer(True, " ".join(["yes.", *self._doubts]))
         cause = " ".join(self._doubts) or (
             "It likely keeps state where shmvec doesn't look: in a library, a file or native code."
@@ -229,8 +235,8 @@ class _Trials:
         saved = f"It was saved after step {self._saved_at - 1}."
         return _Answer(False, f"no. {saved} {trouble} {cause} {_OWN_STATE}")
 
-    def _resumed(self) -> Run:
+    def _resumed(self, state: StateDict) -> Run:
         with self._run(workers="per_env") as run, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Saving has given the same doubts.
-            run.load(self._state, self._expected[: self._saved_at])
+            run.load(state, self._expected[: self._saved_at])
             return self._played(run, self._script[self._saved_at :])

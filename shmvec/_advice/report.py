@@ -6,10 +6,10 @@ import dataclasses
 import html
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from shmvec._advice.advice import SLOW_BATCH, for_run
 from shmvec._engine import Engine, Usage, memory_of
+from shmvec._types import Figures
 
 _SLOWEST = 3  # The report names so many envs.
 _TIMES = ("step_time", "reset_time")
@@ -41,7 +41,7 @@ class Report:
     steps_per_second: float
     shares: dict[str, float]
     slowest: list[tuple[int, float]]
-    workers: list[dict[str, Any]]
+    workers: list[Figures]
     memory: int
     restarts: int
     placement: str
@@ -81,7 +81,7 @@ class Report:
         lines = (f"<tr><th {cell}>{name}</th><td {cell}>{text}</td></tr>" for name, text in rows)
         return f"<table>{''.join(lines)}</table>"
 
-    def _bar(self, worker: dict[str, Any]) -> str:
+    def _bar(self, worker: Figures) -> str:
         steps, resets = (worker[x] / (self.seconds or 1) for x in ("step_time", "reset_time"))
         stops = f"#1f6fb5 {steps:.1%},#e69f00 0 {steps + resets:.1%},#8884 0"
         style = (

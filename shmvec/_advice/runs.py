@@ -7,7 +7,7 @@ import functools
 import re
 import textwrap
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from shmvec._foreign.gymnasium import layers_of
 from shmvec._saving import contents
 from shmvec._saving.inventory import Inventory
 from shmvec._saving.surroundings import describe
+from shmvec._types import Factory, Keywords, Space, StateDict
 from shmvec._wire.constants import ConstantWriter
 from shmvec._wire.forms import has_pickled_part
 from shmvec._worker.sb3 import Monitors
@@ -34,20 +35,20 @@ _SECONDS = 4.0  # The first run ends after this time, and the others repeat its 
 _RESET_AFTER = 2 / 3  # A reset comes after this share of the run, since episodes may be long.
 _MONITORS_CLOCK = "['episode']['t']"  # Monitor and RecordEpisodeStatistics put the time here.
 
+Script = list[list[object] | None]
+"""A run's calls. Each is an action for each env, or None to reset."""
 Results = list[dict[str, Any]]
 """What one call has returned, for each env."""
 
 
 class Run:
-    """Two envs, and the results of their calls. A call is a list of actions, or None to reset."""
+    """Two envs, and the results of their calls."""
 
-    def __init__(
-        self, factory: Callable[[], Any], options: Mapping[str, Any], **details: Any
-    ) -> None:
+    def __init__(self, factory: Factory, options: Keywords, **details: Any) -> None:
         factories, mode = [factory] * len(SEEDS), AutoresetMode.SAME_STEP
         self.engine = Engine(factories, options, mode, Monitors(), actions_by_env=True, **details)
         self.results: list[Results] = []
-        self._masks: list[Any] = [None] * len(SEEDS)
+        self._masks: list[object] = [None] * len(SEEDS)
 
     def __enter__(self) -> Run:
         return self
@@ -55,19 +56,19 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.engine.close()
 
-    def play(self, script: list[Any]) -> None:
+    def play(self, script: Script) -> None:
         for actions in script:
             if actions is not None:
                 self._ask_for_masks()
             self._make(actions)
 
-    def _ask_for_masks(self) -> list[Any]:
+    def _ask_for_masks(self) -> list[object]:
         """They are compared as a part of the next step's results."""
         if self.is_masked:
             self._masks = self.call(*calls.ACTION_MASKS)
         return self._masks
 
-    def _make(self, actions: Any) -> None:
+    def _make(self, actions: list[object] | None) -> None:
         if actions is None:
             seeds = [None] * len(SEEDS) if self.results else SEEDS
             arguments = {env: {"seed": seed} for env, seed in enumerate(seeds)}
@@ -80,11 +81,11 @@ class Run:
     def is_masked(self) -> bool:
         return all(self.call(calls.has, "action_masks"))
 
-    def improvise(self) -> list[Any]:
+    def improvise(self) -> Script:
         """Play random actions for a few seconds, and return the calls that were made."""
         space = copy.deepcopy(self.engine.facts[0].action_space)
         space.seed(SEEDS[0])
-        script: list[Any] = [None]
+        script: Script = [None]
         self.play(script)
         start, has_reset = perf_counter(), False
         while (done := _progress(len(script), perf_counter() - start)) < 1:
@@ -98,7 +99,7 @@ class Run:
                 start = perf_counter()
         return script
 
-    def unseeded_generator(self, script: list[Any]) -> str | None:
+    def unseeded_generator(self, script: Script) -> str | None:
         """Return a generator that makes a second episode with the same seeds another one."""
         states, episodes = [], []
         for _ in range(2):
@@ -110,12 +111,12 @@ class Run:
         names = (name for name, state in states[0].items() if states[1].get(name, state) != state)
         return next(names, None) if any(differences(episodes[0], episodes[1])) else None
 
-    def call(self, *call: Any) -> list[Any]:
+    def call(self, *call: object) -> list[Any]:
         return self.engine.call("check", [(env, call) for env in range(len(SEEDS))])
 
     def pickled_entries(self) -> list[str]:
         """Return the entries of the infos that have no faster way to travel than a pickle."""
-        found: dict[Any, str] = {}
+        found: dict[str, str] = {}
         constants = ConstantWriter(self.engine.session.serializer, [], rows=1)
         for results in self.results[1:]:
             for key, value in results[0]["info"].items():
@@ -123,10 +124,10 @@ class Run:
                     found.setdefault(key, f"info[{key!r}] ({type(value).__name__})")
         return list(found.values())
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> StateDict:
         return self.engine.run("state_dict", _checkpoint.save, None, False, False)[0]
 
-    def load(self, state: dict[str, Any], results_so_far: list[Results]) -> None:
+    def load(self, state: StateDict, results_so_far: list[Results]) -> None:
         self.engine.run("load_state_dict", _checkpoint.load, state, None, False)
         self.results = list(results_so_far)
 
@@ -136,7 +137,7 @@ def _progress(calls: int, seconds: float) -> float:
     return min(max(calls / _MOST_STEPS, seconds / _SECONDS), calls / _LEAST_STEPS)
 
 
-def _generators_of(env: Any) -> dict[str, Any]:
+def _generators_of(env: object) -> dict[str, str]:
     """In a worker, return the state of each generator that the env holds, but for its spaces'."""
     inventory = Inventory({type(x).__name__: x for x in layers_of(env)})
     generators = (x for x in inventory.things.items() if isinstance(x[1], contents.GENERATORS))
@@ -145,7 +146,7 @@ def _generators_of(env: Any) -> dict[str, Any]:
     }
 
 
-def _sample(space: Any, mask: Any) -> Any:
+def _sample(space: Space, mask: object) -> object:
     """Masks are in sb3-contrib's form: one flat array, with two items for each binary action."""
     if mask is None:
         return space.sample()
@@ -223,7 +224,7 @@ def differences(
                         yield difference
 
 
-def _compare(one: Any, other: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+def _compare(one: object, other: Any, path: str) -> Iterator[tuple[str, object, object]]:
     if isinstance(one, _Checksum) or isinstance(other, _Checksum):
         if type(one) is not type(other) or one != other:
             yield path, one, other
@@ -250,7 +251,7 @@ def _compare(one: Any, other: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
         yield path, one, other
 
 
-def _are_equal(one: Any, other: Any) -> bool:
+def _are_equal(one: object, other: Any) -> bool:
     """An object that has no `==` of its own, or is NaN, is compared by its pickle."""
     try:
         if one == other:
@@ -261,6 +262,6 @@ def _are_equal(one: Any, other: Any) -> bool:
     return bool(cloudpickle.dumps(one) == cloudpickle.dumps(other))
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     text = str(value) if isinstance(value, np.generic) else repr(value)
     return textwrap.shorten(text, 80, placeholder=" ...")

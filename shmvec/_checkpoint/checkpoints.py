@@ -12,18 +12,22 @@ from shmvec._checkpoint.orders import Fetch, Restore, Save, SavedEnv, Trial, Try
 from shmvec._engine.batch import Batch
 from shmvec._engine.session import Session
 from shmvec._formats.checkpoint import pack, sources, unpack, unpickle
+from shmvec._formats.entries import Entry, EnvState, KeptCall, Layers, Row
 from shmvec._saving.atari import INCOMPLETE
 from shmvec._saving.envs import SHARED_GENERATORS
+from shmvec._saving.inventory import Place
+from shmvec._types import Namespace, StateDict
 from shmvec._wire.jobs import Order
 from shmvec._wire.messages import Call, derived_seed
 from shmvec._wire.ring import ABSENT, DONE, TERMINATED, TRUNCATED
+from shmvec._wire.serial import Parcel
 from shmvec._worker.orders import Cancel
 from shmvec.errors import CheckpointError, EnvTimeoutError, SerializationError, WorkerDiedError
 
 _CALL_FIELDS = "keep_as", "after_reset", "number", "label", "has_gaps"
 
 
-def _facts(session: Session) -> dict[str, Any]:
+def _facts(session: Session) -> dict[str, object]:
     if session.options.spare_envs:
         raise CheckpointError("checkpoints can't hold spare_envs")
     spec = session.results.ring.spec
@@ -50,7 +54,7 @@ def _refuse_in_flight(session: Session, envs: Sequence[int]) -> None:
 
 def save(
     session: Session, chosen: Sequence[int] | None, pooled: bool, allow_new_episodes: bool
-) -> tuple[dict[str, Any], str | None]:
+) -> tuple[StateDict, str | None]:
     """Return the checkpoint, and the first reason why an env has to begin a new episode."""
     facts, scheduler = _facts(session), session.scheduler
     envs = range(session.num_envs) if chosen is None else chosen
@@ -73,16 +77,15 @@ def save(
             raise CheckpointError(message, env_index=env, cause=state["obstacle"], hint=hint)
         _warn_of_doubts(session, env, state)
     slot = 0 if pooled else session.latest_observations()
-    saved = [
-        {"state": state, "rows": _rows(session, env, slot), **_entry(session, env)}
-        for env, state in zip(envs, states, strict=True)
-    ]
+    saved = [_entry(session, env, state, slot) for env, state in zip(envs, states, strict=True)]
     queues = {"in_flight": [*scheduler.in_flight], "ready": [*scheduler.ready]}
     checkpoint = pack(facts, envs=saved, tables=tables, is_whole=chosen is None, **queues)
     return checkpoint, next(filter(None, (x["obstacle"] for x in states)), None)
 
 
-def _states(session: Session, envs: Sequence[int], *, is_whole: bool) -> tuple[list[Any], Any]:
+def _states(
+    session: Session, envs: Sequence[int], *, is_whole: bool
+) -> tuple[list[EnvState], dict[str, bytes]]:
     """Return each env's state, and their large arrays. What is alike in several is held once."""
     while True:
         try:
@@ -98,11 +101,15 @@ def _states(session: Session, envs: Sequence[int], *, is_whole: bool) -> tuple[l
     return states, tables
 
 
-def _data_of(state: dict[str, Any]) -> Any:
-    return state["data"] or state["wrappers"]
+def _data_of(state: EnvState) -> Layers:
+    data = state["data"] or state["wrappers"]
+    assert data is not None
+    return data
 
 
-def _tables(session: Session, envs: Sequence[int], states: list[Any]) -> dict[str, bytes] | None:
+def _tables(
+    session: Session, envs: Sequence[int], states: list[EnvState]
+) -> dict[str, bytes] | None:
     """Fetch each chunk from one env that has it. Return None if that env has been restarted."""
     names = (_data_of(state)["tables"] for state in states)
     owners = {name: env for env, own in zip(envs, names, strict=True) for name in own}
@@ -116,7 +123,7 @@ def _tables(session: Session, envs: Sequence[int], states: list[Any]) -> dict[st
     return tables if len(tables) == len(owners) else None
 
 
-def _warn_of_doubts(session: Session, env: int, state: dict[str, Any]) -> None:
+def _warn_of_doubts(session: Session, env: int, state: EnvState) -> None:
     for doubt in state["doubts"]:
         session.notices.give(doubt, f"env {env} may not resume exactly: {doubt}.")
 
@@ -131,7 +138,7 @@ def _sharing(session: Session, env: int) -> range:
     return next(block for block in scheduler.blocks if env in block)
 
 
-def _calls_of(session: Session, env: int) -> list[tuple[bytes, dict[str, Any]]]:
+def _calls_of(session: Session, env: int) -> list[KeptCall]:
     calls = []
     for call in session.ledger.histories[env].kept_calls:
         # With workers=0, a call that was kept unasked may hold what can't be pickled.
@@ -141,12 +148,12 @@ def _calls_of(session: Session, env: int) -> list[tuple[bytes, dict[str, Any]]]:
     return calls
 
 
-def save_calls(session: Session) -> list[Any]:
+def save_calls(session: Session) -> list[list[KeptCall]]:
     """Return only the kept calls, for envs that have no checkpoint at this time."""
     return [_calls_of(session, env) for env in range(session.num_envs)]
 
 
-def load_calls(session: Session, saved: list[Any]) -> None:
+def load_calls(session: Session, saved: list[list[KeptCall]]) -> None:
     """Make those of the calls that the script hasn't made itself in this run."""
     for env, calls in zip(range(session.num_envs), saved, strict=False):
         made = {x.keep_as for x in session.ledger.histories[env].kept_calls if x.label}
@@ -156,25 +163,27 @@ def load_calls(session: Session, saved: list[Any]) -> None:
                 session.call([(env, unpickle(data, "a kept call"))], name)
 
 
-def _entry(session: Session, env: int) -> dict[str, Any]:
+def _entry(session: Session, env: int, state: EnvState, slot: int) -> Entry:
     history, serializer = session.ledger.histories[env], session.serializer
     return {
+        "state": state,
+        "rows": _rows(session, env, slot),
         "kept_calls": _calls_of(session, env),
-        "kept_options": history.kept_options and history.kept_options.pickled(serializer),
+        "kept_options": history.kept_options.pickled(serializer) if history.kept_options else None,
         "seed": history.seed,
         "builds": history.builds,
         "sharing": _sharing(session, env),
     }
 
 
-def _rows(session: Session, env: int, slot: int) -> list[dict[str, Any]]:
+def _rows(session: Session, env: int, slot: int) -> list[Row]:
     """A result that the pool has yet to hand out is saved whole."""
     scheduler, results = session.scheduler, session.results
     ring, rows = results.ring, []
     for k in ring.spec.rows_of([env]):
         arrays = [array[k].copy() for array in ring.slots[slot]]
         mark = int(ring.marks[k])
-        row = {
+        row: Row = {
             "obs": ring.spec.observation.merge(arrays, next(iter(results.objects([k])), [])),
             "terminated": bool(mark & TERMINATED),
             "truncated": bool(mark & TRUNCATED),
@@ -182,7 +191,9 @@ def _rows(session: Session, env: int, slot: int) -> list[dict[str, Any]]:
         }
         if env in scheduler.ready:
             batch = Batch(results, [k], None, ring.rewards, bytes([mark]))
-            row.update(reward=results.reward(k), info=batch.info(0), reset_info=batch.reset_info(0))
+            row["reward"] = results.reward(k)
+            row["info"] = batch.info(0)
+            row["reset_info"] = batch.reset_info(0)
             if mark & DONE and session.settings.block.same_step:
                 row["final"] = batch.final_observation(0)
         rows.append(row)
@@ -191,10 +202,10 @@ def _rows(session: Session, env: int, slot: int) -> list[dict[str, Any]]:
 
 def load(
     session: Session,
-    state: Any,
+    state: object,
     chosen: Sequence[int] | None,
     pooled: bool,
-    own_settings: Mapping[int, list[Any]] | None = None,
+    own_settings: Mapping[int, list[Place]] | None = None,
 ) -> Any:
     """Return the observations of all envs. `own_settings` is by env, as in a `Trial`."""
     content = unpack(state, _facts(session), is_for_all=chosen is None)
@@ -236,12 +247,12 @@ def load(
     return obs
 
 
-def _check_copying(session: Session, entries: dict[int, Any]) -> None:
+def _check_copying(session: Session, entries: dict[int, Entry]) -> None:
     """Refuse to load some of the envs, or to move a state, if that would reach other envs."""
     _refuse_in_flight(session, list(entries))
     if len(entries) < session.num_envs and not session.scheduler.has_started():
         raise CheckpointError("reset the envs before you load only some of them")
-    copies: dict[Any, Any] = {}
+    copies: dict[tuple[int, bool], Entry] = {}
     for env, entry in entries.items():
         state = entry["state"]
         generators = state["own_generators"] or state["generators"]
@@ -254,16 +265,17 @@ def _check_copying(session: Session, entries: dict[int, Any]) -> None:
                 env_index=env,
             )
         # Nothing may reach the generators of a rollout's policy, or those of other envs.
-        own = {
+        own: EnvState = {
+            **state,
             "block": None,
             "generators": None,
             "own_generators": None if is_shared else generators,
         }
-        entries[env] = copies.setdefault((id(entry), is_shared), {**entry, "state": state | own})
+        entries[env] = copies.setdefault((id(entry), is_shared), {**entry, "state": own})
 
 
-def _order(session: Session, env: int, saved: dict[str, Any]) -> SavedEnv:
-    def renew(data: bytes, what: str) -> Any:
+def _order(session: Session, env: int, saved: Entry) -> SavedEnv:
+    def renew(data: bytes, what: str) -> Parcel:
         """The new pickle names this program's modules and classes."""
         return session.seal(unpickle(data, what), what, env, "reset")
 
@@ -273,7 +285,7 @@ def _order(session: Session, env: int, saved: dict[str, Any]) -> SavedEnv:
     return SavedEnv(
         rows=session.seal(saved["rows"], "the saved observation", env, "reset"),
         kept_calls=tuple(calls),
-        kept_options=options and renew(options, "the kept reset options"),
+        kept_options=renew(options, "the kept reset options") if options else None,
         seed=saved["seed"],
         builds=saved["builds"],
         shares_generators_with=_first_sharer(state),
@@ -281,7 +293,7 @@ def _order(session: Session, env: int, saved: dict[str, Any]) -> SavedEnv:
     )
 
 
-def _first_sharer(state: dict[str, Any]) -> int | None:
+def _first_sharer(state: EnvState) -> int | None:
     """Envs that drew from one stream go on doing so, even where each has a scope now."""
     shared, block = state["generators"], state["block"]
     is_shared = shared and shared["in_use"] and state["own_generators"] is None
@@ -289,7 +301,10 @@ def _first_sharer(state: dict[str, Any]) -> int | None:
 
 
 def _try_out(
-    session: Session, entries: dict[int, Any], content: Any, own_settings: Mapping[int, Any]
+    session: Session,
+    entries: dict[int, Entry],
+    content: Namespace,
+    own_settings: Mapping[int, list[Place]],
 ) -> None:
     trials = {}
     for env, saved in entries.items():
@@ -318,13 +333,13 @@ def _try_out(
                 trials[env] = trial._replace(chunks=trial.chunks | missing)
 
 
-def _was_packed_by_count(session: Session, env: int, saved: dict[str, Any]) -> bool:
+def _was_packed_by_count(session: Session, env: int, saved: Entry) -> bool:
     """An env that has globals of its own now loses nothing by taking those that it shared."""
     block = next(x for x in session.scheduler.blocks if env in x)
     return session.settings.block.is_counted and saved["sharing"] == block
 
 
-def _must_share(session: Session, env: int, saved: dict[str, Any]) -> range | None:
+def _must_share(session: Session, env: int, saved: EnvState) -> range | None:
     """Return the envs that shared this one's global generators, if that matters and has changed."""
     scheduler, alone = session.scheduler, range(env, env + 1)
     block = None if session.options.workers == 0 else next(x for x in scheduler.blocks if env in x)

@@ -10,10 +10,12 @@ import dataclasses
 import pickle
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from shmvec._formats.entries import EnvState, Generators, Row
 from shmvec._isolation.scopes import Scope
 from shmvec._saving import envs, pickling, settings
+from shmvec._saving.inventory import Place
 from shmvec._saving.tables import Chunks
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Order
@@ -23,7 +25,7 @@ from shmvec._wire.serial import Parcel, Sealed
 from shmvec._worker import rebuilding
 from shmvec._worker.block import Block
 from shmvec._worker.env import HostedEnv, State
-from shmvec.errors import SerializationError
+from shmvec._worker.output import Output
 
 
 class _Question(Order):
@@ -34,7 +36,7 @@ class _Question(Order):
         answer = self.answer(block, env)
         block.reply.answers[env.index] = block.serializer.dump_result(answer, "its state")
 
-    def answer(self, block: Block, env: HostedEnv) -> Any:
+    def answer(self, block: Block, env: HostedEnv) -> object:
         raise NotImplementedError
 
 
@@ -45,44 +47,35 @@ class Save(_Question):
     is_whole: bool
     """Whether all envs are saved. If not, the generators of a rollout's policy are left out."""
 
-    def answer(self, block: Block, env: HostedEnv) -> Any:
+    def answer(self, block: Block, env: HostedEnv) -> object:
         policy_scope = block.sharing.policy_scope
         is_apart = env.scope is not policy_scope
-        saved = {
-            "layers": envs.describe(env.own),
-            "reset_due": env.state is State.RESET_DUE,
-            "episode_length": block.counters.episode_length(env.k),
-            "was_reset": env.build is None or env.build.ending is not None,
-            "block": block.indices,
-            "seed": env.build and env.build.seed,
-            "generators": _generators(policy_scope) if self.is_whole or not is_apart else None,
-            "own_generators": _generators(env.scope) if is_apart else None,
-        }
+        for_policy = _generators(policy_scope) if self.is_whole or not is_apart else None
+        own_generators = _generators(env.scope) if is_apart else None
         block.sharing.enter(env.index)
-        return saved | _state_of(env)
+        saved, obstacle = envs.save_or_wrappers(env.own, is_playing=env.build is None)
+        is_exact = env.build is None and obstacle is None
+        env.checkpoint = saved.chunks or None
+        draws_unsaved = saved.draws and env.scope is None and pickling.TRAINING.get(None) is None
+        return EnvState(
+            layers=envs.describe(env.own),
+            data=saved.data if is_exact else None,
+            wrappers=None if is_exact else saved.data,
+            obstacle=obstacle,
+            doubts=saved.doubts + [envs.SHARED_GENERATORS] * draws_unsaved,
+            python=saved.python,
+            has_own_stream=saved.has_own_stream,
+            seed=env.build.seed if env.build else None,
+            was_reset=env.build is None or env.build.ending is not None,
+            reset_due=env.state is State.RESET_DUE,
+            episode_length=block.counters.episode_length(env.k),
+            block=block.indices,
+            generators=for_policy,
+            own_generators=own_generators,
+        )
 
 
-def _state_of(env: HostedEnv) -> dict[str, Any]:
-    """An env with no "data" has to start again, and has "wrappers" instead."""
-    state, obstacle = None, None
-    try:
-        state = envs.save(env.own) if env.build is None else None
-    except SerializationError as error:
-        obstacle = str(error)
-    saved = state or envs.save_wrappers(env.own, None, with_box2d=env.build is None)
-    env.checkpoint = saved.chunks or None
-    draws_unsaved = saved.draws and env.scope is None and pickling.TRAINING.get(None) is None
-    return {
-        "data": state and saved.data,
-        "wrappers": None if state else saved.data,
-        "has_own_stream": saved.has_own_stream,
-        "python": saved.python,
-        "obstacle": obstacle,
-        "doubts": saved.doubts + [envs.SHARED_GENERATORS] * draws_unsaved,
-    }
-
-
-def _generators(scope: Scope | None) -> dict[str, Any] | None:
+def _generators(scope: Scope | None) -> Generators | None:
     """This leaves the scope current."""
     if scope is None:
         return None
@@ -93,17 +86,17 @@ def _generators(scope: Scope | None) -> dict[str, Any] | None:
 class Fetch(_Question):
     """`by_env` names the chunks that each env is to send. It lets go of all the others."""
 
-    def answer(self, block: Block, env: HostedEnv) -> Any:
+    def answer(self, block: Block, env: HostedEnv) -> object:
         chunks, env.checkpoint = env.checkpoint or {}, None
         return {name: bytes(chunks[name]) for name in self.by_env[env.index] if name in chunks}
 
 
 class Trial(NamedTuple):
-    saved: dict[str, Any]
+    saved: EnvState
     chunks: Chunks
     may_change_globals: bool
     """This is False if the env shares its globals with other envs than the state's."""
-    own_settings: list[Any]
+    own_settings: list[Place]
     """The slots that are to keep the values which this program has given them."""
 
 
@@ -118,7 +111,7 @@ class _Tried(NamedTuple):
 class TryOut(_Question):
     """`by_env` has a `Trial`. The answer is None, an objection, or a list of missing chunks."""
 
-    def answer(self, block: Block, env: HostedEnv) -> Any:
+    def answer(self, block: Block, env: HostedEnv) -> object:
         trial: Trial = self.by_env[env.index]
         saved, env.checkpoint = trial.saved, None
         if (objection := envs.other_layers(env.own, saved["layers"])) is not None:
@@ -221,7 +214,7 @@ def _repeat_calls(block: Block, env: HostedEnv, order: SavedEnv, *, has_state: b
     env.lasting.calls = order.kept_calls
 
 
-def _restore_generators(block: Block, env: HostedEnv, saved: dict[str, Any]) -> None:
+def _restore_generators(block: Block, env: HostedEnv, saved: EnvState) -> None:
     """If the env and the policy have one scope now, it gets the state that the env was using."""
     states = {
         block.sharing.policy_scope: saved["generators"],
@@ -233,16 +226,17 @@ def _restore_generators(block: Block, env: HostedEnv, saved: dict[str, Any]) -> 
             scope.seeding.set_state(generators)
 
 
-def _lost_episode(saved: dict[str, Any], order: SavedEnv, rows: list[dict[str, Any]]) -> Build:
+def _lost_episode(saved: EnvState, order: SavedEnv, rows: list[Row]) -> Build:
     info = {"failure": "The checkpoint did not hold this episode."}
     ending = Parcel([(row["obs"], 0.0, False, True, info) for row in rows])
     seed = order.new_seed if saved["seed"] is None else saved["seed"]
     return Build(None, seed=None if saved["has_own_stream"] else seed, ending=ending)
 
 
-def _store(out: Any, k: int, row: dict[str, Any], slot: int) -> None:
-    flags = {TERMINATED: "terminated", TRUNCATED: "truncated", ABSENT: "absent"}
-    out.marks[k] = sum(mark for mark, name in flags.items() if row[name])
+def _store(out: Output, k: int, row: Row, slot: int) -> None:
+    out.marks[k] = (
+        TERMINATED * row["terminated"] | TRUNCATED * row["truncated"] | ABSENT * row["absent"]
+    )
     out.writers[slot](k, row["obs"])
     out.odd_reward(k, row.get("reward", 0.0))
     out.info(k, row.get("info"))

@@ -12,14 +12,15 @@ import os
 import pickle
 import sys
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shmvec import _os
 from shmvec._cluster.rows import RowCopy, import_actions
-from shmvec._engine.runners.base import LOOK_INTERVAL, Runner, Settings
+from shmvec._engine.runners.base import LOOK_INTERVAL, Runner, Settings, WorkerStats
 from shmvec._engine.runners.process import ProcessBackend
 from shmvec._engine.runners.spares import local_backend
 from shmvec._isolation.context import THREAD_VARIABLES
+from shmvec._types import Array
 from shmvec._wire.channel import RING_BELL
 from shmvec._wire.jobs import Job, Outcome
 from shmvec._wire.logs import LogEntry
@@ -38,7 +39,7 @@ class Posting(NamedTuple):
 
     envs: range
     job: Job
-    actions: list[Any] | None
+    actions: list[Array] | None
 
 
 class Finished(NamedTuple):
@@ -158,7 +159,7 @@ class Node:
         rows = ring.spec.rows_of(block if job.order.is_collective else job.order.envs_in(block))
         return RowCopy.export(ring, self._records, rows)
 
-    def stats(self) -> list[dict[str, Any]]:
+    def stats(self) -> list[WorkerStats]:
         return self._backend.stats() if self._backend else []
 
     def close(self, timeout: float | None) -> None:

@@ -15,7 +15,8 @@ from typing import Any, Protocol
 from shmvec import _os
 from shmvec._cluster.node import Finished, Posting
 from shmvec._cluster.rows import export_actions
-from shmvec._engine.runners.base import Backend, Busy, Runner, Settings, split_evenly
+from shmvec._engine.runners.base import Backend, Busy, Runner, Settings, WorkerStats, split_evenly
+from shmvec._types import Keywords
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import SUCCESS, Cause, Failure, Job, Outcome
 from shmvec._wire.logs import LogEntry
@@ -38,18 +39,18 @@ class LinkLostError(Exception):
 class Links(Protocol):
     """What shmvec needs of a cluster: starting nodes, sending messages, and noticing a loss."""
 
-    def place(self, count: int, timeout: float | None) -> list[tuple[Any, str]]:
+    def place(self, count: int, timeout: float | None) -> list[tuple[object, str]]:
         """Start `Node`s. Return a handle and a name for each."""
 
-    def send(self, handle: Any, message: bytes) -> Any:
+    def send(self, handle: object, message: bytes) -> object:
         """Send a message to a node's `serve` method. Return a ticket for fetching the reply."""
 
-    def answered(self, tickets: list[Any], timeout: float) -> list[Any]:
+    def answered(self, tickets: list[object], timeout: float) -> list[object]:
         """Wait for one reply, and return the tickets of all that have come."""
 
-    def receive(self, ticket: Any, timeout: float | None) -> bytes | None: ...
+    def receive(self, ticket: object, timeout: float | None) -> bytes | None: ...
 
-    def kill(self, handle: Any) -> None: ...
+    def kill(self, handle: object) -> None: ...
 
     def connected(self) -> bool: ...
 
@@ -58,10 +59,10 @@ class Links(Protocol):
 class _Link:
     """The trainer's connection to one `Node`. A replacement node gets a new link."""
 
-    handle: Any
+    handle: object
     name: str
     envs: range
-    ticket: Any = None
+    ticket: object = None
     """The ticket of the exchange that is under way. A link has at most one at a time."""
     silent: float = 0.0
     """The seconds for which the node has not answered. Extra time to start makes it negative."""
@@ -92,7 +93,7 @@ class RemoteRunner(Runner):
 
     def lose(self, job: Job, link: _Link, silence: float | None = None) -> None:
         """Fail the job because its node was lost."""
-        facts: dict[str, Any] = {"node": link.name, "text": link.lost, "seconds": silence}
+        facts: Keywords = {"node": link.name, "text": link.lost, "seconds": silence}
         failure = Failure(Cause.NODE_LOST, self.envs[0], job.order.phase, link.envs, **facts)
         self.outcome = job.number, Outcome(failures=[failure], lost=True)
 
@@ -114,7 +115,7 @@ class RemoteBackend(Backend):
         self._cores = cores
         self._links: dict[range, _Link] = {}
         self._runners: list[RemoteRunner] = []
-        self._answered: list[Any] = []
+        self._answered: list[object] = []
         self._looked_at = perf_counter()
         self._owner = os.getpid()
 
@@ -174,7 +175,7 @@ class RemoteBackend(Backend):
             if link.ticket in answered:
                 self._receive(link, self._awaited(busy).get(link.envs, {}))
 
-    def _tickets(self) -> list[Any]:
+    def _tickets(self) -> list[object]:
         return [link.ticket for link in list(self._links.values()) if link.ticket is not None]
 
     def _send_jobs(self, share: range, jobs: dict[RemoteRunner, Job]) -> None:
@@ -264,13 +265,13 @@ class RemoteBackend(Backend):
         else:
             time.sleep(min(timeout, 0.001))
 
-    def _send(self, link: _Link, method: str, *arguments: Any) -> Any:
+    def _send(self, link: _Link, method: str, *arguments: object) -> object:
         if not self._cluster.connected():
             raise ShmVecError("the connection to the cluster was shut down while this env was open")
         message = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
         return self._cluster.send(link.handle, message)
 
-    def _open_reply(self, link: _Link, ticket: Any, limit: float | None) -> Any:
+    def _open_reply(self, link: _Link, ticket: object, limit: float | None) -> Any:
         if (reply := self._cluster.receive(ticket, limit)) is None:
             raise LinkLostError(f"It did not answer within {limit:g} s.")
         result, error, log_entries = pickle.loads(reply)
@@ -282,7 +283,9 @@ class RemoteBackend(Backend):
             raise error
         return result
 
-    def _ask(self, links: list[_Link], method: str, *arguments: Any, limit: float = 0) -> list[Any]:
+    def _ask(
+        self, links: list[_Link], method: str, *arguments: object, limit: float = 0
+    ) -> list[Any]:
         """Call a method on several nodes at once, and wait for all the results."""
         tickets = [self._send(link, method, *arguments) for link in links]
         results = []
@@ -301,10 +304,11 @@ class RemoteBackend(Backend):
     def _live_links(self) -> list[_Link]:
         return [link for link in list(self._links.values()) if link.lost is None]
 
-    def stats(self) -> list[dict[str, Any]]:
+    def stats(self) -> list[WorkerStats]:
         links = self._live_links()
-        answers = zip(links, self._ask(links, "stats"), strict=True)
-        workers = [{**worker, "node": link.name} for link, answer in answers for worker in answer]
+        workers: list[WorkerStats] = []
+        for link, answer in zip(links, self._ask(links, "stats"), strict=True):
+            workers += (worker | {"node": link.name} for worker in answer)
         return sorted(workers, key=lambda worker: worker["envs"][0]["env"])
 
     def close(self, timeout: float | None) -> None:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
+from shmvec._types import Array
 from shmvec._wire.records import RecordReader
 from shmvec._wire.ring import DONE, Ring
 
 
-def export_actions(ring: Ring, rows: list[int]) -> list[Any]:
+def export_actions(ring: Ring, rows: list[int]) -> list[Array]:
     return [array[rows] for array in (ring.action_codes.T, *ring.actions)]
 
 
-def import_actions(ring: Ring, rows: list[int], actions: list[Any]) -> None:
+def import_actions(ring: Ring, rows: list[int], actions: list[Array]) -> None:
     for array, own in zip((ring.action_codes.T, *ring.actions), actions, strict=True):
         array[rows] = own
 
 
-def _every_step(ring: Ring, slot: int) -> list[Any]:
+def _every_step(ring: Ring, slot: int) -> list[Array]:
     """Return the arrays that every step writes to."""
     return [ring.marks, ring.rewards, ring.reward_vectors, *ring.slots[slot]]
 
@@ -31,9 +31,9 @@ class RowCopy:
     """
 
     rows: list[int]
-    arrays: list[Any]
+    arrays: list[Array]
     ended: list[int]
-    finals: list[Any]
+    finals: list[Array]
     records: dict[int, bytes]
 
     @classmethod

@@ -9,7 +9,15 @@ from shmvec._engine.pool import MisuseError, Pool
 from shmvec._engine.runners.lockstep import Usage
 from shmvec._engine.user import caller
 from shmvec._engine.wording import PendingErrors, closed, needs_reset, reentered
-from shmvec._os import busy_time_of, cpu_time_of, lock, memory_of, not_in_forks, usable_cores
+from shmvec._os import (
+    Process,
+    busy_time_of,
+    cpu_time_of,
+    lock,
+    memory_of,
+    not_in_forks,
+    usable_cores,
+)
 from shmvec._wire.counters import Phase
 from shmvec._wire.layout import Layout, each_array
 from shmvec._wire.messages import ONE_OF_SEVERAL, Hook
@@ -35,6 +43,7 @@ __all__ = [
     "PendingErrors",
     "Phase",
     "Pool",
+    "Process",
     "Rows",
     "Usage",
     "busy_time_of",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
+from shmvec._types import Array, DType, EnvStep, Info
 from shmvec._wire.forms import Form
-from shmvec._wire.layout import Array, mismatch
+from shmvec._wire.layout import mismatch
 from shmvec._wire.records import RecordReader
 from shmvec._wire.ring import (
     DONE,
@@ -25,6 +26,8 @@ from shmvec._wire.ring import (
 )
 from shmvec._wire.schemas import HEADER
 
+InfosOf = Callable[["Batch"], Any]
+"""It puts the infos of a step into a face's own form."""
 _INFO, _RESET_INFO = int(Record.INFO), int(Record.RESET_INFO)
 _FINAL_LOST = "The final observation was lost with the worker, so the one before it stands in."
 
@@ -75,9 +78,9 @@ class Results:
         vectors[~is_vector] = 0
         return vectors
 
-    def reward(self, row: int) -> Any:
+    def reward(self, row: int) -> Array | float:
         if self.ring.marks[row] & HAS_REWARD_VECTOR:
-            return self.ring.reward_vectors[row].copy()
+            return cast("Array | float", self.ring.reward_vectors[row].copy())
         return float(self.ring.rewards[row])
 
     def final_observation(self, row: int, mark: int) -> Any:
@@ -87,7 +90,7 @@ class Results:
             return self.ring.final[0][row, ...].copy()
         return self._layout.join([array[row, ...].copy() for array in self.ring.final])
 
-    def true_ending(self, row: int, previous: Any, *, replied: bool) -> tuple[Any, ...] | None:
+    def true_ending(self, row: int, previous: object, *, replied: bool) -> EnvStep | None:
         """Return the step result that ended a row's episode, or None if the episode hasn't ended.
 
         If the final observation was lost with the worker's reply, `previous` is used in its place.
@@ -144,26 +147,26 @@ class Batch:
         terminated = np.frombuffer(marks.translate(_TERMINATED), bool).copy()
         return terminated, np.frombuffer(marks.translate(_TRUNCATED), bool).copy()
 
-    def info(self, i: int) -> Any:
+    def info(self, i: int) -> Info:
         return self.results.records.read(_INFO, self.rows[i]) if self.marks[i] & HAS_INFO else {}
 
-    def all_infos(self) -> list[Any]:
+    def all_infos(self) -> list[Info]:
         """Return all infos. The batch must cover all envs, and each row must have an info."""
         return self.results.records.read_all(_INFO)
 
-    def reset_info(self, i: int) -> Any:
+    def reset_info(self, i: int) -> Info:
         """Return the info of the autoreset that followed within the same step."""
         has_one = self.marks[i] & HAS_RESET_INFO
         return self.results.records.read(_RESET_INFO, self.rows[i]) if has_one else {}
 
-    def final_observation(self, i: int) -> Any:
+    def final_observation(self, i: int) -> object:
         return self.results.final_observation(self.rows[i], self.marks[i])
 
     @property
     def has_endings(self) -> bool:
         return 1 in self.marks.translate(ENDED)
 
-    def final_arrays(self) -> Any:
+    def final_arrays(self) -> object:
         """Return the final observations of all envs. Only the rows that ended are valid.
 
         The batch must cover all envs, and every leaf of the observation must be an array.
@@ -171,13 +174,13 @@ class Batch:
         ring = self.results.ring
         return ring.spec.observation.join([array.copy() for array in ring.final])
 
-    def info_table(self, dtype_of: Any) -> Array | None:
+    def info_table(self, dtype_of: Callable[[Form], DType | None]) -> Array | None:
         """Return all infos as one structured array.
 
         Return None unless they all have the same form, and `dtype_of` gives a dtype for that form.
         """
         records = self.results.records
-        rows: Any = slice(None) if type(self.rows) is range else self.rows
+        rows: slice | Sequence[int] = slice(None) if type(self.rows) is range else self.rows
         ids = records.ids[_INFO, rows].tolist()
         if ids.count(ids[0]) < len(ids) or ids[0] not in records.schemas:
             return None

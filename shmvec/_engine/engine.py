@@ -28,6 +28,8 @@ from shmvec._engine.ledger import Ledger
 from shmvec._engine.runners.base import Backend
 from shmvec._engine.session import Calls, Session
 from shmvec._engine.user import Notices, caller
+from shmvec._os import Process
+from shmvec._types import Factory, Keywords, Stats
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Failure, Job
 from shmvec._wire.logs import LogEntry, Logged
@@ -36,6 +38,7 @@ from shmvec._wire.messages import Hook
 LOG = logging.getLogger("shmvec")
 _TIME_TO_FINISH = 1.0  # Seconds that another thread's call gets, before a `close()` ends its wait.
 _Result = TypeVar("_Result")
+_Argument = TypeVar("_Argument")
 _Present = Callable[[Batch], _Result]
 """Puts the result of a step or a reset into a face's own form."""
 
@@ -58,8 +61,8 @@ _REFUSE = IfPending.REFUSE
 class Engine:
     def __init__(
         self,
-        env_fns: Iterable[Callable[[], Any]],
-        options: Mapping[str, Any],
+        env_fns: Iterable[Factory],
+        options: Mapping[str, object],
         autoreset: AutoresetMode,
         hook: Hook,
         *,
@@ -93,7 +96,7 @@ class Engine:
         self,
         name: str,
         action: Callable[..., _Result],
-        *arguments: Any,
+        *arguments: object,
         if_pending: IfPending = _REFUSE,
     ) -> _Result:
         """Return `action(session, *arguments)`, if the face's method `name` may be called now.
@@ -144,7 +147,7 @@ class Engine:
         return self._pending
 
     @property
-    def factories(self) -> list[Any]:
+    def factories(self) -> list[Factory]:
         return self._factories
 
     @property
@@ -153,14 +156,14 @@ class Engine:
 
     # Lock-step: every env gets the order, and the call waits for all.
 
-    def step(self, actions: Any, present: _Present[_Result]) -> _Result:
+    def step(self, actions: object, present: _Present[_Result]) -> _Result:
         return self.exchange("step", Session.send_step, actions, present)
 
     def exchange(
         self,
         name: str,
-        send: Callable[[Session, Any], None],
-        argument: Any,
+        send: Callable[[Session, _Argument], None],
+        argument: _Argument,
         present: _Present[_Result],
         if_pending: IfPending = _REFUSE,
     ) -> _Result:
@@ -181,7 +184,7 @@ class Engine:
 
     def reset(
         self,
-        arguments: dict[int, dict[str, Any]],
+        arguments: dict[int, Keywords],
         present: _Present[_Result],
         if_pending: IfPending = _REFUSE,
         *,
@@ -189,7 +192,7 @@ class Engine:
     ) -> _Result:
         """Reset the envs in `arguments`. Unless `is_whole`, earlier jobs and failures stay."""
 
-        def send(session: Session, _: Any) -> None:
+        def send(session: Session, _: object) -> None:
             session.send_reset(arguments, is_whole=is_whole)
 
         return self.exchange("reset", send, None, present, if_pending)
@@ -200,22 +203,24 @@ class Engine:
         """Make the calls, and list their results. With `keep_as`, a rebuilt env gets them again."""
         return self.run(name, Session.call, calls, keep_as, if_pending=if_pending)
 
-    def action_masks(self) -> list[Any]:
+    def action_masks(self) -> list[object]:
         """Return the result of every env's `action_masks()`."""
         return self.run("env_method", Session.action_masks, if_pending=IfPending.ALLOW)
 
     # The same in two halves.
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: object) -> None:
         self.begin(Phase.STEP, Session.send_step, actions)
 
-    def reset_async(self, arguments: dict[int, dict[str, Any]]) -> None:
+    def reset_async(self, arguments: dict[int, Keywords]) -> None:
         self.begin(Phase.RESET, Session.send_reset, arguments)
 
     def call_async(self, calls: Calls) -> None:
         self.begin(Phase.CALL, Session.send_calls, calls)
 
-    def begin(self, phase: Phase, send: Callable[[Session, Any], None], argument: Any) -> None:
+    def begin(
+        self, phase: Phase, send: Callable[[Session, _Argument], None], argument: _Argument
+    ) -> None:
         """Call `send(session, argument)`. Its work is then pending until `end_pending`."""
 
         def action(session: Session) -> None:
@@ -232,8 +237,8 @@ class Engine:
         name = "step_wait" if phase is Phase.STEP else "reset_wait"
         return self.exchange(name, self._wait, (phase, timeout), present, IfPending.ALLOW)
 
-    def finish_call(self, timeout: float | None) -> list[Any]:
-        def finish(session: Session) -> list[Any]:
+    def finish_call(self, timeout: float | None) -> list[object]:
+        def finish(session: Session) -> list[object]:
             self._wait(session, (Phase.CALL, timeout))
             return session.take_results(range(self.num_envs))
 
@@ -318,11 +323,11 @@ class Engine:
 
     # These only read what workers keep, so they need no turn, and work while the workers are busy.
 
-    def stats(self) -> dict[str, list[dict[str, Any]]]:
+    def stats(self) -> Stats:
         return self.session.stats()
 
     @property
-    def processes(self) -> list[Any]:
+    def processes(self) -> list[Process]:
         return self._last_processes if self._session is None else self._backend.processes
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from shmvec._engine.batch import Results
+from shmvec._types import Array, EnvStep
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Job, Outcome
 from shmvec._wire.messages import Build, Description, History, Reply, keeping
@@ -48,7 +48,7 @@ class Ledger:
             ring = results.ring
             self._arrays = [np.zeros_like(array) for array in ring.final if self.keeps_rows]
             self._marks = np.full_like(ring.marks, UNTOUCHED)
-            self._objects: dict[int, Any] = {}
+            self._objects: dict[int, list[object]] = {}
 
     def note_outcome(self, job: Job, block: range, done: Sequence[int], outcome: Outcome) -> None:
         """Record a job's outcome. `done` lists the envs for which the job succeeded."""
@@ -105,7 +105,7 @@ class Ledger:
             for env in envs:
                 self.owed.pop(env, None)
 
-    def _keep_copies(self, envs: range, arrays: list[Any], objects: bytes | None) -> None:
+    def _keep_copies(self, envs: range, arrays: list[Array], objects: bytes | None) -> None:
         """Keep last rows that came in a job's output, instead of in the ring.
 
         `arrays` has the marks and the observations' arrays. `objects` has the other leaves,
@@ -120,7 +120,7 @@ class Ledger:
         for env in envs:
             self.owed.pop(env, None)
 
-    def truncation(self, env: int) -> tuple[list[Any], list[bool]] | None:
+    def truncation(self, env: int) -> tuple[list[EnvStep], list[bool]] | None:
         """Return step results that truncate the env's episode at its last good rows.
 
         Also return, for each row, whether its episode had already ended there. Return None if the
@@ -132,15 +132,15 @@ class Ledger:
         rows = spec.rows_of([env])
         if self._marks[rows[0]] & UNTOUCHED:
             return None
-        ending: list[Any] = [(self._observation(row), 0.0, False, True, {}) for row in rows]
+        ending: list[EnvStep] = [(self._observation(row), 0.0, False, True, {}) for row in rows]
         return ending, (self._marks[rows] & DONE != 0).tolist()
 
-    def _observation(self, row: int) -> Any:
+    def _observation(self, row: int) -> object:
         assert self._results is not None
         arrays = [array[row].copy() for array in self._arrays]
         return self._results.ring.spec.observation.merge(arrays, self._objects.get(row, []))
 
-    def true_ending(self, env: int, *, replied: bool) -> list[Any] | None:
+    def true_ending(self, env: int, *, replied: bool) -> list[EnvStep] | None:
         """Return the step results that ended the env's episode just before the failure, if any."""
         assert self._results is not None
         rows = self._results.ring.spec.rows_of([env])
@@ -152,4 +152,4 @@ class Ledger:
             self._results.true_ending(row, previous, replied=replied)
             for row, (previous, *_) in zip(rows, truncation[0], strict=True)
         ]
-        return ending if all(ending) else None
+        return list(filter(None, ending)) if all(ending) else None

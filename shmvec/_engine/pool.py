@@ -17,7 +17,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from shmvec._engine.batch import Batch
 from shmvec._engine.engine import Engine
 from shmvec._engine.runners.base import LOOK_INTERVAL
 from shmvec._engine.session import Session
+from shmvec._types import Arguments, Function, Keywords
 from shmvec._worker.orders import Reset, Step
 from shmvec.errors import ShmVecError
 
@@ -41,7 +42,7 @@ class _Outbox:
     """Sends that wait because the serving thread had the turn, and errors nobody has seen."""
 
     def __init__(self) -> None:
-        self.sends: collections.deque[tuple[Any, ...]] = collections.deque()
+        self.sends: collections.deque[Arguments] = collections.deque()
         self.errors: list[Exception] = []
 
     def flush(self, session: Session) -> None:
@@ -75,14 +76,16 @@ class Pool:
 
     # Sending.
 
-    def send_step(self, envs: list[int], actions: Any) -> None:
+    def send_step(self, envs: list[int], actions: object) -> None:
         self._send(self._send_step, envs, actions)
 
-    def send_reset(self, envs: list[int], arguments: list[Any], keep: bool, is_whole: bool) -> None:
+    def send_reset(
+        self, envs: list[int], arguments: list[Keywords], keep: bool, is_whole: bool
+    ) -> None:
         """With `keep`, automatic resets get the same options."""
         self._send(self._send_reset, envs, arguments, keep, is_whole)
 
-    def _send(self, send: Callable[..., None], *arguments: Any) -> None:
+    def _send(self, send: Callable[..., None], *arguments: object) -> None:
         """The serving thread's turn may be long, and the event loop must not wait for it."""
         engine = self._engine
         self._senders.add(threading.current_thread())
@@ -96,7 +99,7 @@ class Pool:
         else:
             self._outbox.sends.append((send, *copy.deepcopy(arguments)))
 
-    def _send_step(self, session: Session, envs: list[int], actions: Any) -> None:
+    def _send_step(self, session: Session, envs: list[int], actions: object) -> None:
         _check_idle(session, envs)
         if not self._never_reset.isdisjoint(envs):
             raise MisuseError("call async_reset() and recv() before send()")
@@ -106,7 +109,12 @@ class Pool:
             session.scheduler.submit(Step(envs=envs, by_env=by_env), pooled=True)
 
     def _send_reset(
-        self, session: Session, envs: list[int], arguments: list[Any], keep: bool, is_whole: bool
+        self,
+        session: Session,
+        envs: list[int],
+        arguments: list[Keywords],
+        keep: bool,
+        is_whole: bool,
     ) -> None:
         if not is_whole:
             _check_idle(session, envs)
@@ -145,7 +153,7 @@ class Pool:
                     engine.session.scheduler.put_back_ready(taken, taken)
             raise
 
-    def _in_turn(self, look: Callable[[], Any]) -> Any:
+    def _in_turn(self, look: Callable[[], _Result]) -> _Result:
         return self._engine.run("recv", lambda _: look())
 
     def _await(
@@ -155,7 +163,7 @@ class Pool:
         present: Callable[[Batch], _Result],
         timeout: float | None,
         taken: list[int],
-        in_turn: Any,
+        in_turn: Function | None,
     ) -> _Result:
         start = perf_counter()
 
@@ -168,7 +176,7 @@ class Pool:
             return []
 
         deadline = math.inf if timeout is None else start + timeout
-        turn = {"in_turn": in_turn} if in_turn else {}
+        turn: Keywords = {"in_turn": in_turn} if in_turn else {}
         if results := session.scheduler.run_until(take, deadline, **turn):
             result: _Result = results[0]
             return result

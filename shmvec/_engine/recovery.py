@@ -9,10 +9,10 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from shmvec._engine.ledger import Ledger
 from shmvec._engine.wording import outgrown, summary
+from shmvec._types import EnvStep, Info
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Cause, Job, Order, Outcome
 from shmvec._wire.messages import Build, History
@@ -45,7 +45,7 @@ class Recovery:
     ledger: Ledger
     options: _Options
     same_step: bool
-    seal: Callable[[Any], Parcel]
+    seal: Callable[[object], Parcel]
 
     def decide(
         self, job: Job, block: range, outcome: Outcome, errors: dict[int, ShmVecError], now: float
@@ -163,7 +163,7 @@ class Recovery:
         first = outcome.failures[0]
         return envs if first.in_call and first.phase in (Phase.STEP, Phase.RESET) else ()
 
-    def _with_ending(self, env: int, build: Build, true_ending: list[Any] | None) -> Build:
+    def _with_ending(self, env: int, build: Build, true_ending: list[EnvStep] | None) -> Build:
         """Add the step results with which the new env must end the old env's episode."""
         if true_ending is None and env in self.ledger.owed:
             before = self.ledger.owed[env]
@@ -173,10 +173,10 @@ class Recovery:
         cut_off, over = truncation
         ending = true_ending or cut_off
         if build.failure is not None:
-            ending = [(*result, _with_failure(info, build.failure)) for *result, info in ending]
+            ending = [(*x[:4], _with_failure(x[4], build.failure)) for x in ending]
         return dataclasses.replace(build, ending=self.seal(ending), rows_over=tuple(over))
 
 
-def _with_failure(info: dict[Any, Any], failure: str) -> dict[Any, Any]:
+def _with_failure(info: Info, failure: str) -> Info:
     remark = info.get("failure")
     return {**info, "failure": f"{failure} {remark}" if isinstance(remark, str) else failure}

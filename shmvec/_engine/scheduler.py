@@ -19,7 +19,7 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import TypeVar
 
 from shmvec import _os
 from shmvec._engine import failure_files, wording
@@ -30,16 +30,18 @@ from shmvec._engine.runners.process import ProcessBackend
 from shmvec._engine.user import Notices, raise_for_user
 from shmvec._wire.channel import NUMBER, RING_BELL
 from shmvec._wire.counters import Phase
-from shmvec._wire.jobs import Cause, Job, Order, Outcome
+from shmvec._wire.jobs import Answers, Cause, Job, Order, Outcome
 from shmvec._wire.messages import Build
 from shmvec.errors import ShmVecError
 
 LOG = logging.getLogger("shmvec")
 Queue = tuple[Job, ...]
+_Result = TypeVar("_Result")
+_Look = tuple[_Result, dict[Runner, Queue]]
 _NO_FAILURE = Decision()
 
 
-def _directly(look: Callable[[], Any]) -> Any:
+def _directly(look: Callable[[], _Result]) -> _Result:
     return look()
 
 
@@ -73,7 +75,7 @@ class Scheduler:
         self._latest: Job | None = None
         self._untaken: Job | None = None  # A lock-step step or reset whose result is in the ring.
         self._asked: Order | None = None  # The order whose answers haven't been taken.
-        self._answers: dict[Any, Any] = {}
+        self._answers: Answers = {}
         self._in_flight: dict[int, None] = {}
         self._ready: dict[int, None] = {}
 
@@ -132,7 +134,7 @@ class Scheduler:
 
     # Changing the state.
 
-    def _commit(self, change: Callable[..., None], *arguments: Any) -> None:
+    def _commit(self, change: Callable[..., None], *arguments: object) -> None:
         self._is_idle = False
         self._change = functools.partial(change, *arguments)  # This is the one write.
         self._change()
@@ -167,7 +169,12 @@ class Scheduler:
             self._untaken = None if order.has_answers else job
 
     def _conclude(
-        self, runner: Runner, queue: Queue, ready: Sequence[int], answers: Any, decision: Decision
+        self,
+        runner: Runner,
+        queue: Queue,
+        ready: Sequence[int],
+        answers: Answers,
+        decision: Decision,
     ) -> None:
         self._ready.update(dict.fromkeys(ready))
         self._answers.update(answers)
@@ -189,15 +196,15 @@ class Scheduler:
         if self._latest is job or self._latest is None or self._latest.order.phase is Phase.CALL:
             self._untaken = self._untaken or job
 
-    def take_answers(self) -> dict[Any, Any] | None:
+    def take_answers(self) -> Answers | None:
         """Return None if an interrupt has left the order half done."""
         asked, self._asked = self._asked, None
         answers, self._answers = self._answers, {}
         return None if asked is None else answers
 
-    def take_ready(self, envs: list[int]) -> list[Any]:
-        """Take these envs out of flight. Return the answer of each, or None if it has none."""
-        answers = [self._answers.get(env) for env in envs]
+    def take_ready(self, envs: list[int]) -> list[bytes]:
+        """Take these envs out of flight. Return the answer of each, which may be empty."""
+        answers = [self._answers.get(env, b"") for env in envs]
         self._commit(self._remove, envs)
         return answers
 
@@ -335,13 +342,13 @@ class Scheduler:
 
     def run_until(
         self,
-        done: Callable[[], Any],
+        done: Callable[[], _Result],
         deadline: float = math.inf,
         *,
         only: Collection[Runner] | None = None,
-        in_turn: Callable[[Callable[[], Any]], Any] = _directly,
+        in_turn: Callable[[Callable[[], _Look[_Result]]], _Look[_Result]] = _directly,
         since: float | None = None,
-    ) -> Any:
+    ) -> _Result | None:
         """Serve the runners until `done()` returns something true, and return that.
 
         This is the one wait loop. It returns None at the deadline.
@@ -354,7 +361,7 @@ class Scheduler:
         """
         start = perf_counter()
 
-        def look() -> tuple[Any, dict[Runner, Queue]]:
+        def look() -> _Look[_Result]:
             self._serve(since or start)
             busy = {x: jobs for x, jobs in self._queues.items() if only is None or x in only}
             return done(), busy

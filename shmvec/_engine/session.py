@@ -11,8 +11,6 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import gymnasium
-
 from shmvec._engine import startup, wording
 from shmvec._engine.batch import Batch, Results
 from shmvec._engine.ledger import Ledger
@@ -21,10 +19,11 @@ from shmvec._engine.runners.base import Backend, Settings
 from shmvec._engine.runners.lockstep import Usage
 from shmvec._engine.scheduler import Scheduler
 from shmvec._engine.user import Notices, raise_for_user
+from shmvec._types import Arguments, Info, Keywords, Space, Stats
 from shmvec._wire.actions import ActionWriter
 from shmvec._wire.channel import SLOT_BITS, WITH_EXTRAS
 from shmvec._wire.counters import Phase
-from shmvec._wire.jobs import Job, Order
+from shmvec._wire.jobs import Answers, Job, Order
 from shmvec._wire.messages import Call
 from shmvec._wire.records import EMPTY
 from shmvec._wire.ring import Record
@@ -41,9 +40,10 @@ from shmvec._worker.orders import (
 )
 from shmvec.errors import ShmVecError
 
-Calls = Sequence[tuple[int, tuple[Any, ...]]]
+Calls = Sequence[tuple[int, Arguments]]
 """Pairs of an env and a call. A call is a function that takes the env first, and its arguments."""
 _Result = TypeVar("_Result")
+_Argument = TypeVar("_Argument")
 _STEPS = [
     [(job := Job(Step(slot=slot), flags), job.word) for slot in range(SLOT_BITS + 1)]
     for flags in (0, WITH_EXTRAS)
@@ -53,9 +53,9 @@ _MASKS = Job(AskForMasks())
 
 
 class EnvFacts(NamedTuple):
-    observation_space: gymnasium.Space[Any]
-    action_space: gymnasium.Space[Any]
-    metadata: dict[str, Any]
+    observation_space: Space
+    action_space: Space
+    metadata: Info
     render_mode: str | None
 
 
@@ -95,7 +95,7 @@ class Session:
         self._wants_extras = False
         self._actions_by_env = settings.actions_by_env
 
-    def seal(self, value: Any, what: str, env: int | None, phase: str) -> Parcel:
+    def seal(self, value: object, what: str, env: int | None, phase: str) -> Parcel:
         """Pickle an object of the user's for a worker. With `workers=0` it is passed as it is."""
         is_inline = self.options.workers == 0
         return Parcel(value) if is_inline else self.serializer.seal(value, what, env, phase)
@@ -103,7 +103,11 @@ class Session:
     # Steps and resets.
 
     def exchange(
-        self, send: Any, argument: Any, present: Callable[[Batch], _Result], taken: list[Job]
+        self,
+        send: Callable[[Session, _Argument], None],
+        argument: _Argument,
+        present: Callable[[Batch], _Result],
+        taken: list[Job],
     ) -> _Result:
         """Send a step or a reset, and present its result. `taken` gets the job, to undo that."""
         send(self, argument)
@@ -134,13 +138,13 @@ class Session:
         else:
             scheduler.submit_word(job, word)
 
-    def seal_actions(self, by_row: dict[int, list[Any]]) -> dict[int, Parcel]:
-        by_env: dict[int, list[Any]] = {}
+    def seal_actions(self, by_row: dict[int, list[object]]) -> dict[int, Parcel]:
+        by_env: dict[int, list[object]] = {}
         for row, leaves in by_row.items():
             by_env.setdefault(row // self.results.ring.spec.width, []).append(leaves)
         return {env: self.seal(rows, "the action", env, "step") for env, rows in by_env.items()}
 
-    def send_reset(self, arguments: dict[int, dict[str, Any]], *, is_whole: bool = True) -> None:
+    def send_reset(self, arguments: dict[int, Keywords], *, is_whole: bool = True) -> None:
         """Reset the envs in `arguments`. The others repeat their observations."""
         is_whole = is_whole and len(arguments) == self.num_envs
         by_env = self.seal_resets(arguments, keep_options=False)
@@ -150,7 +154,7 @@ class Session:
         self.scheduler.submit(Reset(by_env=by_env, slot=slot, cancels_earlier=is_whole))
 
     def seal_resets(
-        self, arguments: dict[int, dict[str, Any]], *, keep_options: bool
+        self, arguments: dict[int, Keywords], *, keep_options: bool
     ) -> dict[int, ResetArguments]:
         sealed = {}
         for env, given in arguments.items():
@@ -194,7 +198,7 @@ class Session:
         self.scheduler.wait_for(everyone if has_leftovers else order.envs_in(everyone))
         self.scheduler.submit(order)
 
-    def take_answers(self, envs: Sequence[int]) -> dict[Any, Any]:
+    def take_answers(self, envs: Sequence[int]) -> Answers:
         """Wait for the order that `ask` has sent to these envs. Raise the first one's error."""
         self.scheduler.wait_for(envs)
         if (answers := self.scheduler.take_answers()) is None:
@@ -204,11 +208,11 @@ class Session:
                 raise_for_user(answer)
         return answers
 
-    def take_results(self, envs: Sequence[int]) -> list[Any]:
+    def take_results(self, envs: Sequence[int]) -> list[object]:
         answers = self.take_answers(envs)
         return [Serializer.load(answers[env], f"env {env}: the result", env) for env in envs]
 
-    def action_masks(self) -> list[Any]:
+    def action_masks(self) -> list[object]:
         """Take the masks that came with the latest step as its extras, or else ask for them."""
         scheduler = self.scheduler
         scheduler.wait_for(everyone := range(self.num_envs))
@@ -242,8 +246,8 @@ class Session:
             self.scheduler.submit(SurviveSignals(inheritance=inheritance))
             self.scheduler.wait_for(everyone)
 
-    def stats(self) -> dict[str, list[dict[str, Any]]]:
-        stats: dict[str, list[dict[str, Any]]] = {"envs": [], "workers": []}
+    def stats(self) -> Stats:
+        stats: Stats = {"envs": [], "workers": []}
         for worker in self._backend.stats():
             shared = {key: worker[key] for key in ("pid", "node", "memory")}
             envs = worker["envs"]

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from shmvec import _os
-from shmvec._wire.layout import Array
+from shmvec._types import Array
 from shmvec._wire.ring import Ring
 
 _LEND_FROM_BYTES = 48 * 1024  # Below this, a copy costs less than making views.
 _LENDABLE_SLOTS = 4
 
-_Loans = dict[int, Any]
+_Loans = dict[int, Callable[[], Array | None]]
 """A weak reference for each slot, to the array that all the views handed out are based on."""
 
 

@@ -8,7 +8,6 @@ import itertools
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -22,7 +21,8 @@ from shmvec._engine.runners.spares import local_backend
 from shmvec._engine.scheduler import Scheduler
 from shmvec._isolation import context, program, registry
 from shmvec._isolation.origin import Needs
-from shmvec._wire.layout import Leaf, mismatch
+from shmvec._types import Factory
+from shmvec._wire.layout import Keys, Leaf, mismatch
 from shmvec._wire.logs import LogEntry
 from shmvec._wire.messages import BlockSpec, Description, Hook
 from shmvec._wire.ring import RECORD_BYTES, Record, RingSpec, roomy_record_bytes
@@ -43,8 +43,8 @@ _NEED_WORKERS = (
 
 
 def prepare(
-    env_fns: Iterable[Callable[[], Any]],
-    keywords: Mapping[str, Any],
+    env_fns: Iterable[Factory],
+    keywords: Mapping[str, object],
     autoreset: AutoresetMode,
     hook: Hook,
     *,
@@ -53,9 +53,9 @@ def prepare(
     batched: bool = False,
     actions_by_env: bool = False,
     cores: int | None = None,
-) -> tuple[Settings, list[Callable[[], Any]]]:
+) -> tuple[Settings, list[Factory]]:
     """Check what the user has given. Return the settings, and the factories."""
-    options = _Options.parse(keywords)
+    options = _Options.parse(dict(keywords))
     factories = _listed(env_fns, batched=batched)
     count = len(factories)
     if options.spare_envs and autoreset is AutoresetMode.DISABLED:
@@ -82,14 +82,14 @@ def prepare(
     return settings, factories
 
 
-def ignored_options(keywords: Mapping[str, Any]) -> list[str]:
+def ignored_options(keywords: Mapping[str, object]) -> list[str]:
     """Return the options that were given but can't apply, because there are no workers."""
     is_inline = keywords.get("workers") == 0
     return [name for name in _NEED_WORKERS if is_inline and keywords.get(name) is not None]
 
 
 def new_backend(
-    settings: Settings, factories: list[Callable[[], Any]], tell: Callable[[LogEntry], None]
+    settings: Settings, factories: list[Factory], tell: Callable[[LogEntry], None]
 ) -> tuple[Backend, list[Parcel]]:
     """Return the backend, and the factories ready to be sent. Envs see the program as it is now."""
     options, serializer = settings.options, Serializer(settings.options.serializer)
@@ -121,7 +121,7 @@ def new_backend(
     return local_backend(settings, tell), parcels
 
 
-def _copy_trainer(settings: Settings, factories: list[Callable[[], Any]], needs: Needs) -> Any:
+def _copy_trainer(settings: Settings, factories: list[Factory], needs: Needs) -> _os.Template | str:
     """Return the template that is a copy of the trainer, or the reason why there is none."""
     options, method = settings.options, settings.start_method
     program.note_place_in_script()
@@ -138,7 +138,7 @@ def _copy_trainer(settings: Settings, factories: list[Callable[[], Any]], needs:
     return _os.copy_trainer(factories, kept, prepare, options.start_timeout)
 
 
-def _parcels(factories: list[Any], seal: Callable[[Any, int], Parcel]) -> list[Parcel]:
+def _parcels(factories: list[Factory], seal: Callable[[Factory, int], Parcel]) -> list[Parcel]:
     parcels: dict[int, Parcel] = {}  # By id, so that a repeated factory is pickled once.
     for env, factory in enumerate(factories):
         if id(factory) not in parcels:
@@ -146,7 +146,7 @@ def _parcels(factories: list[Any], seal: Callable[[Any, int], Parcel]) -> list[P
     return [parcels[id(factory)] for factory in factories]
 
 
-def _listed(env_fns: Iterable[Callable[[], Any]], *, batched: bool) -> list[Callable[[], Any]]:
+def _listed(env_fns: Iterable[Factory], *, batched: bool) -> list[Factory]:
     if not isinstance(env_fns, Iterable) or isinstance(env_fns, str):
         raise TypeError(f"env_fns must be a list of functions that make envs, not {env_fns!r}")
     factories = list(env_fns)
@@ -167,7 +167,7 @@ def _variables_of(options: _Options, num_envs: int) -> dict[int, dict[str, str]]
     return {i: _checked(i, options.environ(i)) for i in range(num_envs * (1 + options.spare_envs))}
 
 
-def _checked(env: int, variables: Any) -> dict[str, str]:
+def _checked(env: int, variables: object) -> dict[str, str]:
     if not isinstance(variables, Mapping):
         raise TypeError(f"environ({env}) must return a dict, not {variables!r}")
     for name, value in variables.items():
@@ -236,7 +236,7 @@ def _check_layouts(descriptions: list[Description]) -> None:
             raise _differs(env, "number of agents", (), str(first.width), str(own.width))
 
 
-def _differs(env: int, what: str, path: Any, expected: str, found: str) -> ShmVecError:
+def _differs(env: int, what: str, path: Keys, expected: str, found: str) -> ShmVecError:
     error = mismatch(f"env {env} differs from env 0 in its {what}", path, expected, found)
     error.env_index = env
     error.phase = "start"

@@ -7,7 +7,8 @@ import pickle
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from types import FrameType
+from typing import NoReturn
 
 from shmvec.errors import EnvError, ShmVecError
 
@@ -61,7 +62,7 @@ class Notices:
 
 def caller() -> tuple[str, int]:
     """Return the nearest "file:line" of the user's code, and its `stacklevel` for our caller."""
-    frame: Any = sys._getframe(1)
+    frame: FrameType = sys._getframe(1)
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from shmvec import _os
 from shmvec._engine.runners.watch import timeout_name
+from shmvec._types import Keywords
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Cause, Failure
 from shmvec._wire.serial import FORK_HINT
@@ -216,7 +215,7 @@ def forked(owner: int) -> ShmVecError:
     return ShmVecError(f"{cause}. {hint}", cause=cause, hint=hint)
 
 
-def _facts(failure: Failure) -> dict[str, Any]:
+def _facts(failure: Failure) -> Keywords:
     return {
         "env_index": failure.env,
         "phase": failure.phase.label,

@@ -58,7 +58,7 @@ def settle_annotations(function: types.FunctionType) -> None:
         function.__annotations__ = library.get_annotations(function, format=library.Format.STRING)
 
 
-def keep_qualified_name(value: Any, reduced: Any) -> Any:
+def keep_qualified_name(value: object, reduced: Any) -> object:
     """Add `__qualname__` to what cloudpickle has reduced a class to, as it would leave that out.
 
     A nested or local class would then be taken for a top-level one on its way back to the trainer.

@@ -14,6 +14,10 @@ import numpy as np
 from gymnasium.envs import registration
 from gymnasium.wrappers import RecordVideo
 
+from shmvec._types import Space
+
+Chain = list[Any]
+"""An env's wrappers from the outside in, and then the env. Each of them is a *layer*."""
 GENERATOR = "_np_random", "_np_random_seed"
 """The attributes behind `np_random` and its seed. Reading the public names makes a generator."""
 OF_THE_FACTORY = {"_ezpickle_args", "_ezpickle_kwargs", "_saved_kwargs", "_cached_spec", "spec"}
@@ -25,8 +29,7 @@ find_spec = registration._find_spec
 _INNER = ("parallel_env", "aec_env", "env")
 
 
-def layers_of(env: object) -> list[Any]:
-    """Return the wrappers from the outside in, and then the env. Each of them is a *layer*."""
+def layers_of(env: object) -> Chain:
     found = [env]
     for layer in found:
         if isinstance(layer, gymnasium.Wrapper):
@@ -58,7 +61,7 @@ def generator_of(env: object) -> np.random.Generator | None:
     return getattr(getattr(env, "unwrapped", None), "_np_random", None)
 
 
-def drop_generator(space: gymnasium.Space[Any]) -> None:
+def drop_generator(space: Space) -> None:
     vars(space)["_np_random"] = None
 
 
@@ -80,7 +83,7 @@ def keep_gl_contexts_apart() -> None:
     plain_render, plain_free = viewer.render, viewer.free
 
     @functools.wraps(plain_render)
-    def render(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def render(self: Any, *arguments: object, **keywords: object) -> object:
         self.make_context_current()
         return plain_render(self, *arguments, **keywords)
 

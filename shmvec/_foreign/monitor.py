@@ -13,12 +13,13 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from shmvec._foreign.gymnasium import layers_of
+from shmvec._foreign.gymnasium import Chain, layers_of
 
 CLASS = "stable_baselines3.common.monitor.Monitor"
 WRITER = "results_writer"
-OF_THE_FILE = {WRITER, "t_start"}
-"""The attributes that go with its file, whose times count from `t_start`."""
+START = "t_start"
+OF_THE_FILE = {WRITER, START}
+"""The attributes that go with its file, whose times count from that start."""
 _Env = TypeVar("_Env")
 
 
@@ -43,17 +44,17 @@ def make_appending(factory: Callable[[], _Env], paths: list[str]) -> _Env:
     return env
 
 
-def _that_write(env: object) -> list[Any]:
+def _that_write(env: object) -> Chain:
     return [x for x in layers_of(env) if hasattr(getattr(x, WRITER, None), "file_handler")]
 
 
 @contextlib.contextmanager
-def protect(paths: list[str]) -> Iterator[dict[Any, str]]:
+def protect(paths: list[str]) -> Iterator[dict[object, str]]:
     """What opens one of these files to write gets the null device. Yield the path by the file."""
     plain = builtins.open
-    diverted: dict[Any, str] = {}
+    diverted: dict[object, str] = {}
 
-    def diverting(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+    def diverting(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> object:
         if mode.startswith("r") or file not in paths or not os.path.exists(file):
             return plain(file, mode, *arguments, **keywords)
         null = plain(os.devnull, mode, *arguments, **keywords)

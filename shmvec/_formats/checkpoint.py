@@ -8,10 +8,11 @@ which is False if the user has chosen some of the envs.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shmvec._formats import migration, stored_calls
+from shmvec._types import Namespace, StateDict
 from shmvec._wire.serial import Serializer
 from shmvec.errors import CheckpointError
 
@@ -19,7 +20,7 @@ _FORMAT, _VERSION = "shmvec-checkpoint", 3
 _COUNTS = "number of envs", "number of rows"
 
 
-def pack(facts: dict[str, Any], **content: Any) -> dict[str, Any]:
+def pack(facts: Mapping[str, object], **content: object) -> StateDict:
     payload = Serializer("cloudpickle").dump_result({"facts": facts, **content}, "the checkpoint")
     return {
         "format": _FORMAT,
@@ -29,7 +30,7 @@ def pack(facts: dict[str, Any], **content: Any) -> dict[str, Any]:
     }
 
 
-def unpack(state: Any, facts: dict[str, Any], *, is_for_all: bool) -> dict[str, Any]:
+def unpack(state: object, facts: Mapping[str, object], *, is_for_all: bool) -> Namespace:
     """Return the content in today's form. The count of envs matters only to a whole checkpoint."""
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise CheckpointError(f"this is not the state_dict() of a shmvec env: {state!r:.60}")
@@ -38,7 +39,7 @@ def unpack(state: Any, facts: dict[str, Any], *, is_for_all: bool) -> dict[str, 
     payload = state.get("payload")
     if not isinstance(payload, bytes) or zlib.crc32(payload) != state.get("crc32"):
         raise CheckpointError("the checkpoint is damaged: its checksum doesn't match")
-    content: dict[str, Any] = unpickle(payload, "the checkpoint")
+    content: Namespace = unpickle(payload, "the checkpoint")
     migration.upgrade_checkpoint(content, version)
     content["is_whole"] &= is_for_all
     for name, own in facts.items():

@@ -13,14 +13,18 @@ import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec import stored
 from shmvec._foreign.gymnasium import is_instance
+from shmvec._types import Arguments, EnvStep, Factory, GymEnv, Keywords, Namespace, ResetResult
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+    from stable_baselines3.common.vec_env import VecEnv
 
 MOVED = {
     "shmvec._blocks": "shmvec._worker",
@@ -87,7 +91,7 @@ def unpickle(data: bytes) -> Any:
     return StoredFileUnpickler(data).load()
 
 
-def upgrade_checkpoint(content: dict[str, Any], version: int) -> None:
+def upgrade_checkpoint(content: Namespace, version: int) -> None:
     """Bring the content of a checkpoint into today's form."""
     if version > 2:
         return
@@ -120,7 +124,7 @@ def load_env(env: object, data: object) -> object:
     return stored.load_env(env, _upgrade_env(data))  # type: ignore[operator]
 
 
-def masks_and_purity(env: gymnasium.Env[Any, Any]) -> tuple[object, bool]:
+def masks_and_purity(env: GymEnv) -> tuple[object, bool]:
     """Replay files of version 1 call this."""
     return env.get_wrapper_attr("action_masks")(), False
 
@@ -134,7 +138,7 @@ def batched_lanes(env: Any, *arguments: object) -> object:
     return stored.BatchedLanes(env, *arguments)  # type: ignore[operator]
 
 
-def upgrade_replay(header: dict[str, Any], objects: tuple[Any, ...], version: int) -> Any:
+def upgrade_replay(header: Namespace, objects: Arguments, version: int) -> Arguments:
     """Change the header in place, and return the objects. Version 1 always used SB3's hook."""
     if version > 1:
         return objects
@@ -147,27 +151,27 @@ def upgrade_replay(header: dict[str, Any], objects: tuple[Any, ...], version: in
 # whose observation is a tuple of all its rows' results. Their checksums depend on that tuple.
 
 
-class _AsOneEnv(gymnasium.Env[Any, Any]):
+class _AsOneEnv(GymEnv):
     _rows: Any
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Keywords | None = None) -> ResetResult:
         obs, _ = self._rows.reset(seed=seed, options=options)
         all_false = np.zeros(self._rows.width, bool)
         return (obs, np.zeros(len(all_false)), all_false, all_false, *self._extra_fields(obs)), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> EnvStep:
         rows = self._rows.step(action)
         last = self._extra_fields(rows.obs if rows.final is None else rows.final)
         return (*rows[:4], *last), 0.0, rows.over, False, {}
 
-    def _extra_fields(self, final: Any) -> list[Any]:
+    def _extra_fields(self, final: object) -> list[object]:
         """Return what the tuple holds after observations, rewards, terminations and truncations."""
         raise NotImplementedError
 
     def get_wrapper_attr(self, name: str) -> Any:
         return self._rows.get_wrapper_attr(name)
 
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+    def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
         self._rows.set_wrapper_attr(name, value)
         return True
 
@@ -176,19 +180,19 @@ class _AsOneEnv(gymnasium.Env[Any, Any]):
 
 
 class AgentsAsOneEnv(_AsOneEnv):
-    def __init__(self, factory: Any) -> None:
+    def __init__(self, factory: Factory) -> None:
         self._rows = stored._Agents(factory)  # type: ignore[operator]
 
-    def _extra_fields(self, final: Any) -> list[Any]:
+    def _extra_fields(self, final: object) -> list[object]:
         return [~self._rows.absent]
 
 
 class LanesAsOneEnv(_AsOneEnv):
-    def __init__(self, env: Any, count: int, mode: AutoresetMode) -> None:
+    def __init__(self, env: object, count: int, mode: AutoresetMode) -> None:
         self._rows = batched_lanes(env, count, mode)
         self._same_step = mode is AutoresetMode.SAME_STEP
 
-    def _extra_fields(self, final: Any) -> list[Any]:
+    def _extra_fields(self, final: object) -> list[object]:
         return [final] if self._same_step else []
 
 
@@ -198,7 +202,7 @@ _VEC_ENV = "stable_baselines3.common.vec_env.base_vec_env.VecEnv"
 _CALLBACK = "stable_baselines3.common.callbacks.BaseCallback"
 
 
-def stage_of_version_1(header: dict[str, Any], total: float) -> dict[str, Any]:
+def stage_of_version_1(header: Namespace, total: float) -> Keywords:
     """Return the fields of the file's one stage. It doesn't say what total it was meant for."""
     steps = header["steps"]
     return {
@@ -222,7 +226,7 @@ class TrainingOfVersion1:
     It is made before training, as it notes the objects that the script has built.
     """
 
-    def __init__(self, model: Any, callback: object, chain: list[Any]) -> None:
+    def __init__(self, model: BaseAlgorithm, callback: object, chain: list[VecEnv]) -> None:
         """`chain` has the model's env, and then its vec wrappers from the inside out."""
         self._model = model
         self._inner, *wrappers = chain
@@ -236,11 +240,11 @@ class TrainingOfVersion1:
         self._built = {(owner, k): x for owner, each in holders for k, x in vars(each).items()}
         envs = {".".join(key): x for key, x in self._built.items() if is_instance(x, _VEC_ENV)}
         self._live = {**self._holders, "env": self._inner, **_torch_objects(model), **envs}
-        self._refills: list[tuple[Any, Any]] = []
+        self._refills: list[tuple[object, object]] = []
 
     def load(
         self, read: Callable[[str], bytes], refill: Callable[[object, object], None]
-    ) -> dict[str, Any]:
+    ) -> Namespace:
         """`refill` gives one object the content of another. The caller sets the "generators"."""
         model, torch = self._model, sys.modules["torch"]
         tensors = torch.load(io.BytesIO(read("torch.pt")), "cpu", weights_only=False)
@@ -264,7 +268,7 @@ class TrainingOfVersion1:
             else:
                 vars(self._holders[owner])[name] = value
         if state["replay_buffer"] is not None:
-            buffer = model.replay_buffer
+            buffer = vars(model)["replay_buffer"]
             vars(buffer).update(_merged(vars(buffer), state["replay_buffer"], buffer.buffer_size))
         kept = {"plan": state["plan"], "generators": state["generators"]}
         return {**kept, "locals": {}, "obstacle": obstacle, "notes": []}
@@ -272,7 +276,7 @@ class TrainingOfVersion1:
     def _unpickle(self, data: bytes) -> Any:
         return _ByName(data, self._object_of).load()
 
-    def _object_of(self, name: Any) -> Any:
+    def _object_of(self, name: Any) -> object:
         """A network or an env was saved by name, and a plain object with its owner and its copy."""
         if isinstance(name, str):
             return self._live[name]
@@ -282,7 +286,7 @@ class TrainingOfVersion1:
         self._refills.append((own, saved))
         return own
 
-    def _load_envs(self, saved: dict[str, Any]) -> Any:
+    def _load_envs(self, saved: Namespace) -> object:
         face = vars(self._inner).get("vector_env", self._inner)
         if saved["state"] is not None and not hasattr(face, "load_state_dict"):
             return f"a {type(face).__name__} can't load its envs"
@@ -293,15 +297,15 @@ class TrainingOfVersion1:
 
 
 class _ByName(StoredFileUnpickler):
-    def __init__(self, data: bytes, object_of: Callable[[Any], Any]) -> None:
+    def __init__(self, data: bytes, object_of: Callable[[object], object]) -> None:
         super().__init__(data)
         self._object_of = object_of
 
-    def persistent_load(self, name: Any) -> Any:
+    def persistent_load(self, name: object) -> object:
         return self._object_of(name)
 
 
-def _callbacks_in(callback: Any) -> Iterator[object]:
+def _callbacks_in(callback: object) -> Iterator[object]:
     if isinstance(callback, list):
         for each in callback:
             yield from _callbacks_in(each)
@@ -311,7 +315,7 @@ def _callbacks_in(callback: Any) -> Iterator[object]:
             yield from _callbacks_in(getattr(callback, name, None))
 
 
-def _torch_objects(model: Any) -> dict[str, Any]:
+def _torch_objects(model: BaseAlgorithm) -> Namespace:
     policy = model.policy
     parts = *policy.named_modules(), *policy.named_parameters(), *policy.named_buffers()
     objects = {f"policy.{name}": part for name, part in parts}
@@ -320,7 +324,7 @@ def _torch_objects(model: Any) -> dict[str, Any]:
     return objects | {x: getattr(model, x, None) for x in ("replay_buffer", "rollout_buffer")}
 
 
-def _merged(own: Any, saved: Any, rows: int) -> Any:
+def _merged(own: object, saved: Any, rows: int) -> object:
     """The file has only the rows of the replay buffer that had been written."""
     if isinstance(own, dict) and isinstance(saved, dict):
         return {key: _merged(own.get(key), x, rows) for key, x in saved.items()}

@@ -13,7 +13,7 @@ import json
 import os
 import pickle
 import zipfile
-from typing import Any
+from typing import IO
 
 from shmvec._formats import migration
 from shmvec._wire.serial import unpickle_each
@@ -36,7 +36,7 @@ class Replay:
     """The folders to import the env's modules from."""
     python: str
     """The major and minor version of Python. Pickled functions run on no other version."""
-    memo: Any
+    memo: list[str] | None
     """What the hook has remembered about the env. SB3's remembers the Monitor's files."""
     batched: bool
     factory: bytes
@@ -77,7 +77,7 @@ class Replay:
             raise ShmVecError(f"can't read {path}: {error.strerror}") from None
 
     @classmethod
-    def _read(cls, file: Any, path: str) -> Replay:
+    def _read(cls, file: IO[bytes], path: str) -> Replay:
         with zipfile.ZipFile(file) as archive:
             header = json.loads(archive.read("replay.json"))
             if header.pop("format") != _FORMAT:

@@ -12,6 +12,7 @@ from typing import Any
 
 from shmvec._foreign import cloudpickle as classes
 from shmvec._formats import migration
+from shmvec._types import Function
 
 
 class StoredCallUnpickler(migration.StoredFileUnpickler):
@@ -23,7 +24,7 @@ class StoredCallUnpickler(migration.StoredFileUnpickler):
         script = vars(sys.modules["__main__"]).values()
         self._own = {*self._sent.values(), *(x for x in script if isinstance(x, type))}
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         found = super().find_class(module, name)
         if module.startswith("cloudpickle.") and name in classes.MAKE_CLASS:
             return functools.partial(_make, found, self._sent, self._own)
@@ -32,7 +33,7 @@ class StoredCallUnpickler(migration.StoredFileUnpickler):
         return found
 
 
-def _make(make: Any, sent: dict[str, type], own: set[type], *arguments: Any) -> Any:
+def _make(make: Function, sent: dict[str, type], own: set[type], *arguments: Any) -> object:
     """Return this program's matching class, or else let cloudpickle's `make` create the class."""
     name, tracker_id = arguments[1], arguments[-2]
     module = arguments[4] if make.__name__.endswith("enum") else arguments[3].get("__module__")
@@ -40,7 +41,7 @@ def _make(make: Any, sent: dict[str, type], own: set[type], *arguments: Any) -> 
     return matches[0] if len(matches) == 1 and tracker_id not in sent else make(*arguments)
 
 
-def _fill(fill: Any, own: set[type], kind: type, state: Any) -> None:
+def _fill(fill: Function, own: set[type], kind: type, state: object) -> None:
     """Set a new class's attributes, but leave this program's own classes unchanged."""
     if kind not in own:
         fill(kind, state)

@@ -14,8 +14,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shmvec._isolation import libraries
+from shmvec._types import Function, Namespace
 
-MISSING: Any = type("Missing", (), {})()
+MISSING: object = type("Missing", (), {})()
+_IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 _STORES = ("STORE_ATTR", "DELETE_ATTR")
 _ITEM_STORES = ("STORE_SUBSCR", "DELETE_SUBSCR")
 _COPIES = ("COPY", "DUP_TOP")  # These follow the owner in `owner.name += 1`.
@@ -147,7 +149,7 @@ _VARIABLES = "GLOBAL", "NAME", "DEREF", "FAST"
 class Found(NamedTuple):
     """Where a mention leads."""
 
-    variables: list[tuple[dict[str, Any], str]]
+    variables: list[tuple[Namespace, str]]
     """The variables of the env's own modules on the way, each as its namespace and its name."""
     value: Any
     """The first thing that is no module, or else the last module, or `MISSING`."""
@@ -158,7 +160,7 @@ class Found(NamedTuple):
 
 
 def find(
-    mention: Mention, namespace: dict[str, Any], cells: dict[str, Any], modules: Mapping[str, Any]
+    mention: Mention, namespace: Namespace, cells: Namespace, modules: Mapping[str, object]
 ) -> Found:
     """`namespace` and `cells` have the function's variables, and `modules` the loaded modules."""
     source, name, rest, _ = mention
@@ -189,17 +191,17 @@ def find(
     return Found(variables, value, ".".join([path, *rest]) if path else "", rest)
 
 
-def cells_of(function: types.FunctionType) -> dict[str, Any]:
+def cells_of(function: types.FunctionType) -> Namespace:
     pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: x.cell_contents for name, x in pairs if is_filled(x)}
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> bool:
     """Unlike `isinstance`, this runs no `__class__` of the value's."""
     return issubclass(type(value), types.ModuleType)
 
 
-def is_cythons(value: Any) -> bool:
+def is_cythons(value: object) -> bool:
     """Whether this is a function that Cython has compiled."""
     kind = type(value)
     return (
@@ -208,7 +210,19 @@ def is_cythons(value: Any) -> bool:
     )
 
 
-def module_of(thing: Any) -> str:
+def is_heap_type(kind: type) -> bool:
+    """Whether a class was made as the program ran, and can be changed."""
+    return kind.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == _IS_HEAP_TYPE
+
+
+def is_pythons(kind: type) -> bool:
+    """Whether a class was written in Python, so that its instances hold only their attributes."""
+    has_native_new = getattr(vars(kind).get("__new__"), "__self__", None) is kind
+    is_bound = type(kind).__module__.startswith(("pybind11", "nanobind"))
+    return is_heap_type(kind) and not has_native_new and not is_bound
+
+
+def module_of(thing: object) -> str:
     """Return the module that a function or class was written in."""
     if type(thing) is types.FunctionType:
         # `functools.wraps` changes `__module__`, but not the function's globals.
@@ -222,7 +236,7 @@ def is_filled(cell: types.CellType) -> bool:
     return bool(gc.get_referents(cell))
 
 
-def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+def parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
     """Return a function's parameters. Its annotations may name what only a type checker knows."""
     if sys.version_info >= (3, 14):
         as_text = importlib.import_module("annotationlib").Format.STRING

@@ -9,12 +9,9 @@ from __future__ import annotations
 import _abc  # type: ignore[import-not-found,unused-ignore]
 import abc
 import collections
-import contextlib
-import copy
 import functools
 import gc
 import logging
-import mmap
 import operator
 import re
 import struct
@@ -23,16 +20,17 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
 
 from shmvec._isolation import code, libraries
-from shmvec._isolation.code import is_module, module_of
-from shmvec._isolation.generators import GLOBAL_GENERATORS
-from shmvec._isolation.libraries import Use
+from shmvec._isolation.code import is_heap_type, is_module, module_of
+from shmvec._isolation.data_copier import DataCopier, is_slot_of
 from shmvec._isolation.survey import ATOMS, library_name_of
+from shmvec._types import CACHED, Namespace
 
 _UNCHANGING = (
     *(re.Pattern, struct.Struct, np.number, np.bool_, np.character, np.datetime64, np.dtype),
@@ -45,18 +43,17 @@ _UNCHANGING = (
 _HOLDERS = (slice, np.ufunc, operator.itemgetter, types.GenericAlias, types.UnionType)
 _ANNOTATIONS = ("typing", "typing_extensions", "__future__", "annotationlib")
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_CACHED = type(functools.cache(int))
-_VALUES = (int, float, complex, str, bytes)
 _MADE_WITH_THE_CLASS = ("__module__", "__slots__", "__orig_bases__", "__doc__")
 _NOT_MEMBERS = ("__dict__", "__weakref__", "__slots__", "_abc_impl")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__")
+_MODULE_LABELS = {"__name__", "__file__", "__path__", "__spec__", "__loader__", "__package__"}
+_MODULE_LABELS |= {"__builtins__", "__doc__"}
 _LABELS = ("__qualname__", "__module__", "__doc__")
-_IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 INHERIT_METADATA: weakref.WeakSet[type] = weakref.WeakSet()
 """The copies that have a `metadata` attribute only because their originals inherit one."""
 
 
-class Copier:
+class Copier(DataCopier):
     """Makes one env's copies. Each original is copied once, so what was shared stays shared.
 
     Args:
@@ -75,17 +72,14 @@ class Copier:
         refuse: Callable[[str], None],
         on_demand: Callable[[Any], None],
     ) -> None:
+        super().__init__(refuse)
         self._originals = originals
         self._surveyed = surveyed
         self._is_shared = is_shared
-        self._refuse = refuse
         self._on_demand = on_demand
-        self.copies: dict[int, Any] = {id(x): x for x in GLOBAL_GENERATORS}
-        """By the id of the original."""
-        self.modules: dict[str, Any] = {}
+        self.modules: dict[str, ModuleType] = {}
         self.classes: list[tuple[type, type]] = []
         """Each original with its copy."""
-        self._kept: list[Any] = []  # An original must stay alive, or its id could be used again.
         self._filled: set[tuple[int, str]] = set()
         # Variables and classes' data are filled in last. That breaks their circles, and an object
         # then has its methods by the time that it is hashed.
@@ -118,14 +112,6 @@ class Copier:
             self._kept.append(value)
             self.copies.setdefault(id(value), self._new(value))
         return self.copies[id(value)]
-
-    def _noted(self, value: Any, new: Any) -> Any:
-        """Record a copy before it is filled, as what it holds may lead back to it."""
-        return self.copies.setdefault(id(value), new)
-
-    def _cannot(self, value: Any, why: str = "") -> Any:
-        self._refuse(why or f"it holds a {type(value).__qualname__}, which can't be copied")
-        return value
 
     def _new(self, value: Any) -> Any:
         kind = type(value)
@@ -161,7 +147,7 @@ class Copier:
             return self._array(value)
         if issubclass(kind, np.ndarray | np.void | np.ufunc):  # A pickle would cut their links.
             return self._cannot(value)
-        if kind is _CACHED and not value.cache_info().currsize:
+        if kind is CACHED and not value.cache_info().currsize:
             return functools.lru_cache(**value.cache_parameters())(self._of(value.__wrapped__))
         if kind in _LOCKS and "unlocked" in repr(value):
             return _LOCKS[kind]()
@@ -169,7 +155,7 @@ class Copier:
             return weakref.ref(self._of(value()))
         return self._instance(value)
 
-    def _holds_own_code(self, holder: Any) -> bool:
+    def _holds_own_code(self, holder: object) -> bool:
         held, seen = [holder], set()
         for value in held:
             is_code = issubclass(type(value), type) or type(value) is types.FunctionType
@@ -180,9 +166,7 @@ class Copier:
                 held += gc.get_referents(value)
         return False
 
-    # Code.
-
-    def _module(self, module: Any) -> Any:
+    def _module(self, module: ModuleType) -> ModuleType:
         original = vars(module)
         name = str(original.get("__name__"))
         if self._is_shared(name):
@@ -193,7 +177,7 @@ class Copier:
         namespace = self._noted(original, vars(new))
         namespace.update({k: original[k] for k in _MODULE_LABELS & original.keys()})
 
-        def get(name: str) -> Any:
+        def get(name: str) -> object:
             # To save a local class, pickle asks for the function around it, which isn't needed.
             is_lookup = sys._getframe(1).f_code.co_name == "_getattribute"
             is_needed = name in original and (id(original[name]) in self.copies or not is_lookup)
@@ -211,9 +195,9 @@ class Copier:
             raise AttributeError(f"module {new.__name__!r} has no attribute {name!r}")
 
         namespace.update(__getattr__=get, __dir__=lambda: list({**original, **namespace}))
-        return new
+        return cast("ModuleType", new)
 
-    def _namespace(self, original: dict[str, Any]) -> dict[str, Any]:
+    def _namespace(self, original: Namespace) -> Namespace:
         """Return the copy of a function's globals."""
         if id(original) not in self.copies:
             self._kept.append(original)
@@ -221,10 +205,10 @@ class Copier:
             if is_module(module) and vars(module) is original:
                 self._of(module)
             self._noted(original, {k: original[k] for k in _MODULE_LABELS & original.keys()})
-        namespace: dict[str, Any] = self.copies[id(original)]
+        namespace: Namespace = self.copies[id(original)]
         return namespace
 
-    def _variable(self, original: dict[str, Any], name: str) -> None:
+    def _variable(self, original: Namespace, name: str) -> None:
         is_filled = (id(original), name) in self._filled
         self._filled.add((id(original), name))
         if is_filled or self._is_shared(str(original.get("__name__"))):
@@ -232,7 +216,7 @@ class Copier:
         if name not in (namespace := self._namespace(original)):  # The env may have set it.
             namespace[name] = self._of(original[name])
 
-    def _function(self, function: Any) -> Any:
+    def _function(self, function: FunctionType) -> FunctionType:
         is_own = not self._is_shared(module_of(function))
         namespace = self._namespace(function.__globals__) if is_own else function.__globals__
         cells = function.__closure__ or ()
@@ -258,15 +242,15 @@ class Copier:
             self._later.append(functools.partial(self._mentioned_by, function))
         return new
 
-    def _mentioned_by(self, function: Any) -> None:
+    def _mentioned_by(self, function: FunctionType) -> None:
         cells = code.cells_of(function)
         for mention in code.read(function.__code__).mentions:
             found = code.find(mention, function.__globals__, cells, self._originals)
             for variable in found.variables:
                 self._variable(*variable)
 
-    def _class(self, kind: Any) -> Any:
-        if kind.__flags__ & _IS_IMMUTABLE_TYPE or not kind.__flags__ & _IS_HEAP_TYPE:
+    def _class(self, kind: Any) -> object:
+        if not is_heap_type(kind):
             return self._cannot(kind, f"it uses {kind.__qualname__}, which is native code")
         meta, bases = self._of(type(kind)), tuple(map(self._of, kind.__bases__))
         if id(kind) in self.copies:  # A base has led back to it.
@@ -286,7 +270,7 @@ class Copier:
                 members["metadata"] = kind.metadata
                 INHERIT_METADATA.add(new)
         for name, member in members.items():
-            if name in _NOT_MEMBERS or _is_slot_of(kind, member):
+            if name in _NOT_MEMBERS or is_slot_of(kind, member):
                 continue
             fill = functools.partial(self._member, new, name, member)
             fill() if type(member) in _METHODS else self._later.append(fill)
@@ -296,14 +280,16 @@ class Copier:
                 abc.ABCMeta.register(new, self._of(reference()))
         return new
 
-    def _name_in_module(self, kind: type, namespace: dict[str, Any]) -> None:
+    def _name_in_module(self, kind: type, namespace: Namespace) -> None:
         if namespace.get(name := kind.__qualname__) is kind:
             self._variable(namespace, name)
 
-    def _member(self, kind: type, name: str, member: Any) -> None:
+    def _member(self, kind: type, name: str, member: object) -> None:
         type.__setattr__(kind, name, member if name == code.ANNOTATE else self._of(member))
 
-    def _bare_class(self, meta: Any, kind: type, bases: tuple[type, ...], first: Any) -> Any:
+    def _bare_class(
+        self, meta: type[type], kind: type, bases: tuple[type, ...], first: Namespace
+    ) -> type:
         """Make a class, and run neither its metaclass nor its own bases' `__init_subclass__`."""
         own = {x for base in bases for x in base.__mro__ if not self._is_shared(module_of(x))}
         hooks = {x: vars(x)["__init_subclass__"] for x in own if "__init_subclass__" in vars(x)}
@@ -317,112 +303,7 @@ class Copier:
             for base, hook in hooks.items():
                 type.__setattr__(base, "__init_subclass__", hook)
 
-    # Data.
 
-    def _array(self, array: Any) -> Any:
-        base = array.base
-        if base is None:
-            new = self._noted(array, array.copy("K"))
-            for index in np.ndindex(array.shape) if array.dtype == object else ():
-                new[index] = self._of(array[index])
-        elif type(base) is bytes or (isinstance(base, mmap.mmap) and not array.flags.writeable):
-            return array
-        elif type(base) is np.ndarray and base.flags.forc and not array.dtype.hasobject:
-            offset = _address(array) - _address(base)
-            memory = self._of(base).ravel("K")
-            new = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
-        elif type(base) is memoryview and type(base.obj) is bytes:
-            return array
-        elif type(base) is memoryview and type(base.obj) is bytearray:  # As a pickle leaves it.
-            offset = _address(array) - _address(np.frombuffer(base.obj, np.uint8))
-            new = np.ndarray(array.shape, array.dtype, self._of(base.obj), offset, array.strides)
-        elif type(base) is np.ndarray and array.dtype == object:
-            new = self._of(np.array(array))
-        else:  # The memory may be shared with the trainer.
-            return self._cannot(array, f"it holds an array over a {type(base).__name__}")
-        new.flags.writeable = array.flags.writeable
-        return new
-
-    def _instance(self, value: Any) -> Any:
-        kind = type(value)
-        module = module_of(kind)
-        is_library = libraries.is_library(module)
-        if is_library and libraries.use_of(f"{module}.{kind.__name__}") is not Use.FREE:
-            return self._cannot(value)
-        base: Any = next(x for x in kind.__mro__ if not _is_pythons(x))
-        if libraries.package_of(module) == "pandas" or not (base in _BASES or base in _VALUES):
-            return self._by_its_library(value) if is_library else self._cannot(value)
-        new_kind = self._of(kind)
-        if base in _VALUES:
-            new = base.__new__(new_kind, base.__getnewargs__(value)[0])
-        elif base in (tuple, frozenset):
-            new = base.__new__(new_kind, map(self._of, base.__iter__(value)))
-        else:
-            new = base.__new__(new_kind)
-        if (earlier := self._noted(value, new)) is not new:
-            return earlier
-        if kind is not base:
-            self._attributes(value, new)
-        self._items(base, value, new)
-        return new
-
-    def _attributes(self, value: Any, new: Any) -> None:
-        if type(value).__dictoffset__:
-            attributes = object.__getattribute__(value, "__dict__")
-            self._items(
-                dict, attributes, self._noted(attributes, object.__getattribute__(new, "__dict__"))
-            )
-        for kind in filter(_is_pythons, type(value).__mro__):
-            for name, slot in vars(kind).items():
-                if _is_slot_of(kind, slot):
-                    with contextlib.suppress(AttributeError):  # The slot is empty.
-                        held = slot.__get__(value)
-                        vars(self._of(kind))[name].__set__(new, self._of(held))
-
-    def _items(self, base: Any, value: Any, new: Any) -> None:
-        if base is collections.defaultdict:
-            new.default_factory = self._of(value.default_factory)
-        if issubclass(base, dict):
-            for key, item in list(base.items(value)):
-                base.__setitem__(new, self._of(key), self._of(item))
-        elif base is list:
-            list.extend(new, [self._of(x) for x in list.__iter__(value)])
-        elif base is collections.deque:
-            base.__init__(new, [self._of(x) for x in base.__iter__(value)], value.maxlen)
-        elif base in (set, frozenset):
-            self._members_in_order(base, value, new)
-
-    def _members_in_order(self, base: Any, value: Any, new: Any) -> None:
-        """A set's order follows from its history, and an env's results may follow from it."""
-        members = list(base.__iter__(value))
-        copies = [self._of(x) for x in members]
-        if base is set:
-            set.update(new, set.copy(value) if all(map(operator.is_, members, copies)) else copies)
-        by_address: Any = object.__hash__
-        has_order = all(type(x).__hash__ is not by_address for x in members)
-        if has_order and not all(map(operator.is_, base.__iter__(new), copies)):
-            self._cannot(value, "it holds a set whose copy would have another order")
-
-    def _by_its_library(self, value: Any) -> Any:
-        """Copy as the library would for a pickle, which runs none of the user's code."""
-        try:
-            recipe = value.__reduce_ex__(4)
-        except Exception:
-            return self._cannot(value)
-        if isinstance(recipe, str):
-            return value
-        self._kept.append(recipe)
-        return copy._reconstruct(  # type: ignore[attr-defined]
-            value, self.copies, *recipe, deepcopy=lambda part, _: self._of(part)
-        )
-
-
-_MODULE_LABELS = {"__name__", "__file__", "__path__", "__spec__", "__loader__", "__package__"}
-_MODULE_LABELS |= {"__builtins__", "__doc__"}
-_BASES = (
-    *(object, list, tuple, set, frozenset, dict, types.SimpleNamespace),
-    *(collections.deque, collections.defaultdict, collections.OrderedDict),
-)
 _SIMPLE: dict[type, Callable[[Any, Any], Any]] = {
     staticmethod: lambda of, x: staticmethod(of(x.__func__)),
     classmethod: lambda of, x: classmethod(of(x.__func__)),
@@ -433,22 +314,6 @@ _SIMPLE: dict[type, Callable[[Any, Any], Any]] = {
     types.MappingProxyType: lambda of, x: types.MappingProxyType(of(gc.get_referents(x)[0])),
 }
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
-
-
-def _address(array: Any) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
-def _is_pythons(kind: type) -> bool:
-    """Whether a class was written in Python, so that its instances hold only their attributes."""
-    is_heap = kind.__flags__ & _IS_HEAP_TYPE and not kind.__flags__ & _IS_IMMUTABLE_TYPE
-    has_native_new = getattr(vars(kind).get("__new__"), "__self__", None) is kind
-    is_bound = type(kind).__module__.startswith(("pybind11", "nanobind"))
-    return bool(is_heap) and not has_native_new and not is_bound
-
-
-def _is_slot_of(kind: type, member: Any) -> bool:
-    return type(member) is types.MemberDescriptorType and member.__objclass__ is kind
 
 
 def _new_code(body: types.CodeType) -> types.CodeType:

@@ -18,13 +18,19 @@ import struct
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypedDict
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmvec import _os
+from shmvec._formats.entries import Generators
 from shmvec._isolation import libraries
+from shmvec._types import Function
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 NUMPY: Any = np.random.mtrand._rand  # type: ignore[attr-defined,unused-ignore]
 PYTHON: Any = random.random.__self__  # type: ignore[attr-defined,unused-ignore]
@@ -60,14 +66,14 @@ class _Torch:
             self._our_seed = torch.initial_seed()
             self.catch_up()
 
-    def save(self) -> Any:
+    def save(self) -> tuple[Tensor, int | None]:
         return sys.modules["torch"].get_rng_state(), self._our_seed
 
-    def restore(self, saved: Any) -> None:
+    def restore(self, saved: tuple[Tensor, int | None]) -> None:
         sys.modules["torch"].set_rng_state(saved[0])
         self._our_seed = saved[1]
 
-    def is_ours(self, torch: Any) -> bool:
+    def is_ours(self, torch: ModuleType) -> bool:
         """Whether shmvec may seed the generator, as it may until the user's code has seeded it."""
         if self._our_seed is None:
             # torch starts from a random 64-bit seed, and a user's seed is rarely above 32 bits.
@@ -115,7 +121,7 @@ class Seeding:
         """The seed that torch would have got last, had this env been alone in its process."""
         self.ours = set(_SETTERS)
         """The generators that the env's code has never seeded."""
-        self._last_seeded: tuple[Any, ...] | None = _position()
+        self._last_seeded: tuple[object, ...] | None = _position()
 
     def seed(self, seed: Any) -> None:
         if isinstance(seed, numbers.Integral):
@@ -128,19 +134,19 @@ class Seeding:
             TORCH.catch_up()
             self._last_seeded = _position()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> Generators:
         torch = sys.modules.get("torch")
         return {
             "torch_due": TORCH.due,
-            "torch_is_ours": torch and TORCH.is_ours(torch),
+            "torch_is_ours": TORCH.is_ours(torch) if torch else None,
             "numpy": NUMPY.get_state(legacy=False),
             "own": PYTHON.getstate(),
-            "torch": torch and torch.get_rng_state().numpy(),
+            "torch": torch.get_rng_state().numpy() if torch else None,
             "ours": sorted(self.ours),
             "in_use": _position() != self._last_seeded,
         }
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: Generators) -> None:
         bits = state["numpy"]["state"]
         if "key" in bits and state["numpy"]["bit_generator"] == "MT19937":
             bits = {**bits, "key": bits["key"].tolist()}  # numpy reads a list much faster.
@@ -154,7 +160,7 @@ class Seeding:
         TORCH.catch_up()
 
 
-def _position() -> tuple[Any, ...]:
+def _position() -> tuple[object, ...]:
     """Return the state of both generators, to tell later whether they have been used."""
     state = NUMPY.get_state(legacy=False)
     parts = (x.tobytes() if isinstance(x, np.ndarray) else x for x in state.pop("state").values())
@@ -165,7 +171,7 @@ class States(TypedDict):
     """The global generators of a process. Files of `learn_or_resume` hold this."""
 
     python: tuple[object, ...]
-    numpy: Any
+    numpy: object
     torch: NDArray[np.uint8] | None
     cuda: list[NDArray[np.uint8]]
 
@@ -233,7 +239,7 @@ def watch_seeding(on_seed: Callable[[str], None]) -> None:
         for name in names:
             setter = getattr(module, name)
             watchers[id(setter)] = _watcher(setter, module, functools.partial(on_seed, generator))
-    modules: list[Any] = [np.random, random]
+    modules: list[ModuleType] = [np.random, random]
     modules += [x for name, x in list(sys.modules.items()) if not libraries.is_library(name)]
     for module in modules:
         if type(module) is types.ModuleType:
@@ -243,11 +249,11 @@ def watch_seeding(on_seed: Callable[[str], None]) -> None:
             )
 
 
-def _watcher(setter: Any, module: Any, tell: Callable[[], None]) -> Any:
+def _watcher(setter: Function, module: ModuleType, tell: Callable[[], None]) -> Function:
     """Return a stand-in for `setter` that calls `tell` first, and is pickled by the same name."""
 
     @functools.wraps(setter)
-    def watcher(*arguments: Any, **keywords: Any) -> Any:
+    def watcher(*arguments: object, **keywords: object) -> object:
         tell()
         return setter(*arguments, **keywords)
 
@@ -279,7 +285,7 @@ def state_memory() -> tuple[memoryview, memoryview, memoryview] | None:
     return numpy_memory, _os.memory_at(id(NUMPY) + offset, struct.calcsize("id")), python_memory
 
 
-_kept_alive: list[Any] = []
+_kept_alive: list[object] = []
 
 
 def _offset_of_cached_normal() -> int | None:

@@ -12,7 +12,6 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -21,6 +20,7 @@ from shmvec._isolation import libraries
 from shmvec._isolation.code import is_module
 from shmvec._isolation.generators import bit_generator_id
 from shmvec._isolation.registry import importing_module
+from shmvec._types import Arguments, Namespace
 
 _EVENTS = {
     "os.chdir": "changed the working folder",
@@ -37,18 +37,18 @@ class Guard:
         self._refuse = refuse
         self.allows_imports = True
         """Whether an import may set variables. All envs of a kind import the same modules."""
-        self._watched: dict[int, tuple[str, Any, list[Any]]] = {}
+        self._watched: dict[int, tuple[str, object, list[object]]] = {}
         self._process = _process_state()
         self.watch("gymnasium.Env.metadata", gymnasium.Env.metadata)
 
         # Even `id` calls the hook, and Python calls a plain function much faster than a method.
-        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        def hook(event: str, arguments: Arguments) -> None:
             if event in _EVENTS and _is_called_by_env():
                 self._audit(event, arguments)
 
         sys.addaudithook(hook)
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _audit(self, event: str, arguments: Arguments) -> None:
         first, *more = (os.fsdecode(x) if isinstance(x, bytes) else x for x in arguments)
         if event == "os.putenv":
             is_import = self.allows_imports and importing_module() is not None
@@ -56,7 +56,7 @@ class Guard:
                 return
         self._refuse(f"it {_EVENTS[event]} {first}")
 
-    def trap(self, path: str, holders: list[dict[str, Any]]) -> None:
+    def trap(self, path: str, holders: list[Namespace]) -> None:
         """Replace a library's function, there and in these namespaces, if it is loaded."""
         module, _, name = path.rpartition(".")
         while module and not is_module(sys.modules.get(module)):
@@ -67,7 +67,7 @@ class Guard:
             return
 
         @functools.wraps(real)
-        def trap(*arguments: Any, **keywords: Any) -> Any:
+        def trap(*arguments: object, **keywords: object) -> object:
             if _is_called_by_env():
                 self._refuse(f"it called {path}, which {libraries.Use.DRAWS.value}")
             return real(*arguments, **keywords)
@@ -76,7 +76,7 @@ class Guard:
         for holder in (vars(sys.modules[module]), *holders):
             holder.update({key: trap for key, x in holder.items() if x is real})
 
-    def watch(self, name: str, value: Any) -> None:
+    def watch(self, name: str, value: object) -> None:
         if id(value) not in self._watched:
             self._watched[id(value)] = name, value, _contents(value)
 
@@ -98,7 +98,7 @@ class Guard:
 _CONTAINERS = (dict, list, set)
 
 
-def _contents(value: Any) -> list[Any]:
+def _contents(value: object) -> list[object]:
     if isinstance(value, np.ndarray):
         return [value.tobytes()]
     if isinstance(value, _CONTAINERS):
@@ -111,7 +111,7 @@ def _is_called_by_env() -> bool:
     return libraries.is_own(next((x for x in names if x not in _GO_BETWEENS), "sys"))
 
 
-def _process_state() -> dict[str, Any]:
+def _process_state() -> dict[str, object]:
     """Return the state that a process has only once. Importing a library is no change of it."""
     pygame, pyplot, mujoco = map(sys.modules.get, ("pygame.display", "matplotlib.pyplot", "mujoco"))
     return {

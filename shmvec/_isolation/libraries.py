@@ -15,7 +15,6 @@ import os
 import site
 import sys
 import types
-from typing import Any
 
 
 class Use(enum.Enum):
@@ -236,7 +235,7 @@ def is_script(module: str) -> bool:
     return module in _SCRIPT
 
 
-def is_native(module: Any) -> bool:
+def is_native(module: object) -> bool:
     return file_of(module).endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
 
 
@@ -245,7 +244,7 @@ def is_users_module(name: str) -> bool:
     return is_script(name) or is_users_file(sys.modules.get(name))
 
 
-def is_users_file(module: Any) -> bool:
+def is_users_file(module: object) -> bool:
     """Whether the module lies outside the folders that packages are installed in."""
     file = file_of(module)
     if not file and isinstance(module, types.ModuleType):  # It may be a folder without __init__.py.
@@ -258,6 +257,6 @@ def is_users(path: str) -> bool:
     return bool(path) and not path.startswith(_INSTALLED) and "site-packages" not in path
 
 
-def file_of(module: Any) -> str:
+def file_of(module: object) -> str:
     # `getattr` could set off a module's lazy loading.
     return str(vars(module).get("__file__") or "") if isinstance(module, types.ModuleType) else ""

@@ -10,11 +10,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 from shmvec._foreign.cloudpickle import give_id
 from shmvec._isolation import code, libraries
 from shmvec._isolation.survey import Survey, public_names
+from shmvec._types import Factory
 
 _MOST_BEYOND = 5000  # How far the search goes into the data of modules that no env names.
 
@@ -22,7 +23,7 @@ _MOST_BEYOND = 5000  # How far the search goes into the data of modules that no 
 class Needs:
     """What the factories can reach, as far as a fork would lose or spoil it."""
 
-    def __init__(self, factories: list[Any]) -> None:
+    def __init__(self, factories: list[Factory]) -> None:
         self.survey = Survey().add(*factories)
         for kind in self.survey.classes:
             give_id(kind)
@@ -53,23 +54,24 @@ class Needs:
         return found
 
 
-def _belongs_to_one_process(handle: Any) -> bool:
+def _belongs_to_one_process(handle: object) -> bool:
     if isinstance(handle, socket.socket):
         return handle.fileno() >= 0 and handle.type == socket.SOCK_STREAM
     if isinstance(handle, concurrent.futures.Executor):
         return bool(getattr(handle, "_threads", None) or getattr(handle, "_processes", None))
-    is_piped = isinstance(handle, subprocess.Popen) and isinstance(handle.stdout, io.IOBase)
-    return is_piped and handle.returncode is None
+    if isinstance(handle, subprocess.Popen):
+        return isinstance(handle.stdout, io.IOBase) and handle.returncode is None
+    return False
 
 
-def users_modules() -> list[Any]:
+def users_modules() -> list[ModuleType]:
     """Return the loaded modules that are neither installed nor the script."""
     modules = [(name, x) for name, x in list(sys.modules.items()) if libraries.is_users_file(x)]
     own = (x for name, x in modules if libraries.is_own(name) and not libraries.is_script(name))
     return [x for x in own if libraries.is_own(x.__name__)]
 
 
-def _data_of(modules: list[Any]) -> Iterator[Any]:
+def _data_of(modules: list[ModuleType]) -> Iterator[object]:
     for module in modules:
         values = (vars(module)[name] for name in public_names(vars(module)))
         yield from (x for x in values if not callable(x) and not code.is_module(x))

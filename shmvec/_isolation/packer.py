@@ -11,12 +11,12 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from shmvec._foreign import cloudpickle as classes
-from shmvec._foreign.gymnasium import declares, layers_of
+from shmvec._foreign.gymnasium import Chain, declares, layers_of
 from shmvec._isolation import libraries
 from shmvec._isolation.code import is_module, module_of
 from shmvec._isolation.copier import Copier
@@ -25,9 +25,13 @@ from shmvec._isolation.libraries import Use
 from shmvec._isolation.scopes import Scope, Scopes
 from shmvec._isolation.script import Script, digest
 from shmvec._isolation.survey import DECLARATION, Survey
+from shmvec._types import Factory, GymEnv
 from shmvec._wire.serial import Parcel
 from shmvec.errors import PackingError
 
+Make = Callable[[Factory], GymEnv]
+"""It turns a factory into an env."""
+_Original = TypeVar("_Original")
 _SLOWER = {Use.WAITS, Use.TORCH}
 
 
@@ -41,10 +45,10 @@ class Placed:
     """Why the env can't share a process, or None if it can. It is "" if its metadata says so."""
 
 
-def open_alone(scopes: Scopes | None, factory: Any) -> Any:
+def open_alone(scopes: Scopes | None, factory: Factory | Parcel) -> Factory:
     """Return the factory of an env that has this process to itself."""
     if isinstance(factory, Parcel):
-        return factory.open("the factory")
+        return cast("Factory", factory.open("the factory"))
     if scopes is not None and not scopes.has_built:
         scopes.has_built = True
         survey = Survey().add(factory)
@@ -56,7 +60,7 @@ def open_alone(scopes: Scopes | None, factory: Any) -> Any:
     return factory
 
 
-def _note_script(scopes: Scopes, survey: Survey) -> dict[str, Any]:
+def _note_script(scopes: Scopes, survey: Survey) -> dict[str, int | None]:
     """Return the digests of the script's variables, with those that the env may change."""
     script = scopes.first.script
     assert script is not None
@@ -85,23 +89,23 @@ class _Tenant:
         is_trusted = self._shares_trusted and libraries.is_trusted(module)
         return is_trusted or libraries.is_library(module)
 
-    def _on_demand(self, value: Any) -> None:
+    def _on_demand(self, value: object) -> None:
         self.survey.add(value)
         self._packer.judge(self)
 
-    def move_in(self, scope: Scope, known: dict[str, Any]) -> None:
+    def move_in(self, scope: Scope, known: dict[str, int | None]) -> None:
         self.scope = scope
         scope.adopt = self.adopt
         main = sys.modules["__main__"] = self.adopt(self._scopes.originals["__main__"])
         scope.script = Script(main, known)
         self._scopes.claim_imports()
 
-    def adopt(self, original: Any) -> Any:
+    def adopt(self, original: _Original) -> _Original:
         if not is_module(original) or libraries.is_native(original):
             self._on_demand(original)
         copied = self.copier.copy(original)
         self.publish()
-        return copied
+        return cast("_Original", copied)
 
     def publish(self) -> None:
         """Let imports and pickles in this scope find the copies that have been made so far."""
@@ -138,7 +142,7 @@ class Packer:
         self._common: Placed | None = None  # The first env, if it is declared packable.
         self._only: Scope | None = None  # The one scope in use, if the envs don't have one each.
         self._has_declared_class = False
-        self._factories: dict[int, Any] = {}
+        self._factories: dict[int, Factory] = {}
         self._policy_scope: Scope | None = None
         self._imports_seen = 0
         self.is_checking = True
@@ -161,7 +165,7 @@ class Packer:
     # Building.
 
     def build(
-        self, index: int, factory: Any, make: Callable[[Any], Any], *, may_refuse: bool
+        self, index: int, factory: Factory | Parcel, make: Make, *, may_refuse: bool
     ) -> Placed:
         """Build an env, and leave its scope as the current one. `make` turns a factory into an env.
 
@@ -200,7 +204,7 @@ class Packer:
         return placed
 
     def _build_copy(
-        self, index: int, tenant: _Tenant, known: dict[str, Any], make: Callable[[Any], Any]
+        self, index: int, tenant: _Tenant, known: dict[str, int | None], make: Make
     ) -> Placed:
         scopes, survey = self._scopes, tenant.survey
         scopes.split()
@@ -231,9 +235,7 @@ class Packer:
         self.check(is_thorough=True)
         return Placed(env, scope, next(iter(self._reasons or ()), None))
 
-    def _build_declared(
-        self, index: int, original: Any, survey: Survey, make: Callable[[Any], Any]
-    ) -> Placed:
+    def _build_declared(self, index: int, original: Factory, survey: Survey, make: Make) -> Placed:
         assert self._common is not None and self._common.scope is not None
         unlike = "unlike the env before it, it has no declaration"
         if self._has_declared_class and not _has_declared_class(survey):
@@ -245,7 +247,7 @@ class Packer:
             raise _error(unlike)
         return Placed(env, scope)
 
-    def factory(self, index: int) -> Any:
+    def factory(self, index: int) -> Factory:
         """An env that is built again keeps its copies, as it would in a process of its own."""
         return self._factories[index]
 
@@ -281,7 +283,7 @@ class Packer:
         for name, value in tenant.survey.shared.items():
             self._guard.watch(name, value)
 
-    def admit(self, arrivals: Any, env: Any) -> None:
+    def admit(self, arrivals: object, env: object) -> None:
         """Check what a call brings to the running env, as if its factory had held that."""
         if (tenant := self._tenants.get(self._scopes.current)) is None or not self.is_checking:
             return
@@ -299,7 +301,7 @@ class Packer:
             self.starts_nothing = False
             self._expect_own_code(_layers(env))
 
-    def _expect_own_code(self, layers: list[Any]) -> None:
+    def _expect_own_code(self, layers: Chain) -> None:
         """Such code may draw from generators, or change the trusted classes that envs share."""
         assert self._guard is not None
         self.needs_switching = True
@@ -339,7 +341,7 @@ class Packer:
             self._reasons.append(change)
 
 
-def _left_no_code(survey: Survey, layers: list[Any]) -> bool:
+def _left_no_code(survey: Survey, layers: Chain) -> bool:
     """Whether a factory with code of its own has built trusted layers, and put none of it there."""
     if survey.assigns or survey.classes:
         return False
@@ -369,16 +371,16 @@ def _error(reason: str) -> PackingError:
     return PackingError(f"{cause}. {hint}", cause=cause, hint=hint)
 
 
-def _layers(env: Any) -> list[Any]:
+def _layers(env: object) -> Chain:
     """Return the user's layers, without the one that shmvec puts around a multi-agent env."""
     return layers_of(getattr(env, "parallel_env", env))
 
 
-def _is_trusted(layer: Any) -> bool:
+def _is_trusted(layer: object) -> bool:
     return type(layer).__module__.startswith(libraries.TRUSTED_LAYERS)
 
 
-def _declaration(kind: type) -> Any:
+def _declaration(kind: type) -> object:
     metadata = vars(kind).get("metadata")
     return metadata.get(DECLARATION) if isinstance(metadata, dict) else None
 
@@ -387,7 +389,7 @@ def _has_declared_class(survey: Survey) -> bool:
     return any(map(_declaration, survey.classes))
 
 
-def _is_declared(env: Any) -> bool:
+def _is_declared(env: object) -> bool:
     """Whether the env is declared packable, with only trusted wrappers around the declaration."""
     for layer in _layers(env):
         if declares(layer, DECLARATION):

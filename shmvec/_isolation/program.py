@@ -19,6 +19,7 @@ import threading
 import traceback
 import types
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import psutil
@@ -92,7 +93,7 @@ def capture(survey: Survey, serializer: Serializer, *, has_script: bool) -> Prog
     return program
 
 
-def _value(key: str, value: Any, serializer: Serializer, *, is_wanted: bool) -> Value:
+def _value(key: str, value: object, serializer: Serializer, *, is_wanted: bool) -> Value:
     kind, pickled = f"{type(value).__module__}.{type(value).__qualname__}", None
     checksum = None if is_handle(value) or isinstance(value, ctypes.CDLL) else digest(value)
     if checksum is not None and not _is_defined_as(key, value):
@@ -105,7 +106,7 @@ def _value(key: str, value: Any, serializer: Serializer, *, is_wanted: bool) -> 
     return Value(checksum, pickled, kind, is_wanted)
 
 
-def _without_borrowed_name(value: Any) -> Any:
+def _without_borrowed_name(value: object) -> object:
     """A patch under `functools.wraps` would be pickled as the name of what it has replaced."""
     if type(value) is not types.FunctionType or code.module_of(value) == value.__module__:
         return value
@@ -115,7 +116,7 @@ def _without_borrowed_name(value: Any) -> Any:
     return twin
 
 
-def _was_edited(module: Any) -> bool:
+def _was_edited(module: ModuleType) -> bool:
     with contextlib.suppress(OSError):
         return bool(os.path.getmtime(libraries.file_of(module)) > psutil.Process().create_time())
     return False
@@ -124,7 +125,7 @@ def _was_edited(module: Any) -> bool:
 # On both sides.
 
 
-def _variables(module: Any, *, has_code: bool) -> Iterator[tuple[str, Any]]:
+def _variables(module: ModuleType, *, has_code: bool) -> Iterator[tuple[str, object]]:
     """Yield the module's variables, and the attributes and subclasses of the classes it defines."""
     namespace = vars(module)
     for name in public_names(namespace):
@@ -152,7 +153,7 @@ def _is_importable(kind: type) -> bool:
     )
 
 
-def _is_defined_as(key: str, value: Any) -> bool:
+def _is_defined_as(key: str, value: object) -> bool:
     """Whether this is the function that the module's source defines under that name."""
     if not callable(value) or issubclass(type(value), type):
         return False
@@ -161,7 +162,7 @@ def _is_defined_as(key: str, value: Any) -> bool:
     return getattr(value, "__qualname__", None) == key and not (is_patch or is_scripts)
 
 
-def _is_own_function(value: Any) -> bool:
+def _is_own_function(value: object) -> bool:
     module = code.module_of(value)
     is_users = libraries.is_users_module(module)
     return type(value) is types.FunctionType and libraries.is_own(module) and is_users
@@ -196,7 +197,7 @@ class Catchup:
         kind: Any = type(os.environ)
         plain = kind.__getitem__
 
-        def get(environ: Any, name: str) -> Any:
+        def get(environ: Any, name: str) -> object:
             self._has_read_environ |= name in self._own_environ
             return plain(environ, name)
 
@@ -206,7 +207,7 @@ class Catchup:
         finally:
             kind.__getitem__ = plain
 
-    def _update(self, module: Any, name: str) -> None:
+    def _update(self, module: ModuleType, name: str) -> None:
         theirs = self._program.values.pop(name, {})
         ours = dict(_variables(module, has_code=True))
         has_handles = any(x.digest is None for x in theirs.values())
@@ -224,7 +225,7 @@ class Catchup:
             elif own is code.MISSING or digest(own) != value.digest:
                 self._take(module, key, own, value)
 
-    def _take(self, module: Any, key: str, own: Any, value: Value) -> None:
+    def _take(self, module: ModuleType, key: str, own: Any, value: Value) -> None:
         label = f"{module.__name__}.{key}"
         if any(x in repr(own) for x in self._own_environ.values()) and self._has_read_environ:
             return  # It follows from this worker's own variables.
@@ -246,13 +247,13 @@ class Catchup:
             setattr(vars(module)[owner] if owner else module, name, new)
 
 
-def _is_plain_object(value: Any) -> bool:
-    kind: Any = type(value)
+def _is_plain_object(value: object) -> bool:
+    kind: object = type(value)
     is_own = libraries.is_own(kind.__module__) and kind.__new__ is object.__new__
     return kind is types.SimpleNamespace or (is_own and hasattr(value, "__dict__"))
 
 
-def _set_on_first_use(module: Any) -> set[str]:
+def _set_on_first_use(module: ModuleType) -> set[str]:
     """Return the names that one function both reads and sets, as in `if client is None: ...`."""
     members = [x for _, x in _variables(module, has_code=True)]
     for kind in (x for x in vars(module).values() if issubclass(type(x), type)):

@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from shmvec._foreign.gymnasium import replace_registry
 from shmvec._isolation import libraries
+from shmvec._types import Namespace
 from shmvec._wire.serial import Serializer
 from shmvec.errors import SerializationError
 
@@ -33,24 +34,24 @@ def capture(serializer: Serializer) -> Pickled:
     return pickled
 
 
-def adopt_registry(pickled: Pickled, load: Callable[[bytes], Any] | None = None) -> None:
+def adopt_registry(pickled: Pickled, load: Callable[[bytes], EnvSpec] | None = None) -> None:
     """Register the trainer's specs, in a process that has started afresh.
 
     A spec is unpickled on first use, so that the process doesn't import other envs' modules.
     """
 
-    def opened(name: str) -> Any:
+    def opened(name: str) -> EnvSpec:
         if isinstance(data := pickled[name], str):
             raise SerializationError(data)
         return load(data) if load else Serializer.load(data, f"the registered spec of {name}")
 
     common = {**gymnasium.registry, **{x: _Unopened(x, functools.cache(opened)) for x in pickled}}
-    own: dict[str, Any] = {}
+    own: dict[str, EnvSpec] = {}
     replace_registry(_Registry(common, set(pickled), lambda: own, lambda spec: spec))
 
 
 def give_each_env_its_specs(
-    own_specs: Callable[[], dict[str, Any]], copy: Callable[[Any], Any]
+    own_specs: Callable[[], dict[str, EnvSpec]], copy: Callable[[EnvSpec], EnvSpec]
 ) -> None:
     """`own_specs` returns those of the running env, and `copy` makes a spec that env's own."""
     specs = gymnasium.registry.copy()
@@ -73,10 +74,10 @@ class _Registry(ChainMap[str, Any]):
 
     def __init__(
         self,
-        common: dict[str, Any],
+        common: Namespace,
         trainers: set[str],
-        own_specs: Callable[[], dict[str, Any]],
-        copy: Callable[[Any], Any],
+        own_specs: Callable[[], dict[str, EnvSpec]],
+        copy: Callable[[EnvSpec], EnvSpec],
     ) -> None:
         self._common = common
         self._trainers = trainers
@@ -84,7 +85,7 @@ class _Registry(ChainMap[str, Any]):
         self._copy = copy
 
     @property
-    def maps(self) -> list[Any]:  # type: ignore[override]
+    def maps(self) -> list[Namespace]:  # type: ignore[override]
         return [self._own_specs(), self._common]
 
     def __contains__(self, name: object) -> bool:
@@ -94,7 +95,7 @@ class _Registry(ChainMap[str, Any]):
         is_registering = sys._getframe(1).f_code is _REGISTER
         return not is_registering and (name in self._common or name in self._own_specs())
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> EnvSpec:
         own = self._own_specs()
         if name not in own:
             spec = self._common[name]
@@ -114,7 +115,7 @@ class _Registry(ChainMap[str, Any]):
         if not [specs.pop(name) for specs in self.maps if name in specs]:
             raise KeyError(name)
 
-    def pop(self, name: str, *default: Any) -> Any:
+    def pop(self, name: str, *default: object) -> Any:
         if name not in self and default:
             return default[0]
         spec = self[name]
@@ -137,12 +138,12 @@ class _Registry(ChainMap[str, Any]):
 class _Unopened:
     """Stands in for a spec that is still pickled. A search of the registry needs only its id."""
 
-    def __init__(self, id: str, opened: Callable[[str], Any]) -> None:
+    def __init__(self, id: str, opened: Callable[[str], EnvSpec]) -> None:
         self.id = id
         self.namespace, self.name, self.version = parse_env_id(id)
         self.opened = functools.partial(opened, id)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.opened(), name)

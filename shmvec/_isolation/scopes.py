@@ -15,21 +15,30 @@ import types
 import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from shmvec._foreign.cloudpickle import TABLE, VARIABLES
+from gymnasium.envs.registration import EnvSpec
+
+from shmvec._foreign.cloudpickle import TABLE, VARIABLES, Table
 from shmvec._isolation import generators, libraries, registry
 from shmvec._isolation.code import is_module
 from shmvec._isolation.generators import PYTHON, TORCH, Seeding
 from shmvec._isolation.script import Script
+from shmvec._types import Function
 from shmvec._wire import picklers
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_Original = TypeVar("_Original")
 _MODULES = sys.modules
 # These import a module for their caller. Any other library imports it for itself.
 _IMPORTERS = ("gymnasium.envs.registration", "shmvec", "pickle", "pkgutil", "cloudpickle", "dill")
 
 
-def _same(value: Any) -> Any:
+def _same(value: _Original) -> _Original:
     return value
 
 
@@ -40,19 +49,19 @@ class Scope:
 
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
-        self.classes: Any = weakref.WeakValueDictionary()
-        self.modules: dict[str, Any] = {}
+        self.classes: Table = weakref.WeakValueDictionary()
+        self.modules: dict[str, ModuleType] = {}
         self.names: frozenset[str] = scopes.intern(())
         """The names of `modules`. Equal sets are one object, so `enter` compares them quickly."""
-        self.specs: dict[str, Any] = {}
+        self.specs: dict[str, EnvSpec] = {}
         self.script: Script | None = None
-        self.adopt: Callable[[Any], Any] = _same
+        self.adopt: Function = _same
         """Returns what stands in this scope for an original module or spec."""
-        self.imported: list[Any] = []
+        self.imported: list[ModuleType] = []
         """The modules that this scope has imported for itself, and that are yet to be checked."""
         self.generators = [memoryview(bytearray(x)) for x in scopes.generator_memory or ()]
         self._cached_normal: float | None = None
-        self._torch: Any = None
+        self._torch: tuple[Tensor, int | None] | None = None
 
     def enter(self) -> None:
         """Save the current scope's generator states, and put this scope's state in place."""
@@ -115,7 +124,7 @@ class Scopes:
         """This grows whenever a scope is found to have imported something."""
         self.has_built = False
         self.switches_torch = False
-        self.originals: dict[str, Any] = {}
+        self.originals: dict[str, ModuleType] = {}
         """The modules that were loaded before any env, and of which each env gets a copy."""
         self.loaded = ChainMap(self.originals, _MODULES)
         self._shared: set[str] = set()
@@ -186,7 +195,7 @@ class Scopes:
         real_name = str(vars(module).get("__name__", name))  # It may be a library under an alias.
         return not libraries.is_library(name) and not libraries.is_library(real_name)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """As an import hook, this answers with the current scope's copy of an original module."""
         if libraries.is_library(name):
             return None
@@ -206,15 +215,15 @@ class Scopes:
 class _Ready:
     """A loader for a module that exists already."""
 
-    def __init__(self, original: Any, adopt: Callable[[Any], Any]) -> None:
+    def __init__(self, original: ModuleType, adopt: Function) -> None:
         self._original = original
         self._spec = vars(original).get("__spec__")
         self._adopt = adopt
 
-    def create_module(self, spec: Any) -> Any:
-        return self._adopt(self._original)
+    def create_module(self, spec: object) -> ModuleType:
+        return cast("ModuleType", self._adopt(self._original))
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: ModuleType) -> None:
         module.__spec__ = self._spec
 
 
@@ -240,7 +249,7 @@ def _unbind_from_shared_parent(name: str, shared: set[str]) -> None:
             attributes["__getattr__"] = functools.partial(_current_child, parent, earlier)
 
 
-def _current_child(parent: str, otherwise: Any, child: str) -> Any:
+def _current_child(parent: str, otherwise: Callable[[str], object] | None, child: str) -> object:
     if f"{parent}.{child}" in _MODULES:
         return _MODULES[f"{parent}.{child}"]
     if otherwise is None:

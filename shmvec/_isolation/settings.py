@@ -12,28 +12,29 @@ import operator
 import pickle
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from shmvec._isolation.importing import after_import
 
-LibrarySettings = dict[str, dict[str, Any]]
+LibrarySettings = dict[str, dict[str, object]]
 """Values by library and setting. They are plain data, so unpickling them imports no library."""
 
 
 class _Setting(NamedTuple):
-    default: Any
-    read: Callable[[Any], Any]
-    write: Callable[[Any, Any], object]
+    default: object
+    read: Callable[[ModuleType], object]
+    write: Callable[[ModuleType, Any], object]
 
 
-def _attribute(path: str, default: Any) -> _Setting:
+def _attribute(path: str, default: object) -> _Setting:
     owner, _, name = path.rpartition(".")
     find = operator.attrgetter(owner)
     return _Setting(default, operator.attrgetter(path), lambda x, to: setattr(find(x), name, to))
 
 
-def _jax_option(name: str, default: Any) -> _Setting:
-    def read(jax: Any) -> Any:
+def _jax_option(name: str, default: object) -> _Setting:
+    def read(jax: ModuleType) -> object:
         value = jax.config.values[name]
         return getattr(value, "value", value)  # Some options are Enum members.
 
@@ -137,6 +138,6 @@ def adopt(settings: LibrarySettings) -> None:
         after_import(later, functools.partial(_apply, settings))
 
 
-def _apply(settings: LibrarySettings, library: Any) -> None:
+def _apply(settings: LibrarySettings, library: ModuleType) -> None:
     for name, value in settings[library.__name__].items():
         _SETTINGS[library.__name__][name].write(library, value)

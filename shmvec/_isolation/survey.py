@@ -22,6 +22,7 @@ import threading
 import types
 from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -32,6 +33,7 @@ from shmvec._isolation import code, libraries
 from shmvec._isolation.code import MISSING, Mention, is_module, module_of
 from shmvec._isolation.generators import GLOBAL_GENERATORS
 from shmvec._isolation.libraries import Use
+from shmvec._types import Namespace
 
 DECLARATION = "shmvec_packable"
 ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...)])
@@ -63,12 +65,12 @@ class _Body(NamedTuple):
 
     name: str
     code: code.Code
-    namespace: dict[str, Any]
-    cells: dict[str, Any]
+    namespace: Namespace
+    cells: Namespace
 
 
 class Survey:
-    def __init__(self, modules: Mapping[str, Any] = sys.modules) -> None:
+    def __init__(self, modules: Mapping[str, object] = sys.modules) -> None:
         self._modules = modules
         self.findings: list[Finding] = []
         self.classes: list[type] = []
@@ -137,7 +139,7 @@ class Survey:
             called += self._calls.get(name, set()) - {*called, "render"}
         return [x for x in self.findings if not x.function or x.function in called]
 
-    def _follow(self, values: Iterable[Any], *, is_inside: bool = False) -> None:
+    def _follow(self, values: Iterable[object], *, is_inside: bool = False) -> None:
         """`is_inside` says that a library's object holds them, whose functions are its affair."""
         self._todo.extend((x, is_inside) for x in values if type(x) is str or type(x) not in ATOMS)
 
@@ -196,7 +198,7 @@ class Survey:
         elif module in self._modules and name.isidentifier():
             self._mention(Mention("import", module, (name,)), _Body("", _NO_CODE, {}, {}))
 
-    def _named(self, thing: Any, *, is_inside: bool) -> bool:
+    def _named(self, thing: object, *, is_inside: bool) -> bool:
         """Check a function or a class by its module. Return whether it is the env's own Python."""
         module = module_of(thing)
         path = f"{module}.{getattr(thing, '__name__', '')}"
@@ -211,7 +213,7 @@ class Survey:
         self.variables.setdefault(module, set())
         return not libraries.is_trusted(module)
 
-    def _module(self, module: Any, *, whole: bool) -> None:
+    def _module(self, module: ModuleType, *, whole: bool) -> None:
         """The env holds the module itself, and so may use anything in it."""
         name = str(vars(module).get("__name__"))
         if libraries.is_library(name):
@@ -321,7 +323,7 @@ _FOR_A_WINDOW = "<human>"  # This stands for code that only render_mode="human" 
 _NO_CODE = code.Code(frozenset(), frozenset(), frozenset(), is_simple=True)
 
 
-def public_names(namespace: Mapping[str, Any]) -> list[str]:
+def public_names(namespace: Namespace) -> list[str]:
     return [name for name in namespace if not (name.startswith("__") and name.endswith("__"))]
 
 
@@ -330,7 +332,7 @@ def _is_method(value: Any) -> bool:
     return is_bound and value.__self__ is not None and not is_module(value.__self__)
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     kind = type(value)
     is_code = issubclass(kind, type | types.ModuleType | np.ufunc) or hasattr(kind, "__get__")
     is_fixed = kind in ATOMS or value is MISSING or kind is types.BuiltinFunctionType
@@ -370,7 +372,7 @@ def library_name_of(value: Any, rest: tuple[str, ...] = ()) -> str:
     return ""
 
 
-def _variables_of(package: str) -> dict[int, tuple[str, Any]]:
+def _variables_of(package: str) -> dict[int, tuple[str, object]]:
     """Return the name and the value of each global in a library's loaded modules, by its id."""
     count, found = _tables.get(package, (0, {}))
     if count != len(sys.modules):
@@ -383,10 +385,10 @@ def _variables_of(package: str) -> dict[int, tuple[str, Any]]:
     return found
 
 
-_tables: dict[str, tuple[int, dict[int, tuple[str, Any]]]] = {}
+_tables: dict[str, tuple[int, dict[int, tuple[str, object]]]] = {}
 
 
-def _is_installed(package: str, modules: Mapping[str, Any]) -> bool:
+def _is_installed(package: str, modules: Mapping[str, object]) -> bool:
     """Whether a package that isn't loaded yet is somebody else's, and so may have native code."""
     if package in modules or libraries.is_trusted(package):
         return False

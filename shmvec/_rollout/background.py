@@ -13,13 +13,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shmvec import _os
-from shmvec._engine import Batch, Engine, IfPending, PendingErrors, Phase
+from shmvec._engine import Engine, IfPending, PendingErrors, Phase
+from shmvec._engine.batch import InfosOf
 from shmvec._engine.runners.base import LOOK_INTERVAL
 from shmvec._engine.session import Session
 from shmvec._rollout.rollouts import SentRollout
+from shmvec._types import Policy
 from shmvec._worker.orders import Cancel
 from shmvec.errors import ShmVecError
 
@@ -44,8 +46,8 @@ class _Running:
             return True
 
 
-def begin(engine: Engine, policy: Any, steps: int, infos_of: Callable[[Batch], Any]) -> None:
-    def send(session: Session, _: Any) -> None:
+def begin(engine: Engine, policy: Policy, steps: int, infos_of: InfosOf) -> None:
+    def send(session: Session, _: object) -> None:
         running = session.features[_Running] = _Running(
             SentRollout(session, policy, steps, infos_of)
         )

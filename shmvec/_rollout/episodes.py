@@ -8,7 +8,6 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from shmvec._isolation.scopes import Scope
 from shmvec._rollout.keywords import has_masks
 from shmvec._rollout.playing import by_row, decide, loading
 from shmvec._saving import contents
+from shmvec._types import Array, EnvStep, Info, Keywords, Policy
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Order
 from shmvec._wire.serial import Parcel
@@ -96,7 +96,9 @@ class PutGeneratorsBack(Order):
             scope.seeding.set_state(state)
 
 
-def _play_episode(block: Block, env: HostedEnv, episode: PlayEpisode) -> tuple[Any, ...]:
+def _play_episode(
+    block: Block, env: HostedEnv, episode: PlayEpisode
+) -> tuple[object, int, Info, bool]:
     """Return (return, length, last info, whether the cap ended it).
 
     The result must not depend on where it is played, or after which others. So the policy is a new
@@ -132,7 +134,7 @@ class _Game:
     above that may clip the rewards, and report each lost life as an ending.
     """
 
-    def __init__(self, block: Block, env: HostedEnv, policy: Any, episode: PlayEpisode) -> None:
+    def __init__(self, block: Block, env: HostedEnv, policy: Policy, episode: PlayEpisode) -> None:
         self._block = block
         self._env = env
         self._policy = policy
@@ -143,15 +145,15 @@ class _Game:
         self._monitor = next((x for x in layers if is_instance(x, monitor.CLASS)), None)
         self._lives = [x for x in layers if is_instance(x, _LIVES)]
 
-    def play(self) -> tuple[Any, ...]:
+    def play(self) -> tuple[object, int, Info, bool]:
         self._abandon_game()
-        arguments: dict[str, Any] = {"seed": self._episode.seed}
+        arguments: Keywords = {"seed": self._episode.seed}
         if self._episode.options is not None:
             arguments["options"] = self._episode.options.open("the options")
         obs, starts = self._reset(arguments), True
         # The Monitor starts a new list at each true reset, so this has only this episode's.
         scores = None if self._monitor is None else self._monitor.rewards
-        total: Any = 0.0
+        total: Array | float = 0.0
         length, is_over = 0, False
         while length < self._episode.max_steps and not is_over:
             obs, reward, terminated, truncated, info = self._step(self._decide(obs, starts))
@@ -176,11 +178,11 @@ class _Game:
         for layer in self._lives:
             layer.was_real_done = True
 
-    def _reset(self, arguments: dict[str, Any]) -> Any:
+    def _reset(self, arguments: Keywords) -> object:
         self._began[Phase.RESET][self._env.k] = perf_counter()
         return self._block.reset(self._env, arguments)[0]
 
-    def _decide(self, obs: Any, starts: bool) -> Any:
+    def _decide(self, obs: object, starts: bool) -> object:
         seen, acted, env = self._spec.observation, self._spec.action, self._env
         parts = zip(seen.leaves, seen.split(obs, "observation"), strict=True)
         batch = seen.join([x.fit(y).astype(x.dtype)[None] if x.dtype else (y,) for x, y in parts])
@@ -196,7 +198,7 @@ class _Game:
             return acted.join([x[0] for x in acted.split(actions, "the policy's actions")])
         return by_row(decide(self._policy, batch, acted, 1, **keywords), acted)[0]
 
-    def _step(self, action: Any) -> Any:
+    def _step(self, action: object) -> EnvStep:
         counters, k = self._block.counters, self._env.k
         self._began[Phase.STEP][k] = start = perf_counter()
         result = self._env.player.step(action)

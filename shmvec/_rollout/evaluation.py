@@ -20,13 +20,13 @@ from shmvec._rollout.episodes import HoldGenerators, PlayEpisode, PutGeneratorsB
 from shmvec._rollout.keywords import keywords_of
 from shmvec._rollout.policies import DeepCopied, for_episodes
 from shmvec._rollout.rollouts import check_request
+from shmvec._types import Arguments, Array, Info, Keywords, Policy
 from shmvec._wire.counters import Phase
-from shmvec._wire.layout import Array
 from shmvec._wire.serial import Parcel, Serializer
 from shmvec._worker.orders import Cancel
 from shmvec.errors import ShmVecError
 
-EpisodeOptions = Mapping[str, Any] | Iterable[Mapping[str, Any] | None] | None
+EpisodeOptions = Mapping[str, object] | Iterable[Mapping[str, object] | None] | None
 _BAR_WIDTH = 30
 
 
@@ -44,7 +44,7 @@ class Episodes:
 
     returns: Array
     lengths: Array
-    infos: list[Any]
+    infos: list[Info]
     capped: Array
     envs: Array = dataclasses.field(default_factory=lambda: np.zeros(0, int))
 
@@ -61,7 +61,7 @@ def check_episodes(policy: Any, seeds: Iterable[int], max_steps: int) -> list[in
     return listed
 
 
-def options_by_episode(options: EpisodeOptions, count: int) -> list[Mapping[str, Any] | None]:
+def options_by_episode(options: EpisodeOptions, count: int) -> list[Mapping[str, object] | None]:
     if options is None or isinstance(options, Mapping):
         return [options] * count
     listed = list(options) if isinstance(options, Iterable) else [options]
@@ -80,7 +80,7 @@ def show_progress(done: int, count: int) -> None:
 
 def evaluate(
     session: Session,
-    policy: Any,
+    policy: Policy,
     seeds: Iterable[int],
     options: EpisodeOptions,
     max_steps: int,
@@ -90,7 +90,7 @@ def evaluate(
     all_options = _seal_options(session, options_by_episode(options, len(seeds)))
     parcel, scheduler = _seal(session, policy), session.scheduler
     envs = np.arange(len(seeds)) % session.num_envs
-    common: dict[str, Any] = {"keywords": keywords_of(policy), "max_steps": int(max_steps)}
+    common: Keywords = {"keywords": keywords_of(policy), "max_steps": int(max_steps)}
     episodes = [
         PlayEpisode(envs=[env], policy=parcel, seed=seed, options=own, **common)
         for env, seed, own in zip(envs.tolist(), seeds, all_options, strict=True)
@@ -114,7 +114,9 @@ def evaluate(
     return Episodes(np.array(returns), np.array(lengths), list(infos), np.array(capped), envs)
 
 
-def _seal_options(session: Session, options: list[Any]) -> list[Parcel | None]:
+def _seal_options(
+    session: Session, options: list[Mapping[str, object] | None]
+) -> list[Parcel | None]:
     """Each episode opens a copy of its own, since an env may change the dict that it gets."""
     sealed: dict[int, Parcel | None] = {id(None): None}
     for each in options:
@@ -125,7 +127,7 @@ def _seal_options(session: Session, options: list[Any]) -> list[Parcel | None]:
     return [sealed[id(each)] for each in options]
 
 
-def _seal(session: Session, policy: Any) -> Parcel:
+def _seal(session: Session, policy: Policy) -> Parcel:
     warn = functools.partial(session.notices.give, "unpicklable policy")
     return for_episodes(
         policy,
@@ -137,7 +139,7 @@ def _seal(session: Session, policy: Any) -> Parcel:
 
 def _play(
     scheduler: Scheduler, episodes: list[PlayEpisode], envs: list[int], progress: bool
-) -> list[Any]:
+) -> list[Arguments]:
     """Each worker plays the episodes of its envs one at a time, in the order of the seeds."""
     queues: dict[int, collections.deque[int]] = {}  # By env. The envs of a worker share one.
     for block in scheduler.blocks:
@@ -146,13 +148,13 @@ def _play(
     for number, env in enumerate(envs):
         queues[env].append(number)
     free = [queues[block.start] for block in scheduler.blocks]
-    played: dict[int, Any] = {}
+    played: dict[int, Arguments] = {}
     if progress:
         show_progress(0, len(episodes))
     while len(played) < len(episodes):
         for queue in filter(None, free):
             scheduler.submit(episodes[queue[0]], pooled=True)
-        finished = scheduler.run_until(lambda: list(scheduler.ready))
+        finished = scheduler.run_until(lambda: list(scheduler.ready)) or []
         free = [queues[env] for env in finished]
         for env, answer in zip(finished, scheduler.take_ready(finished), strict=True):
             number = queues[env].popleft()

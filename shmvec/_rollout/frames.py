@@ -11,7 +11,8 @@ import numpy as np
 
 from shmvec._engine.batch import ENDED, Batch
 from shmvec._rollout.log import RolloutLog, StepRecords
-from shmvec._wire.layout import Array, mismatch
+from shmvec._types import Array, Info
+from shmvec._wire.layout import mismatch
 from shmvec._wire.records import RecordReader
 from shmvec._wire.ring import (
     HAS_INFO,
@@ -75,17 +76,18 @@ class Frames:
             if entry.forms:
                 records.learn(entry.forms, {})
 
-    def objects(self, first: list[Any]) -> list[Any]:
+    def objects(self, first: list[object]) -> list[Any]:
         """Return the observation leaves that aren't arrays, each indexed by step and row."""
         if not first:
             return []
         steps = [first]
         for step in range(len(self.marks)):
             entries = sorted(self._entries[step], key=lambda pair: pair[0].start)
-            steps.append([x for _, entry in entries for x in Serializer.load(entry.objects, "obs")])
+            pickles = filter(None, (entry.objects for _, entry in entries))
+            steps.append([x for data in pickles for x in Serializer.load(data, "obs")])
         return list(zip(*(zip(*rows, strict=True) for rows in steps), strict=True))
 
-    def last_reset_infos(self) -> dict[int, Any]:
+    def last_reset_infos(self) -> dict[int, Info]:
         """Return the info of each row's latest reset within a step, if it had one."""
         ended = self.marks & (TERMINATED | TRUNCATED) != 0
         last_steps = len(ended) - 1 - ended[::-1].argmax(axis=0)
@@ -97,7 +99,7 @@ class Frames:
         return _Frame(self, step)
 
     def records(self, step: int, kind: Record) -> dict[int, Any]:
-        found: dict[int, Any] = {}
+        found: dict[int, object] = {}
         for rows, entry in self._entries.get(step, ()):
             if data := entry.records[_POSITIONS[kind]]:
                 chosen = self._rows_marked(step, rows, _HAS_RECORD[kind])
@@ -107,7 +109,7 @@ class Frames:
                 found.update(zip(chosen, self._decode(data, len(chosen), spills), strict=True))
         return found
 
-    def finals(self, step: int) -> dict[int, Any]:
+    def finals(self, step: int) -> dict[int, object]:
         layout, found = self._spec.observation, {}
         for rows, entry in self._entries.get(step, ()):
             if entry.finals and not layout.has_objects:
@@ -137,17 +139,17 @@ class _Frame(Batch):
             self._reset_infos = frames.records(step, Record.RESET_INFO)
             self._finals = frames.finals(step)
 
-    def info(self, i: int) -> Any:
+    def info(self, i: int) -> Info:
         return self._infos[i] if self.marks[i] & HAS_INFO else {}
 
-    def all_infos(self) -> list[Any]:
+    def all_infos(self) -> list[Info]:
         return list(map(self._infos.__getitem__, self.rows))
 
-    def reset_info(self, i: int) -> Any:
+    def reset_info(self, i: int) -> Info:
         return self._reset_infos[i] if self.marks[i] & HAS_RESET_INFO else {}
 
-    def final_observation(self, i: int) -> Any:
+    def final_observation(self, i: int) -> object:
         return self._finals[i]
 
-    def info_table(self, dtype_of: Any) -> None:
+    def info_table(self, dtype_of: object) -> None:
         return None

@@ -15,7 +15,7 @@ import operator
 import pickle
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -25,23 +25,23 @@ from shmvec._isolation.generators import get_states
 from shmvec._rollout import policies
 from shmvec._rollout.episodes import seeded_generators
 from shmvec._rollout.playing import decide
-from shmvec._wire.layout import Array
+from shmvec._types import Array, Keywords, Policy
 from shmvec._wire.serial import Serializer
 
-Act = Callable[[dict[str, Any], int], Array]
+Act = Callable[[Keywords, int], Array]
 """It takes the "obs" and the policy's keywords for so many rows, and returns their actions."""
 
 
 def play_episodes(
-    policy: Any, actions: Layout, seeds: Sequence[int], play: Callable[[range, Act], None]
+    policy: Policy, actions: Layout, seeds: Sequence[int], play: Callable[[range, Act], None]
 ) -> None:
     """`play` plays the episodes with these numbers together. It may get an episode again."""
     serializer = Serializer("cloudpickle")
     parcel = policies.for_episodes(policy, serializer, meets_objects=False, tell=_warn)
 
-    def new_copy() -> object:
+    def new_copy() -> Policy:
         with new_classes():
-            return parcel.open("the policy")
+            return cast("Policy", parcel.open("the policy"))
 
     # A real error is raised again when its episode is played alone.
     with seeded_generators(None, 0), contextlib.suppress(Exception):
@@ -64,7 +64,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=caller()[1])
 
 
-def _act(policy: Any, actions: Layout, inputs: dict[str, Any], count: int) -> Array:
+def _act(policy: Policy, actions: Layout, inputs: Keywords, count: int) -> Array:
     return decide(policy, layout=actions, count=count, **inputs).arrays[0]
 
 
@@ -75,7 +75,7 @@ def _checked(act: Act, is_unchanged: Callable[[], bool]) -> Act:
     """
     numbers = itertools.count(1)
 
-    def checked(inputs: dict[str, Any], count: int) -> Array:
+    def checked(inputs: Keywords, count: int) -> Array:
         number = next(numbers)
         is_close_look = number.bit_count() == 1
         actions = act({name: each_array(np.copy, x) for name, x in inputs.items()}, count)

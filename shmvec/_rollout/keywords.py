@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 from shmvec._foreign.gymnasium import layers_of
 from shmvec._isolation.code import parameters_of
+from shmvec._types import Array, Policy
 from shmvec._wire.counters import Phase
 from shmvec._worker import calls, rebuilding
 from shmvec._worker.block import Block
@@ -22,7 +22,7 @@ NO_MASKS = (
 )
 
 
-def keywords_of(policy: Any) -> dict[str, bool]:
+def keywords_of(policy: Policy) -> dict[str, bool]:
     """Return those of `starts` and `masks` that the policy names, and whether it needs each.
 
     A parameter that already has a value of the user's, as in `partial(policy, masks=table)`, is
@@ -30,9 +30,11 @@ def keywords_of(policy: Any) -> dict[str, bool]:
     """
     if (declared := getattr(policy, "_shmvec_keywords", None)) is not None:
         return dict(declared)
-    is_torch_module = hasattr(policy, "forward") and hasattr(policy, "named_parameters")
+    is_torch_module = hasattr(policy, "named_parameters")
     try:
-        _, *parameters = parameters_of(policy.forward if is_torch_module else policy).values()
+        _, *parameters = parameters_of(
+            getattr(policy, "forward", policy) if is_torch_module else policy
+        ).values()
     except (ValueError, TypeError):  # A function in C may have no signature.
         return {}
     return {
@@ -71,7 +73,7 @@ class KeywordReader:
         if 0 < len(self._mask_owners) < len(self._envs):
             raise ValueError("the policy takes action masks, and only some envs have them")
 
-    def read(self) -> dict[str, Any] | None:
+    def read(self) -> dict[str, Array] | None:
         """Return None if an env has failed, which the block's reply then says."""
         keywords = {}
         if self._wants_starts:
@@ -82,13 +84,13 @@ class KeywordReader:
             keywords["masks"] = masks
         return keywords
 
-    def _starts(self) -> Any:
+    def _starts(self) -> Array:
         if self._block.spec.batched:
             return np.concatenate([env.own.starts for env in self._envs])
         length_of = self._block.counters.episode_length
         return np.array([length_of(env.k) == 0 for env in self._envs])
 
-    def _masks(self) -> Any:
+    def _masks(self) -> Array | None:
         block, masks = self._block, []
         began, switches = block.counters.began[Phase.CALL], block.sharing.switches
         for env, owner in zip(self._envs, self._mask_owners, strict=True):

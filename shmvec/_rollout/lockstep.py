@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from shmvec._engine.batch import ENDED, Batch
+from shmvec._engine.batch import ENDED, Batch, InfosOf
 from shmvec._engine.session import Session
 from shmvec._rollout.keywords import KeywordReader, keywords_of
 from shmvec._rollout.log import PolicyOutput
 from shmvec._rollout.playing import by_row, decide_for_real_rows
 from shmvec._rollout.result import Played, Rollout
+from shmvec._types import Array, Info, Policy
 from shmvec._wire.counters import Phase
 from shmvec._wire.jobs import Order
 from shmvec._worker.block import Block
@@ -36,7 +36,7 @@ class ReadKeywords(Order):
             block.reply.answers[block.indices.start] = pickled
 
 
-def _ask(session: Session, wanted: dict[str, bool]) -> tuple[dict[str, Any], int]:
+def _ask(session: Session, wanted: dict[str, bool]) -> tuple[dict[str, Array], int]:
     session.ask(ReadKeywords(wanted=wanted))
     answers = session.take_answers(range(session.num_envs))
     firsts = [block.start for block in session.scheduler.blocks]
@@ -49,12 +49,12 @@ def _ask(session: Session, wanted: dict[str, bool]) -> tuple[dict[str, Any], int
 
 
 def play(
-    session: Session, policy: Any, steps: int, first_obs: Any, infos_of: Callable[[Batch], Any]
+    session: Session, policy: Policy, steps: int, first_obs: object, infos_of: InfosOf
 ) -> Played:
     spec, wanted = session.results.ring.spec, keywords_of(policy)
     decisions: list[PolicyOutput] = []
     seen, results, infos = [first_obs], [], []
-    reset_infos: dict[int, Any] = {}
+    reset_infos: dict[int, Info] = {}
 
     def take(batch: Batch) -> None:
         # The batch may be a view of the ring, and its infos are there only until the next step.
@@ -95,7 +95,7 @@ def play(
     return Played(rollout, lambda: reset_infos)
 
 
-def _stacked(rewards: Any) -> Any:
+def _stacked(rewards: Sequence[Array]) -> Array:
     """Until an env's first reward that isn't 0, it isn't known whether its rewards are vectors."""
     last = rewards[-1]
     return np.stack([x if x.shape == last.shape else np.zeros_like(last) for x in rewards])

@@ -14,13 +14,16 @@ import dataclasses
 import io
 import math
 import pickle
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shmvec._os import SharedFile
-from shmvec._wire.layout import Array, mismatch
-from shmvec._wire.ring import aligned, carve, places
+from shmvec._types import Array, DType
+from shmvec._wire.forms import Form
+from shmvec._wire.layout import mismatch
+from shmvec._wire.ring import Place, Region, aligned, carve, places
 
 _FINISHED, _DECIDED, _LOG_BYTES, _HEADER_BYTES = range(4)
 _WORDS = 32
@@ -33,7 +36,7 @@ class PolicyOutput(NamedTuple):
 
     arrays: list[Array]
     """The leaves of the actions, then the extras."""
-    names: tuple[Any, ...]
+    names: tuple[str, ...]
     """The names of the extras."""
 
     def check_like(self, first: PolicyOutput) -> None:
@@ -53,15 +56,15 @@ class StepRecords(NamedTuple):
     records: list[bytes]
     finals: list[bytes]
     spills: dict[int, bytes]
-    forms: list[Any]
+    forms: list[Form]
     objects: bytes | None
 
 
-def _layout(regions: list[Any], header_bytes: int) -> tuple[list[Any], int]:
+def _layout(regions: Sequence[Region], header_bytes: int) -> tuple[list[Place], int]:
     """Return where in the file each column is, and where the log begins."""
     start = aligned(_WORDS + header_bytes)
     size = sum(aligned(math.prod(shape) * np.dtype(dtype).itemsize) for shape, dtype in regions)
-    return [(*kind, start + offset) for *kind, offset in places(regions)], start + size
+    return [(shape, dtype, start + at) for shape, dtype, at in places(regions)], start + size
 
 
 class LogWriter:
@@ -114,7 +117,9 @@ class LogWriter:
         self._words[_FINISHED] = step + 1
 
 
-def _read_column(file: SharedFile, steps: int, shape: Any, dtype: Any, offset: int) -> Array:
+def _read_column(
+    file: SharedFile, steps: int, shape: tuple[int, ...], dtype: DType, offset: int
+) -> Array:
     """Only the steps that were written are read, or each failure would cost a whole rollout."""
     shape = steps, *shape[1:]
     return np.ndarray(shape, dtype, file.read(math.prod(shape) * dtype.itemsize, offset))

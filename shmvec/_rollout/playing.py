@@ -7,9 +7,9 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from shmvec._isolation.generators import TORCH
 from shmvec._rollout import policies
 from shmvec._rollout.keywords import KeywordReader
 from shmvec._rollout.log import LogWriter, PolicyOutput, RolloutLog, StepRecords
+from shmvec._types import Array, Policy
 from shmvec._wire.counters import Phase
-from shmvec._wire.jobs import Order, Outcome
+from shmvec._wire.jobs import Answers, Order, Outcome
 from shmvec._wire.layout import Layout, each_array, mismatch
 from shmvec._wire.ring import DONE, LOGGED_RECORDS, selector
 from shmvec._wire.serial import Parcel
@@ -38,7 +39,7 @@ _SEEDED_LATE = (
 
 
 def decide(
-    policy: Callable[..., Any], obs: Any, layout: Layout, count: int, **keywords: Any
+    policy: Policy, obs: object, layout: Layout, count: int, **keywords: object
 ) -> PolicyOutput:
     """Call the policy and check what it gives: actions, or a tuple of them and a dict of extras."""
     actions, extras = policy(obs, **keywords), {}
@@ -58,7 +59,7 @@ def decide(
 
 
 def decide_for_real_rows(
-    padding: int, policy: Callable[..., Any], obs: Any, layout: Layout, count: int, **keywords: Any
+    padding: int, policy: Policy, obs: object, layout: Layout, count: int, **keywords: object
 ) -> PolicyOutput:
     """Hide the last `padding` rows from the policy, and give them zeros as actions and extras."""
     if not padding:
@@ -69,7 +70,7 @@ def decide_for_real_rows(
     return PolicyOutput(arrays, real.names)
 
 
-def _ends_like(tree: Any, last: dict[Any, Any]) -> bool:
+def _ends_like(tree: Any, last: dict[object, object]) -> bool:
     """Whether the action space is itself a pair that ends in a dict with these keys."""
     is_pair = type(tree) is tuple and len(tree) == 2 and type(tree[1]) is dict
     return is_pair and tree[1].keys() == last.keys()
@@ -121,12 +122,12 @@ class Roll(Order):
     def clear_output(self, file: _os.SharedFile) -> None:
         RolloutLog.clear(file)
 
-    def answers(self, block: range, outcome: Outcome) -> dict[Any, Any]:
+    def answers(self, block: range, outcome: Outcome) -> Answers:
         log: RolloutLog | None = outcome.output
         logs = {(block, self.start): log} if log is not None and log.steps else {}
         return {**logs, **super().answers(block, outcome)}
 
-    def last_rows(self, outcome: Outcome) -> tuple[list[Any], Any] | None:
+    def last_rows(self, outcome: Outcome) -> tuple[list[Array], bytes | None] | None:
         log: RolloutLog | None = outcome.output
         if log is None or not log.steps:
             return None
@@ -190,7 +191,7 @@ class Roller:
         if is_copy and self._checksum(policy) != before:
             block.reply.answers[CHANGED_ITSELF] = b""
 
-    def _checksum(self, policy: Any) -> int:
+    def _checksum(self, policy: Policy) -> int:
         with loading(self._block, 0):
             return policies.checksum(policy, self._block.serializer)
 
@@ -198,7 +199,7 @@ class Roller:
         if (scope := self._block.sharing.policy_scope) is not None:
             scope.enter()
 
-    def _load(self, roll: Roll) -> Any:
+    def _load(self, roll: Roll) -> Policy:
         before = _os.memory_of(os.getpid()) if self._counts_memory else 0
         with loading(self._block, 0):
             self._enter_scope()
@@ -207,10 +208,10 @@ class Roller:
             TORCH.catch_up()
         if self._counts_memory:
             self._policy_bytes = max(self._policy_bytes, _os.memory_of(os.getpid()) - before)
-        return policy
+        return cast("Policy", policy)
 
     def _play(
-        self, roll: Roll, policy: Any, unfinished: Sequence[HostedEnv] | None, slot: int
+        self, roll: Roll, policy: Policy, unfinished: Sequence[HostedEnv] | None, slot: int
     ) -> None:
         block, ring, own = self._block, self._ring, self._own
         reply, actions = block.reply, ring.spec.action
@@ -270,7 +271,7 @@ class Roller:
             elif block.spec.batched:  # Compiled lanes are reset as soon as they are rebuilt.
                 block.store_latest(env, slot)
 
-    def _observe(self, arrays: list[Any]) -> Any:
+    def _observe(self, arrays: list[Array]) -> object:
         layout = self._ring.spec.observation
         if layout.is_array:
             return arrays[0].copy()
@@ -297,6 +298,6 @@ class Roller:
         return StepRecords(step, records, finals, self._last_spills, new_forms, objects)
 
 
-def _rows(array: Any, chosen: bytes) -> bytes:
+def _rows(array: Array, chosen: bytes) -> bytes:
     data: bytes = (array[np.frombuffer(chosen, bool)] if 0 in chosen else array).tobytes()
     return data

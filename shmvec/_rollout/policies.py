@@ -11,12 +11,14 @@ import pickle
 import sys
 import zlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
 from shmvec._foreign import cloudpickle as classes
 from shmvec._rollout.reach import Reach
+from shmvec._types import Policy
 from shmvec._wire.serial import Parcel, Serializer
 from shmvec.errors import SerializationError
 
@@ -25,12 +27,12 @@ from shmvec.errors import SerializationError
 class InSetting:
     """Calls a policy with the trainer's modules, environment variables and modes of torch."""
 
-    policy: Any
-    modules: dict[str, Any]
+    policy: Policy
+    modules: dict[str, ModuleType]
     environ: dict[str, str] | None
-    torch_modes: tuple[bool, Any] | None
+    torch_modes: tuple[bool, object] | None
 
-    def __call__(self, obs: Any, **keywords: Any) -> Any:
+    def __call__(self, obs: object, **keywords: object) -> object:
         with contextlib.ExitStack() as undo:
             for name, module in self.modules.items():
                 if name in sys.modules:
@@ -57,7 +59,7 @@ class PickledPolicy(Parcel):
     arrays: list[bytes]
     """The memory of its numpy arrays, which is quicker to send beside the pickle."""
 
-    def open(self, what: str) -> Any:
+    def open(self, what: str) -> object:
         return Serializer.load(self.skeleton, what, buffers=list(map(bytearray, self.arrays)))
 
 
@@ -68,12 +70,12 @@ class DeepCopied(Parcel):
         return copy.deepcopy(self._content)
 
 
-def is_shmvecs(policy: Any) -> bool:
+def is_shmvecs(policy: Policy) -> bool:
     """Whether it is an actor of `shmvec.sb3`, which is made to run in the workers."""
     return hasattr(policy, "_shmvec_begin")
 
 
-def seal(policy: Any, serializer: Serializer, *, meets_objects: bool = False) -> PickledPolicy:
+def seal(policy: Policy, serializer: Serializer, *, meets_objects: bool = False) -> PickledPolicy:
     """Copy a policy, together with what its code reads in the user's modules."""
     if is_shmvecs(policy):
         return _pickled(
@@ -84,7 +86,7 @@ def seal(policy: Any, serializer: Serializer, *, meets_objects: bool = False) ->
     return _pickled(_with_setting(policy, reach), serializer, modules)
 
 
-def seal_if_stateless(policy: Any, serializer: Serializer) -> PickledPolicy | None:
+def seal_if_stateless(policy: Policy, serializer: Serializer) -> PickledPolicy | None:
     reach = Reach(policy)
     if reach.may_change(policy):
         return None
@@ -93,7 +95,7 @@ def seal_if_stateless(policy: Any, serializer: Serializer) -> PickledPolicy | No
     return None
 
 
-def _with_setting(policy: Any, reach: Reach) -> Any:
+def _with_setting(policy: Policy, reach: Reach) -> Policy:
     """Return the policy with what it reads of the trainer's process, if there is anything."""
     environ = dict(os.environ) if reach.reads_environ() else None
     modules = {name: sys.modules[name] for name in sorted(reach.imports)}
@@ -103,7 +105,7 @@ def _with_setting(policy: Any, reach: Reach) -> Any:
     return InSetting(policy, modules, environ, modes) if modules or environ or modes else policy
 
 
-def _pickled(policy: Any, serializer: Serializer, modules: list[Any]) -> PickledPolicy:
+def _pickled(policy: Policy, serializer: Serializer, modules: list[ModuleType]) -> PickledPolicy:
     buffers: list[pickle.PickleBuffer] = []
     with contextlib.ExitStack() as undo:
         for module in modules:
@@ -114,7 +116,7 @@ def _pickled(policy: Any, serializer: Serializer, modules: list[Any]) -> Pickled
     return PickledPolicy(pickled, [buffer.raw().tobytes() for buffer in buffers])
 
 
-def checksum(policy: Any, serializer: Serializer) -> int:
+def checksum(policy: Policy, serializer: Serializer) -> int:
     """This shows whether a policy has changed itself after all."""
     copied = _pickled(policy, serializer, [])
     if classes.MAKE_CLASS[0].encode() in copied.skeleton:
@@ -125,7 +127,11 @@ def checksum(policy: Any, serializer: Serializer) -> int:
 
 
 def for_episodes(
-    policy: Any, serializer: Serializer, *, meets_objects: bool, tell: Callable[[str], None] | None
+    policy: Policy,
+    serializer: Serializer,
+    *,
+    meets_objects: bool,
+    tell: Callable[[str], None] | None,
 ) -> Parcel:
     """Return the parcel from which each episode of an evaluation takes its own copy.
 

@@ -11,7 +11,7 @@ import importlib.util
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from types import MethodType, ModuleType
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from shmvec._isolation import code, libraries
 from shmvec._saving import contents, tensors
 from shmvec._saving.inventory import Inventory
 from shmvec._saving.surroundings import Key, Sort, is_code
+from shmvec._types import Policy
 
 _CONTAINERS = dict, list, tuple, set, frozenset, types.CellType, types.SimpleNamespace
 _PLAIN = (*_CONTAINERS, np.ndarray, np.dtype, np.ufunc, slice, types.FunctionType)
@@ -37,11 +38,11 @@ _IN_PLACE = {
 class Reach(Inventory):
     """All that a policy holds, or that the user's code in it names."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Policy) -> None:
         self.functions: list[types.FunctionType] = []
         super().__init__({"policy": policy})
 
-    def is_own(self, module: Any) -> bool:
+    def is_own(self, module: object) -> bool:
         name = str(module)
         is_users = libraries.is_users_module(name)
         return is_users and libraries.is_own(name)
@@ -51,7 +52,7 @@ class Reach(Inventory):
             self.functions.append(function)
         super()._visit_function(key, function)
 
-    def modules(self, *, meets_objects: bool = False) -> list[Any]:
+    def modules(self, *, meets_objects: bool = False) -> list[ModuleType]:
         """Return the user's modules that it reaches. By name, they would be a worker's old ones.
 
         If observations are objects, their classes must be the policy's. The modules are then left
@@ -86,7 +87,7 @@ class Reach(Inventory):
         torch, seen = sys.modules.get("torch"), self._seen.values()
         return any(x is torch or contents.module_of(type(x)).startswith("torch") for x in seen)
 
-    def may_change(self, policy: Any) -> bool:
+    def may_change(self, policy: Policy) -> bool:
         if self.native or not all(self._is_plain(key) for key in self.things):
             return True
         for function in self._that_may_run(policy):
@@ -114,7 +115,7 @@ class Reach(Inventory):
             is_own or is_constant or isinstance(thing, _PLAIN) or module.startswith(_PLAIN_PACKAGES)
         )
 
-    def _that_may_run(self, policy: Any) -> Iterator[types.FunctionType]:
+    def _that_may_run(self, policy: Policy) -> Iterator[types.FunctionType]:
         """Leave out the methods that nothing names, such as one that trains the policy."""
         first = policy.func if isinstance(policy, functools.partial) else policy
         named = {"forward", getattr(first, "__name__", "")}
@@ -125,7 +126,7 @@ class Reach(Inventory):
             named.update(*(code.read(x.__code__).names for x in ready))
             yield from ready
 
-    def _held_methods(self) -> list[Any]:
+    def _held_methods(self) -> list[MethodType]:
         return [x for x in self._seen.values() if type(x) is types.MethodType]
 
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from shmvec._wire.layout import Array
+from shmvec._types import Array, Info
 
 
 @dataclasses.dataclass
@@ -30,7 +30,7 @@ class Rollout:
     terminated: Array
     truncated: Array
     infos: Sequence[Any]
-    extras: dict[Any, Array]
+    extras: dict[str, Array]
 
 
 class Lazy(Sequence[Any]):
@@ -49,11 +49,11 @@ class Lazy(Sequence[Any]):
         chosen = self._indices[index]
         return list(map(self._make, chosen)) if isinstance(chosen, range) else self._make(chosen)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
 
 class Played(NamedTuple):
     rollout: Rollout
-    reset_infos: Callable[[], dict[int, Any]]
+    reset_infos: Callable[[], dict[int, Info]]
     """It returns the info of each row's latest reset within a step, for the rows that had one."""

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
-from typing import Any
 
 from shmvec import _os
-from shmvec._engine.batch import Batch
+from shmvec._engine.batch import InfosOf
 from shmvec._engine.session import Session
 from shmvec._rollout import lockstep, policies
 from shmvec._rollout.frames import Frames
 from shmvec._rollout.keywords import keywords_of
 from shmvec._rollout.playing import CHANGED_ITSELF, Roll
 from shmvec._rollout.result import Lazy, Played, Rollout
+from shmvec._types import Policy
 from shmvec._wire.ring import (
     ACTION_ITEM_BYTES,
     TERMINATED,
@@ -30,7 +29,7 @@ _CHANGED_ITSELF = (
 )
 
 
-def check_request(policy: Any, steps: Any, step_bytes: int) -> None:
+def check_request(policy: object, steps: object, step_bytes: int) -> None:
     if not callable(policy):
         raise TypeError(f"policy must be a function from observations to actions, not {policy!r}")
     if not isinstance(steps, numbers.Integral) or steps < 1:
@@ -46,9 +45,7 @@ def check_request(policy: Any, steps: Any, step_bytes: int) -> None:
 class SentRollout:
     """A rollout that is under way. Making one sends it, or plays it if the policy has to stay."""
 
-    def __init__(
-        self, session: Session, policy: Any, steps: int, infos_of: Callable[[Batch], Any]
-    ) -> None:
+    def __init__(self, session: Session, policy: Policy, steps: int, infos_of: InfosOf) -> None:
         """`infos_of` puts the infos of a step into the face's own form."""
         scheduler, results, spec = session.scheduler, session.results, session.results.ring.spec
         action_bytes = sum(leaf.size for leaf in spec.action.leaves) * ACTION_ITEM_BYTES
@@ -82,7 +79,7 @@ class SentRollout:
         )
         scheduler.submit(self._order)
 
-    def _seal(self, session: Session, policy: Any) -> Parcel | None:
+    def _seal(self, session: Session, policy: Policy) -> Parcel | None:
         """Return None if the policy has to run in the trainer."""
         if session.options.workers == 0:
             return Parcel(policy)
@@ -124,7 +121,7 @@ class SentRollout:
         return Played(result, frames.last_reset_infos)
 
 
-def _identity_of(policy: Any) -> Any:
+def _identity_of(policy: Policy) -> object:
     """Return what policies of the same kind have in common: their code, or their class."""
     inner = getattr(policy, "func", policy)
     return getattr(inner, "__code__", type(inner))

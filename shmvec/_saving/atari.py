@@ -18,11 +18,15 @@ import pickle
 import signal
 import sys
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shmvec.errors import SerializationError
+
+if TYPE_CHECKING:
+    from ale_py import ALEInterface, ALEState
+    from ale_py.env import AtariEnv
 
 _NEVER = 1e-12  # The accepted chance that all the frames counted by `_frames` are sticky.
 _SEARCH_SECONDS = 60
@@ -30,7 +34,7 @@ INCOMPLETE = "ALE's snapshot lacks a part of this game's state"
 STALE_FRAME = "ALE's snapshot holds no screen, so render() shows another frame until the next step"
 
 
-def save(env: Any, doubts: list[str]) -> tuple[Any, int]:
+def save(env: AtariEnv, doubts: list[str]) -> tuple[ALEState, int]:
     """Return the snapshot and the sticky action, and add what may not be exact to `doubts`."""
     ale = env.ale
     if env.continuous and _frames(ale):
@@ -49,7 +53,7 @@ def save(env: Any, doubts: list[str]) -> tuple[Any, int]:
     return snapshot, found[-1]
 
 
-def settings(env: Any) -> dict[str, Any]:
+def settings(env: AtariEnv) -> dict[str, object]:
     """Return what the emulator took over as it loaded the game, which no snapshot holds."""
     return {
         "game": env._game,
@@ -58,20 +62,20 @@ def settings(env: Any) -> dict[str, Any]:
     }
 
 
-def load(ale: Any, snapshot: Any, sticky_action: int) -> None:
+def load(ale: ALEInterface, snapshot: ALEState, sticky_action: int) -> None:
     """Play the sticky action until ALE has surely taken it up, and then restore the snapshot."""
     for _ in range(_frames(ale)):
         ale.act(sticky_action)
     ale.restoreState(snapshot)
 
 
-def _frames(ale: Any) -> int:
+def _frames(ale: ALEInterface) -> int:
     """Return how many frames almost surely include one that isn't sticky, or 0 if none is."""
     chance = ale.getFloat("repeat_action_probability")
     return math.ceil(math.log(_NEVER, chance)) if 0 < chance < 1 else 0
 
 
-def _search(ale: Any, snapshot: Any) -> tuple[int, ...]:
+def _search(ale: ALEInterface, snapshot: ALEState) -> tuple[int, ...]:
     """Find the sticky action that best reproduces the emulator's next frames.
 
     Return how many bytes still differ in the screens, the RAM and the snapshots, and the action.
@@ -87,7 +91,7 @@ def _search(ale: Any, snapshot: Any) -> tuple[int, ...]:
     return min(results)
 
 
-def _future(ale: Any) -> list[list[bytes]]:
+def _future(ale: ALEInterface) -> list[list[bytes]]:
     """Play some frames with no input, and return their screens, RAM and snapshots."""
     screens, memories, snapshots = [], [], []
     for _ in range(max(_frames(ale), 8)):
@@ -103,7 +107,7 @@ def _misses(found: list[bytes], expected: list[bytes]) -> int:
     return int((first != second).sum()) if len(first) == len(second) else len(second)
 
 
-def _search_in_fork(ale: Any, snapshot: Any) -> tuple[int, ...] | None:
+def _search_in_fork(ale: ALEInterface, snapshot: ALEState) -> tuple[int, ...] | None:
     """Run `_search` in a forked process. Return None if there is no fork, or if it fails."""
     if sys.platform == "win32" or not hasattr(os, "fork"):
         return None
@@ -126,7 +130,7 @@ def _search_in_fork(ale: Any, snapshot: Any) -> tuple[int, ...] | None:
     return pickle.loads(text) if text else None
 
 
-def _answer_and_exit(ale: Any, snapshot: Any, descriptor: int) -> None:
+def _answer_and_exit(ale: ALEInterface, snapshot: ALEState, descriptor: int) -> None:
     try:
         gc.disable()  # A finalizer would act on the parent's files.
         if sys.platform != "win32":

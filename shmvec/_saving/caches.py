@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import functools
 import gc
 import types
 from typing import Any
 
-CACHED: Any = type(functools.cache(int))
-Entry = tuple[tuple[Any, ...], dict[str, Any], Any]
+from shmvec._types import Arguments, Keywords
+
+Entry = tuple[Arguments, Keywords, object]
 """The arguments, the keywords and the result of one call."""
 
 
@@ -27,7 +27,7 @@ def entries_of(cached: Any) -> list[Entry]:
     return [(*_arguments(key, cached.cache_parameters()["typed"]), x) for key, x in pairs]
 
 
-def _arguments(key: Any, has_types: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(key: object, has_types: bool) -> tuple[Arguments, Keywords]:
     """A key has the arguments, then a mark and each keyword with its value, then any types."""
     if type(key) is not tuple:
         return (key,), {}
@@ -39,7 +39,7 @@ def _arguments(key: Any, has_types: bool) -> tuple[tuple[Any, ...], dict[str, An
     return key[:mark], dict(zip(keywords[::2], keywords[1::2], strict=True))
 
 
-def _stand_in(*arguments: Any, **keywords: Any) -> Any:
+def _stand_in(*arguments: object, **keywords: object) -> object:
     return "the results".pop()  # type: ignore[attr-defined]
 
 
@@ -47,7 +47,7 @@ def refill(cached: Any, entries: list[Entry]) -> None:
     """Only a call adds an entry. Meanwhile, the function has code that returns the results."""
     function: types.FunctionType = cached.__wrapped__
     own, blank = function.__code__, _stand_in.__code__
-    results: collections.deque[Any] = collections.deque()
+    results: collections.deque[object] = collections.deque()
     constants = tuple(results if x == "the results" else x for x in blank.co_consts)
     cached.cache_clear()
     function.__code__ = blank.replace(co_consts=constants, co_freevars=own.co_freevars)

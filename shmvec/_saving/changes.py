@@ -17,8 +17,8 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,8 +27,12 @@ from shmvec._isolation import code, libraries
 from shmvec._saving import logs, pickling, tables, tensors
 from shmvec._saving.inventory import CSV_WRITER, ORDER, WHOLE, Inventory, Slot, file_of, name_of
 from shmvec._saving.surroundings import ATOMS, CODE, Key, Sort, describe, is_code
+from shmvec._types import Namespace
 from shmvec.errors import CheckpointError, SerializationError
 from shmvec.stored import stored
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Marks = dict[tuple[Key, Slot], Any]
 _LONGEST_SETTING = 64
@@ -46,7 +50,7 @@ def marks_of(inventory: Inventory) -> Marks:
     return marks
 
 
-def mark_of(inventory: Inventory, value: Any) -> Any:
+def mark_of(inventory: Inventory, value: Any) -> object:
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if type(value) in ATOMS:
@@ -65,7 +69,7 @@ def mark_of(inventory: Inventory, value: Any) -> Any:
     return "data", hashlib.sha256(b"".join([pickler.file.getvalue(), *pickler.pieces])).digest()
 
 
-def _identity_of(value: Any) -> Any:
+def _identity_of(value: Any) -> object:
     return list(map(_identity_of, value)) if type(value) in (list, tuple) else id(value)
 
 
@@ -98,7 +102,7 @@ def settings_in(marks: Marks) -> Marks:
     return {place: mark for place, mark in found.items() if is_setting(mark)}
 
 
-def other_setting(name: str, first: Any, own: Any) -> CheckpointError:
+def other_setting(name: str, first: object, own: object) -> CheckpointError:
     cause = f"{name} began at {first!r} and training has changed it, but now it begins at {own!r}"
     return CheckpointError(cause, cause=cause)
 
@@ -108,7 +112,7 @@ class Changes:
     """What `Start.open` has read, and has yet to apply."""
 
     steps: list[Callable[[], None]]
-    extra: Any
+    extra: Namespace
     other_data: list[str]
     """The arrays that training has left alone, and that differ from those of the saving program."""
 
@@ -120,7 +124,9 @@ class Changes:
 class Start:
     """What the objects of an inventory held when this was made."""
 
-    def __init__(self, inventory: Inventory, always_saved: Any, earlier: Start | None) -> None:
+    def __init__(
+        self, inventory: Inventory, always_saved: Iterable[object], earlier: Start | None
+    ) -> None:
         """The content of the objects in `always_saved` counts as changed.
 
         What has changed since the `earlier` start is no setting of the script's.
@@ -137,9 +143,9 @@ class Start:
         self._forms = {key: _form_of(thing) for key, thing in inventory.things.items()}
         self._positions = self._positions_now()
 
-    def _positions_now(self) -> dict[Key, Any]:
+    def _positions_now(self) -> dict[Key, object]:
         """An iterator may have no pickle, but its memory and its variables show any move."""
-        positions = {}
+        positions: dict[Key, object] = {}
         for key, thing in self.inventory.things.items():
             is_iterator = self.inventory.sorts[key] is Sort.OPAQUE and isinstance(thing, Iterator)
             if is_iterator and pickling.plain_pickle(thing) is None:
@@ -154,7 +160,7 @@ class Start:
                 )
         return positions
 
-    def save(self, extra: Any) -> tuple[dict[str, Any], tables.Chunks]:
+    def save(self, extra: Namespace) -> tuple[Namespace, tables.Chunks]:
         """Return the changes with `extra` in one pickle, and the chunks of their large arrays.
 
         Raises:
@@ -192,7 +198,7 @@ class Start:
         }
         return saved, pickler.chunks
 
-    def open(self, saved: dict[str, Any], read_chunk: Callable[[str], Any]) -> Changes:
+    def open(self, saved: Namespace, read_chunk: tables.ReadChunk) -> Changes:
         """Read what another program's `save` has returned, and change nothing yet.
 
         Raises:
@@ -221,12 +227,12 @@ class Start:
         return Changes(steps + unpickler.load_layouts(), extra, other)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     is_plain = type(value) in ATOMS or (type(value) is list and ATOMS.issuperset(map(type, value)))
     return value if is_plain else None
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     is_namespace = type(value) is dict and ("__builtins__" in value or "__import__" in value)
     return not (is_namespace or isinstance(value, (*CODE, types.FrameType, types.CodeType)))
 
@@ -253,17 +259,19 @@ def _is_lost(inventory: Inventory, value: Any) -> bool:
 
 
 class _Pickler(pickling.Pickler):
-    def __init__(self, inventory: Inventory, tensors: dict[Any, Any], owners: list[Any]) -> None:
+    def __init__(
+        self, inventory: Inventory, tensors: dict[tuple[object, ...], Tensor], owners: list[object]
+    ) -> None:
         """`tensors` has the inventory's by their memory, so that views of them stay views."""
         super().__init__((), inventory, owners)
         self._inventory = inventory
         self._tensors = tensors
 
-    def _id_of_thing(self, key: Key, value: Any) -> Any:
+    def _id_of_thing(self, key: Key, value: object) -> object:
         is_opaque = self._inventory.sorts[key] is Sort.OPAQUE
         return super()._id_of_thing(key, value) if is_code(key) or is_opaque else ("own", key)
 
-    def _may_stay(self, value: Any) -> bool:
+    def _may_stay(self, value: object) -> bool:
         return True
 
     def reducer_override(self, value: Any) -> Any:
@@ -295,5 +303,5 @@ def nothing() -> None:
 
 
 @stored
-def new_lock(is_reentrant: bool) -> Any:
+def new_lock(is_reentrant: bool) -> object:
     return threading.RLock() if is_reentrant else threading.Lock()

@@ -12,22 +12,23 @@ from typing import Any
 
 import numpy as np
 
+from shmvec._isolation import code
 from shmvec._saving import caches, tables, tensors
+from shmvec._types import CACHED, Arguments, Namespace
 from shmvec.stored import stored
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _SEQUENCES = (list, collections.deque, bytearray)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _FILLED = frozenset([*_MAPPINGS, *_SEQUENCES, *GENERATORS, set, np.ndarray, types.CellType])
-_IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 
 
-def module_of(definition: Any) -> str:
+def module_of(definition: object) -> str:
     """Return the module of a class or function. SWIG's classes name none."""
     return str(getattr(definition, "__module__", "builtins"))
 
 
-def attributes_of(thing: Any) -> dict[str, Any]:
+def attributes_of(thing: object) -> Namespace:
     try:
         attributes = dict(vars(thing)) if type(thing).__dictoffset__ else {}
     except TypeError:  # Python 3.12's `TypeVar` has a dict, and doesn't show it.
@@ -46,7 +47,7 @@ def _slots_of(kind: type) -> list[str]:
 
 
 @stored
-def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
+def set_attributes(thing: object, attributes: Namespace) -> None:
     for name, value in attributes.items():
         object.__setattr__(thing, name, value)
 
@@ -63,16 +64,14 @@ def base_of(kind: type) -> Any:
             return base
         if base in (object, types.SimpleNamespace):
             return object
-        is_pythons = base.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == _IS_HEAP_TYPE
-        has_native_new = getattr(vars(base).get("__new__"), "__self__", None) is base
-        if (not is_pythons or has_native_new) and base.__name__ != "Generic":
+        if not code.is_pythons(base) and base.__name__ != "Generic":
             break
     return None
 
 
 def can_refill(thing: Any) -> bool:
     """Return whether `read` and `write` do all that a pickle of this object would."""
-    kind: Any = type(thing)
+    kind: object = type(thing)
     if kind is np.ndarray:
         return thing.base is None
     if kind in _FILLED or kind is types.SimpleNamespace:
@@ -83,7 +82,7 @@ def can_refill(thing: Any) -> bool:
     return is_plain and not is_special and base_of(kind) is object
 
 
-def form_of(thing: Any) -> tuple[Any, ...]:
+def form_of(thing: Any) -> Arguments:
     """Return the arguments for `blank`. Objects with equal forms can take each other's content."""
     kind = type(thing)
     if kind is np.ndarray:
@@ -95,7 +94,7 @@ def form_of(thing: Any) -> tuple[Any, ...]:
     return (kind,)
 
 
-def blank(kind: Any, *details: Any) -> Any:
+def blank(kind: Any, *details: Any) -> object:
     """Return an empty object of the given form, for `write` to fill."""
     if kind is np.ndarray:
         return np.zeros(*details)
@@ -105,7 +104,7 @@ def blank(kind: Any, *details: Any) -> Any:
 
 
 def read(thing: Any) -> Any:
-    if type(thing) is caches.CACHED:
+    if type(thing) is CACHED:
         return caches.entries_of(thing)
     kind = base_of(type(thing))  # type: ignore[arg-type]
     if kind is np.ndarray:
@@ -134,7 +133,7 @@ def holds(thing: Any, content: Any) -> bool:
 
 def write(thing: Any, content: Any) -> None:
     kind = base_of(type(thing))  # type: ignore[arg-type]
-    if type(thing) is caches.CACHED:
+    if type(thing) is CACHED:
         caches.refill(thing, content)
     elif kind is np.ndarray:
         tables.fill(thing, content)

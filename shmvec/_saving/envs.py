@@ -12,16 +12,17 @@ import enum
 import functools
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import setitem
 from typing import Any
 
-from shmvec._foreign.gymnasium import layers_of
+from shmvec._foreign.gymnasium import Chain, layers_of
 from shmvec._formats import stored_calls
+from shmvec._formats.entries import Layers
 from shmvec._isolation.code import MISSING
 from shmvec._isolation.generators import GLOBAL_GENERATORS
 from shmvec._saving import atari, contents, layers, pickling, tables, views
-from shmvec._saving.layers import has_emulator, hook_of
+from shmvec._saving.layers import LayerState, has_emulator, hook_of
 from shmvec._saving.surroundings import ATOMS, CODE, Sort, Surroundings
 from shmvec.errors import SerializationError
 from shmvec.stored import stored
@@ -31,7 +32,7 @@ SHARED_GENERATORS = "it draws from np.random or random, which aren't saved with 
 
 @dataclasses.dataclass
 class Saved:
-    data: dict[str, Any]
+    data: Layers
     """What `Loading` takes. It has only the names of the `chunks`."""
     chunks: tables.Chunks
     python: tuple[int, int] | None
@@ -43,15 +44,27 @@ class Saved:
     """Whether the env's `np_random` was saved, so that it needs no new seed."""
 
 
-def save(env: Any, state_of: Callable[[Any, list[str]], Any] = layers.state_of) -> Saved:
+def save(
+    env: object, state_of: Callable[[object, list[str]], LayerState] = layers.state_of
+) -> Saved:
     """Return the env's state, or raise a SerializationError that names what can't be saved."""
     every = layers_of(env)
     doubts: list[str] = []
     return _pickled(every, [state_of(x, doubts) for x in every], _code_of(every), doubts)
 
 
+def save_or_wrappers(env: object, *, is_playing: bool = True) -> tuple[Saved, str | None]:
+    """Save the env, or else only its wrappers. Also return what has kept it from being saved."""
+    if not is_playing:
+        return save_wrappers(env, None), None
+    try:
+        return save(env), None
+    except SerializationError as error:
+        return save_wrappers(env, None, with_box2d=True), str(error)
+
+
 def save_wrappers(
-    env: Any, is_wanted: Callable[[Any], bool] | None, *, with_box2d: bool = False
+    env: object, is_wanted: Callable[[object], bool] | None, *, with_box2d: bool = False
 ) -> Saved:
     """Save what can be saved of these wrappers or of all, for an env with a new episode.
 
@@ -72,7 +85,7 @@ def save_wrappers(
     return dataclasses.replace(result, has_own_stream=states[-1] is not None)
 
 
-def _part_of(layer: Any, every: list[Any], shared: set[int]) -> dict[str, Any] | None:
+def _part_of(layer: object, every: Chain, shared: set[int]) -> LayerState | None:
     """Return the layer's state without what it shares with unsaved layers, or None."""
     if hook_of(layer) is not None:
         return layers.state_of(layer, [])
@@ -90,11 +103,11 @@ def _part_of(layer: Any, every: list[Any], shared: set[int]) -> dict[str, Any] |
     return None if around.native else {"attributes": attributes, "is_part": True}
 
 
-def _is_box2ds(value: Any) -> bool:
+def _is_box2ds(value: object) -> bool:
     return contents.module_of(type(value)).startswith("Box2D")
 
 
-def _objects_of(unsaved: list[Any], saved: list[Any]) -> set[int]:
+def _objects_of(unsaved: Chain, saved: Chain) -> set[int]:
     """Return the ids of the changeable objects that the unsaved layers hold, however deep."""
     seen = {id(x): x for x in saved}
     level = unsaved
@@ -104,7 +117,7 @@ def _objects_of(unsaved: list[Any], saved: list[Any]) -> set[int]:
     return {number for number, x in seen.items() if _is_changeable(x)}
 
 
-def _is_changeable(value: Any) -> bool:
+def _is_changeable(value: object) -> bool:
     has_content = contents.base_of(type(value)) is not None or views.is_mujoco(value)  # type: ignore[arg-type]
     return has_content and not isinstance(value, enum.Enum)
 
@@ -114,7 +127,7 @@ def _shares(pickler: pickling.Pickler, shared: set[int]) -> bool:
     return bool(pickler.views.strangers) or not shared.isdisjoint(met)
 
 
-def _code_of(every: list[Any], chosen: list[Any] | None = None) -> Surroundings:
+def _code_of(every: Chain, chosen: Chain | None = None) -> Surroundings:
     """Search the layers' classes. A layer with a `state_dict` method saves its own native state."""
     chosen = every if chosen is None else chosen
     around = Surroundings(every)
@@ -125,22 +138,22 @@ def _code_of(every: list[Any], chosen: list[Any] | None = None) -> Surroundings:
     return around
 
 
-def _add_data(around: Surroundings, states: Iterable[Any]) -> None:
+def _add_data(around: Surroundings, states: Sequence[LayerState | None]) -> None:
     """Search the layers' data too, which is slow."""
-    states = list(filter(None, states))
-    around.add_data(x for state in states for x in state["attributes"].values())
+    saved = list(filter(None, states))
+    around.add_data(x for state in saved for x in state["attributes"].values())
     native = around.native
-    around.add_data(state["hook"] for state in states if "hook" in state)
+    around.add_data(state["hook"] for state in saved if "hook" in state)
     around.native = native
 
 
-def _dump(value: Any, every: list[Any], around: Surroundings) -> pickling.Pickler:
+def _dump(value: object, every: Chain, around: Surroundings) -> pickling.Pickler:
     held = [*(x for layer in every for x in vars(layer).values()), *around.things.values()]
     make = functools.partial(pickling.Pickler, _anchors(every), around)
     return pickling.dump(value, make, views.owners_among(held))
 
 
-def _globals_in(around: Surroundings) -> tuple[list[Any], list[Any]]:
+def _globals_in(around: Surroundings) -> tuple[list[object], list[object]]:
     """Return the content of each object in a global, and the value of each global."""
     opened = (x for key, x in around.things.items() if around.sorts[key] is Sort.OPEN)
     variables = around.variables.items()
@@ -150,7 +163,9 @@ def _globals_in(around: Surroundings) -> tuple[list[Any], list[Any]]:
     )
 
 
-def _pickled(every: list[Any], states: list[Any], around: Surroundings, doubts: list[str]) -> Saved:
+def _pickled(
+    every: Chain, states: Sequence[LayerState | None], around: Surroundings, doubts: list[str]
+) -> Saved:
     pickler = None
     if not around.things:  # The env has no code of its own, unless its data turns out to.
         with contextlib.suppress(Exception):
@@ -169,7 +184,7 @@ def _pickled(every: list[Any], states: list[Any], around: Surroundings, doubts: 
         for key, kind in around.things.items()
         if isinstance(kind, type)
     ]
-    data = {
+    data: Layers = {
         "pickle": pickler.file.getvalue(),
         "chunks": list(pickler.pieces),
         "tables": list(pickler.chunks),
@@ -182,7 +197,7 @@ def _pickled(every: list[Any], states: list[Any], around: Surroundings, doubts: 
     return Saved(data, pickler.chunks, python, doubts, around.draws)
 
 
-def _by_name(every: list[Any], states: list[Any]) -> dict[str, Any]:
+def _by_name(every: Chain, states: Sequence[LayerState | None]) -> dict[str, object]:
     return {
         f"{type(layer).__name__}.{name}": value
         for layer, state in zip(every, states, strict=True)
@@ -191,18 +206,18 @@ def _by_name(every: list[Any], states: list[Any]) -> dict[str, Any]:
     }
 
 
-def _anchors(every: list[Any]) -> list[Any]:
+def _anchors(every: Chain) -> list[object]:
     """Return the objects that loading keeps in place, which the pickle refers to by position."""
     return [*GLOBAL_GENERATORS, *every, *(x.ale for x in every if has_emulator(x))]
 
 
-def describe(env: Any) -> list[str]:
+def describe(env: object) -> list[str]:
     """Return the layers' class names and the env's id, which must match when a state is loaded."""
     spec = getattr(getattr(env, "unwrapped", None), "spec", None)
     return [*(type(layer).__qualname__ for layer in layers_of(env)), getattr(spec, "id", "")]
 
 
-def other_layers(env: Any, saved: list[str]) -> str | None:
+def other_layers(env: object, saved: list[str]) -> str | None:
     if (own := describe(env)) == saved:
         return None
     return f"it was {' '.join(saved).strip()}, and is now {' '.join(own).strip()}"
@@ -215,7 +230,7 @@ class MissingChunks(Exception):
 class Loading:
     """A state that has been unpickled for an env. Nothing is changed until `apply`."""
 
-    def __init__(self, env: Any, data: Any, chunks: tables.Chunks) -> None:
+    def __init__(self, env: object, data: Layers | None, chunks: tables.Chunks) -> None:
         self._layers = every = layers_of(env)
         if data is None:  # Versions 1 and 2 held nothing of an env that has to start again.
             data = _pickled(every, [None] * len(every), Surroundings(), []).data
@@ -236,10 +251,10 @@ class Loading:
     def changes_globals(self) -> bool:
         return bool(self._changes)
 
-    def _own_states(self) -> list[dict[str, Any]]:
+    def _own_states(self) -> list[LayerState]:
         return [{"attributes": layers.attributes_to_save(x)} for x in self._layers]
 
-    def _surroundings(self, data: dict[str, Any]) -> Surroundings:
+    def _surroundings(self, data: Layers) -> Surroundings:
         if not data["has_keys"]:
             return Surroundings()
         around = _code_of(self._layers)
@@ -278,11 +293,11 @@ class Loading:
 
 
 @stored
-def load(env: Any, data: Any, chunks: tables.Chunks | None = None) -> list[str]:
+def load(env: object, data: Layers, chunks: tables.Chunks | None = None) -> list[str]:
     return Loading(env, data, chunks or {}).apply()
 
 
-def _refilling(refills: Any) -> Iterable[Callable[[], None]]:
+def _refilling(refills: Iterable[tuple[object, object]]) -> Iterable[Callable[[], None]]:
     for thing, content in refills:
         if not contents.holds(thing, content):
             # The chunks may be views of other arrays that are about to be filled.
@@ -290,7 +305,7 @@ def _refilling(refills: Any) -> Iterable[Callable[[], None]]:
             yield functools.partial(contents.write, thing, content)
 
 
-def _assigning(variables: Any) -> Iterable[Callable[[], None]]:
+def _assigning(variables: Iterable[tuple[Any, str, object]]) -> Iterable[Callable[[], None]]:
     for holder, name, value in variables:
         is_dict = isinstance(holder, dict)  # Otherwise it is a class or a function.
         own = holder if is_dict else vars(holder)

@@ -13,7 +13,7 @@ import logging
 import os
 import sqlite3
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from shmvec._foreign.torch import GRADIENT_HOOKS
 from shmvec._isolation import code
 from shmvec._isolation.survey import HANDLES
 from shmvec._saving import contents, logs, tensors, views
-from shmvec._saving.caches import CACHED
 from shmvec._saving.pickling import LOCKS
 from shmvec._saving.surroundings import (
     ATOMS,
@@ -38,9 +37,11 @@ from shmvec._saving.surroundings import (
     is_class_variable,
     is_code,
 )
+from shmvec._types import CACHED, Array
 
 Slot = tuple[str, Any]
 """It is "." with an attribute's name, "[" with a dict's key, or one of the following two."""
+Place = tuple[Key, Slot]
 WHOLE = "*", "content"
 ORDER = "*", "order of keys"
 
@@ -59,7 +60,7 @@ _MOST_LOOKS = 2000
 class Inventory(Surroundings):
     """All that can be reached from some named objects, through their data and their code."""
 
-    def __init__(self, roots: dict[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, object]) -> None:
         super().__init__()
         for name, root in roots.items():  # A root keeps its name, even if another leads to it.
             if not isinstance(root, CODE) and (sort := self.sort_of(root)) is not Sort.VALUE:
@@ -68,14 +69,14 @@ class Inventory(Surroundings):
 
     # A training has its own answers to these.
 
-    def is_left_out(self, thing: Any, name: str) -> bool:
+    def is_left_out(self, thing: object, name: str) -> bool:
         """Whether this attribute is neither searched nor saved."""
         return False
 
-    def part_in_use(self, array: Any) -> Any:
+    def part_in_use(self, array: Array) -> Array:
         return array
 
-    def stays_behind(self, new: Any) -> bool:
+    def stays_behind(self, new: object) -> bool:
         """Whether an object that is not in the inventory is left for each program to make."""
         return self.is_resource(new)
 
@@ -103,7 +104,7 @@ class Inventory(Surroundings):
         is_container = issubclass(kind, (*BY_VALUE, *CODE)) or kind is argparse.Namespace
         return is_container or self.is_own(module) or module.startswith(_TRANSPARENT)
 
-    def is_resource(self, value: Any) -> bool:
+    def is_resource(self, value: object) -> bool:
         """Whether it belongs to the process, as a file does, or is a library's object around one.
 
         That covers progress bars, and the clients of databases and logging services.
@@ -120,7 +121,7 @@ class Inventory(Surroundings):
                 queue += (x for _, x in held if type(x) not in ATOMS)
         return False
 
-    def _visit(self, key: Key | None, value: Any) -> None:
+    def _visit(self, key: Key | None, value: object) -> None:
         super()._visit(key, value)
         if key is None:
             return
@@ -133,7 +134,7 @@ class Inventory(Surroundings):
             if code.module_of(value).startswith(("stable_baselines3.", "gymnasium.")):
                 self._queue.extend(((key, n), x) for n, x in enumerate(captured_by(value)))
 
-    def _children(self, value: Any, sort: Sort) -> Iterator[tuple[Any, Any]]:
+    def _children(self, value: object, sort: Sort) -> Iterator[tuple[object, object]]:
         if sort in (Sort.OPAQUE, Sort.BY_STATE):
             return iter(())
         children = super()._children(value, sort)
@@ -166,7 +167,7 @@ class Inventory(Surroundings):
         is_bare = contents.base_of(type(thing)) is object  # type: ignore[arg-type]
         return slots if is_bare else {WHOLE: contents.read(thing), **slots}
 
-    def _variables_of(self, key: Key) -> dict[Slot, Any]:
+    def _variables_of(self, key: Key) -> dict[Slot, object]:
         holder = self.things[key]
         if isinstance(holder, type):
             return {(".", k): x for k, x in vars(holder).items() if is_class_variable(holder, k)}
@@ -199,30 +200,30 @@ class Inventory(Surroundings):
 
     # Log files.
 
-    def read_logs(self) -> dict[Key, Any]:
+    def read_logs(self) -> dict[Key, object]:
         """The times in a Monitor's file count from its `t_start`, so that goes with the files."""
         things = self.things.items()
-        starts = {key: x.t_start for key, x in things if self._is_monitor(key)}
+        starts = {key: getattr(x, monitor.START) for key, x in things if self._is_monitor(key)}
         return starts | {key: logs.read(x) for key, x in things if logs.is_log(x)}
 
     def write_logs(self, saved: dict[Key, Any]) -> None:
         for key, log in saved.items():
-            if logs.is_log(thing := self.things.get(own := self.resolve(key))):
-                logs.write(thing, log)
+            if logs.is_log(self.things.get(own := self.resolve(key))):
+                logs.write(self.things[own], log)
             elif self._is_monitor(own):
-                self.things[own].t_start = log
+                setattr(self.things[own], monitor.START, log)
 
     def _is_monitor(self, key: Key) -> bool:
         is_open = self.sorts.get(key) is Sort.OPEN
         return is_open and contents.attributes_of(self.things[key]).keys() >= monitor.OF_THE_FILE
 
 
-def file_of(csv_writer: Any) -> Any:
+def file_of(csv_writer: object) -> Any:
     methods = (x for x in gc.get_referents(csv_writer) if type(x) is types.BuiltinFunctionType)
     return next((x.__self__ for x in methods), None)
 
 
-def _has_state(value: Any) -> bool:
+def _has_state(value: object) -> bool:
     with contextlib.suppress(Exception):
         return hasattr(type(value), "__setstate__") and bool(value.__reduce_ex__(4)[2])
     return False

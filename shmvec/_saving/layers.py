@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from shmvec._foreign import monitor
 from shmvec._foreign.gymnasium import GENERATOR, OF_THE_FACTORY, descends_from
 from shmvec._saving import atari, contents
+from shmvec._types import Function, Namespace
 
 # The envs in these packages keep no state in their pygame objects, so those needn't be saved.
 _DRAWN_ANEW = ("gymnasium.envs.", "minigrid.", "mpe2.")
 _DRAWING_TOOLS = ("Surface", "Clock", "Font")
+LayerState = dict[str, Any]
+"""Its "attributes", and what its own `state_dict` or its emulator has given."""
 
 
-def attributes_to_save(layer: Any) -> dict[str, Any]:
+def attributes_to_save(layer: object) -> Namespace:
     attributes = contents.attributes_of(layer)
     if hook_of(layer) is not None:
         return {name: attributes[name] for name in GENERATOR if name in attributes}
@@ -22,8 +24,8 @@ def attributes_to_save(layer: Any) -> dict[str, Any]:
     return {name: x for name, x in attributes.items() if name not in left_out}
 
 
-def state_of(layer: Any, doubts: list[str]) -> dict[str, Any]:
-    state: dict[str, Any] = {"attributes": attributes_to_save(layer)}
+def state_of(layer: Any, doubts: list[str]) -> LayerState:
+    state: LayerState = {"attributes": attributes_to_save(layer)}
     if (hook := hook_of(layer)) is not None:
         state["hook"] = hook(layer)
     elif has_emulator(layer):
@@ -32,11 +34,11 @@ def state_of(layer: Any, doubts: list[str]) -> dict[str, Any]:
     return state
 
 
-def set_state(layer: Any, state: dict[str, Any], doubts: list[str]) -> None:
+def set_state(layer: Any, state: LayerState, doubts: list[str]) -> None:
     if "hook" in state:
         layer.load_state_dict(state["hook"])
     elif not state.get("is_part"):
-        renderer: Any = vars(layer).get("mujoco_renderer")
+        renderer: object = vars(layer).get("mujoco_renderer")
         if hasattr(renderer, "close"):  # The saved renderer is about to replace this one.
             renderer.close()
         if added := vars(layer).keys() - state["attributes"].keys() - OF_THE_FACTORY:
@@ -48,14 +50,14 @@ def set_state(layer: Any, state: dict[str, Any], doubts: list[str]) -> None:
             doubts.append(atari.STALE_FRAME)
 
 
-def _remove(layer: Any, names: set[str]) -> None:
+def _remove(layer: object, names: set[str]) -> None:
     for name in names:
         # Drawing tools aren't saved, and are None in an env that has yet to draw.
         if vars(layer)[name] is not None or not descends_from(layer, _DRAWN_ANEW):
             delattr(layer, name)
 
 
-def hook_of(layer: Any) -> Callable[[Any], Any] | None:
+def hook_of(layer: object) -> Function | None:
     """Return the layer's own `state_dict` method, if it also has `load_state_dict`.
 
     The one that a torch module inherits doesn't count, because it saves only the weights.
@@ -65,7 +67,7 @@ def hook_of(layer: Any) -> Callable[[Any], Any] | None:
     return hook if is_own and hasattr(type(layer), "load_state_dict") else None
 
 
-def staying(layer: Any) -> set[str]:
+def staying(layer: object) -> set[str]:
     """Return the names of the attributes that are neither saved nor replaced by loading."""
     names = set(OF_THE_FACTORY)
     if monitor.WRITER in vars(layer):
@@ -77,13 +79,13 @@ def staying(layer: Any) -> set[str]:
     return names
 
 
-def has_emulator(layer: Any) -> bool:
+def has_emulator(layer: object) -> bool:
     """Return whether the layer owns an Atari emulator. A wrapper's `ale` is only a reference."""
     is_emulator = type(vars(layer).get("ale")).__name__ == "ALEInterface"
     return is_emulator and descends_from(layer, ("ale_py.",))
 
 
-def _is_for_drawing(value: Any) -> bool:
+def _is_for_drawing(value: object) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):

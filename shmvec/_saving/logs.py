@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from shmvec.stored import stored
 
@@ -13,7 +13,7 @@ Log = tuple[bytes, int, int]
 """A file's content, the position of its writer, and when it was last changed."""
 
 
-def is_log(value: Any) -> bool:
+def is_log(value: object) -> bool:
     """Other programs may write to a file that is opened to append, unless it is a Monitor's."""
     if type(value) not in (io.TextIOWrapper, io.BufferedWriter, io.FileIO):
         return False
@@ -22,7 +22,7 @@ def is_log(value: Any) -> bool:
     return is_file and (mode[0] in "wx" or (mode[0] == "a" and str(name).endswith("monitor.csv")))
 
 
-def read(file: Any) -> Log:
+def read(file: IO[Any]) -> Log:
     if not file.closed:
         file.flush()
     content = Path(file.name).read_bytes()
@@ -31,7 +31,7 @@ def read(file: Any) -> Log:
 
 
 @stored
-def write(file: Any, log: Log) -> None:
+def write(file: IO[Any], log: Log) -> None:
     """Several envs may do this at once with one file, so it is never emptied on the way."""
     content, position, changed_at = log
     if not file.closed:
@@ -44,14 +44,14 @@ def write(file: Any, log: Log) -> None:
         file.seek(position)
 
 
-def reduce(file: Any) -> Any:
+def reduce(file: IO[Any]) -> object:
     """Pickle a file that was opened during the run as a call that opens it again."""
     details = (file.mode, file.encoding) if isinstance(file, io.TextIOWrapper) else (file.mode,)
     return reopen, (file.name, *details), read(file), None, None, write
 
 
 @stored
-def reopen(name: str, mode: str, encoding: str | None = None) -> Any:
+def reopen(name: str, mode: str, encoding: str | None = None) -> IO[Any]:
     def without_emptying(path: str, flags: int) -> int:
         return os.open(path, flags & ~(os.O_TRUNC | os.O_EXCL), 0o666)
 

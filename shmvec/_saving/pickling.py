@@ -26,7 +26,7 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -40,9 +40,9 @@ from shmvec._formats import migration
 from shmvec._isolation import code, libraries
 from shmvec._isolation.survey import HANDLES
 from shmvec._saving import contents, sets, tables, tensors, views
-from shmvec._saving.caches import CACHED
 from shmvec._saving.contents import attributes_of, set_attributes
 from shmvec._saving.surroundings import Key, Sort, Surroundings, describe, is_code
+from shmvec._types import CACHED, Array
 from shmvec._wire.blame import blame
 from shmvec._wire.picklers import is_handle
 from shmvec.errors import SerializationError
@@ -58,7 +58,7 @@ class InBox2D(TypeError):
     """A value holds a world or a body of Box2D. An env's `reset` makes those anew."""
 
 
-def dump(value: Any, make: Callable[[list[Any]], Pickler], owners: list[Any]) -> Pickler:
+def dump(value: Any, make: Callable[[list[object]], Pickler], owners: list[object]) -> Pickler:
     """Pickle a value, and return the pickler, which holds the bytes and what it found.
 
     `owners` are the MuJoCo models and data known so far, and `make` turns them into a pickler. If
@@ -79,7 +79,9 @@ def dump(value: Any, make: Callable[[list[Any]], Pickler], owners: list[Any]) ->
     return pickler
 
 
-def blame_among(dumps: Any, values: dict[str, Any], error: Exception) -> SerializationError:
+def blame_among(
+    dumps: Callable[[object], object], values: Mapping[str, object], error: Exception
+) -> SerializationError:
     """Return an error with the path of what can't be pickled, such as `LunarLander.world`."""
     for name, value in values.items():
         try:
@@ -99,7 +101,7 @@ def lies_outside(value: Any) -> bool:
     return is_file or is_handle(value) or contents.module_of(kind).startswith("Box2D")
 
 
-def _is_stateless(value: Any) -> bool:
+def _is_stateless(value: object) -> bool:
     """Return whether a global that can't be pickled is as good in one program as in another."""
     if isinstance(value, contextvars.ContextVar):
         return value not in contextvars.copy_context()
@@ -107,13 +109,13 @@ def _is_stateless(value: Any) -> bool:
     return is_output or isinstance(value, (*LOCKS, *HANDLES))
 
 
-def plain_pickle(value: Any) -> bytes | None:
+def plain_pickle(value: object) -> bytes | None:
     with contextlib.suppress(Exception):
         return None if lies_outside(value) else pickle.dumps(value, 4)
     return None
 
 
-def _have_equal_content(first: Any, second: Any) -> bool:
+def _have_equal_content(first: object, second: object) -> bool:
     """Compare pickles without back references, which depend on what Python happens to intern."""
     files = io.BytesIO(), io.BytesIO()
     try:
@@ -133,7 +135,9 @@ _NOTED = frozenset([bytes, set, frozenset, np.ndarray, tables.Lent])
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, anchors: Sequence[Any], around: Surroundings, owners: list[Any]) -> None:
+    def __init__(
+        self, anchors: Sequence[object], around: Surroundings, owners: list[object]
+    ) -> None:
         """`anchors` are the objects that loading keeps in place, and refers to by position."""
         self.file = io.BytesIO()
         super().__init__(self.file, 4)
@@ -142,18 +146,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Whether it has met a class or function of the user's that `around` lacks."""
         self.pieces: dict[bytes, int] = {}
         self.chunks: tables.Chunks = {}
-        self.arrays: list[tuple[tables.Table, Any]] = []
+        self.arrays: list[tuple[tables.Table, Array]] = []
         """The large arrays that were met."""
         self.sets: dict[int, Any] = {}
         self.views = views.Views(owners)
         self._around = around
         self._keys = around.keys
         self._training = TRAINING.get(None) or around
-        self._ids: dict[int, Any] = {id(x): position for position, x in enumerate(anchors)}
-        self._alive: list[Any] = []  # Another object could get the address of one that is gone.
+        self._ids: dict[int, object] = {id(x): position for position, x in enumerate(anchors)}
+        self._alive: list[object] = []  # Another object could get the address of one that is gone.
         self._known = {*self._ids, *around.keys, *self._training.keys} if anchors else around.keys
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> object:
         # This is called for every object, so it returns quickly for the usual ones.
         if type(value) in _NEVER or (type(value) not in _NOTED and id(value) not in self._known):
             return None
@@ -164,7 +168,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._alive.append(value)
         return self._ids.get(id(value))
 
-    def _id_of(self, value: Any) -> Any:
+    def _id_of(self, value: Any) -> object:
         kind = type(value)
         if (key := self._keys.get(id(value))) is not None:
             return self._id_of_thing(key, value)
@@ -180,7 +184,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return "table", self.arrays[-1][0]
         return None
 
-    def _id_of_thing(self, key: Key, value: Any) -> Any:
+    def _id_of_thing(self, key: Key, value: object) -> object:
         if is_code(key):
             return "code", key
         if self._around.sorts[key] is Sort.OPEN:
@@ -190,10 +194,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"its code uses {describe(key)}, which can't be pickled")
         return "opaque", key, pickled
 
-    def _may_stay(self, value: Any) -> bool:
+    def _may_stay(self, value: object) -> bool:
         return _is_stateless(value)
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         kind = type(value)
         if kind is np.ndarray:
             return self.views.reduce_array(value) if value.base is not None else NotImplemented
@@ -214,7 +218,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return object.__new__, (kind,), {**vars(value), **copy.deepcopy(NO_VIEWERS)}
         return self.views.reduce_mujoco(value) if views.is_mujoco(value) else NotImplemented
 
-    def _reduce_code(self, value: Any) -> Any:
+    def _reduce_code(self, value: object) -> object:
         self.has_unknown_code |= self._around.is_own(code.module_of(value))
         reduced = super().reducer_override(value)
         if type(value) is not types.FunctionType or reduced is NotImplemented:
@@ -235,28 +239,28 @@ class StateUnpickler(migration.StoredFileUnpickler):
         self,
         data: bytes,
         pieces: Sequence[bytes],
-        read_chunk: Callable[[str], Any],
-        anchors: Sequence[Any],
+        read_chunk: tables.ReadChunk,
+        anchors: Sequence[object],
         around: Surroundings,
     ) -> None:
         self._file = io.BytesIO(data)
         super().__init__(self._file)
-        self.spare_arrays: list[tuple[tables.Table, Any]] = []
+        self.spare_arrays: list[tuple[tables.Table, Array]] = []
         """This program's large arrays. Each can stand for one saved array that equals it."""
         self._size = len(data)
         self._pieces = pieces
         self._read_chunk = read_chunk
         self._anchors = anchors
         self._around = around
-        self._found: dict[Any, Any] = {}
+        self._found: dict[object, object] = {}
         self._taken: set[int] = set()
-        self._alive: list[Any] = []
+        self._alive: list[object] = []
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         found = super().find_class(module, name)
         return self._model_of if found is views.model_of else found
 
-    def _model_of(self, pickled: bytes) -> Any:
+    def _model_of(self, pickled: bytes) -> object:
         layers = (x for x in self._anchors if isinstance(x, Env))
         held = (x for layer in layers for x in vars(layer).values())
         own = (x for x in held if type(x).__name__ == "MjModel" and id(x) not in self._taken)
@@ -268,7 +272,7 @@ class StateUnpickler(migration.StoredFileUnpickler):
         layouts = self.load() if self._file.tell() < self._size else ()
         return [functools.partial(sets.lay_out, *pair) for pair in layouts]
 
-    def persistent_load(self, pid: Any) -> Any:
+    def persistent_load(self, pid: Any) -> object:
         if isinstance(pid, int):
             return self._anchors[pid]
         if isinstance(pid[1], str):
@@ -287,19 +291,19 @@ class StateUnpickler(migration.StoredFileUnpickler):
             self._taken.add(id(self._found[name]))
         return self._found[name]
 
-    def _array(self, table: tables.Table) -> Any:
+    def _array(self, table: tables.Table) -> Array:
         for own_table, own in self.spare_arrays:
             if own_table == table and id(own) not in self._taken:
                 return own
         return tables.Stored(table, self._read_chunk).array()
 
-    def _of_training(self, key: Key) -> Any:
+    def _of_training(self, key: Key) -> object:
         around = TRAINING.get(None) or self._around
         if (own := around.resolve(key)) not in around.things and not around.is_dropped(key):
             raise pickle.UnpicklingError(f"this program has no {describe(key)}")
         return around.things.get(own)
 
-    def _find(self, sort: str, key: Key, detail: Any = None) -> Any:
+    def _find(self, sort: str, key: Key, detail: Any = None) -> object:
         """Return this program's object for a key, or a new object if there is none that fits.
 
         Each existing object is used only once, so two objects that were distinct never become one.

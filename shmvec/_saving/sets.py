@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import struct
-from typing import Any
+from collections.abc import Set as AbstractSet
+from typing import Any, cast
 
 from shmvec import _os
 
@@ -19,16 +20,20 @@ _FILL, _USED, _MASK, _TABLE, _HASH, _FINGER, _SMALL_TABLE = range(7)
 _SMALLEST = 8
 _WORDS = _SMALL_TABLE + 2 * _SMALLEST
 _REMOVED = -1  # This is the hash in a slot whose member has been removed.
-Layout = tuple[int, int, list[int], list[int], list[Any], list[int]]
+_Set = AbstractSet[object]
+Layout = tuple[int, int, list[int], list[int], list[object], list[int]]
 """The table's size, where `pop` goes on, the slots of removed members, and then the members with
 their slots before them and their hashes after them."""
 
 
-def _words(members: Any) -> Any:
-    return _os.memory_at(id(members) + object.__basicsize__, _WORDS * _WORD).cast(_SIZE_T)
+def _words(members: _Set) -> memoryview:
+    return cast(
+        "memoryview",
+        _os.memory_at(id(members) + object.__basicsize__, _WORDS * _WORD).cast(_SIZE_T),
+    )
 
 
-def _table(members: Any) -> tuple[memoryview, memoryview]:
+def _table(members: _Set) -> tuple[memoryview, memoryview]:
     """Return the address and the hash in each slot."""
     words = _words(members)
     table = _os.memory_at(words[_TABLE], (words[_MASK] + 1) * 2 * _WORD).cast(_SIZE_T)
@@ -47,7 +52,7 @@ def _mark_of_removal() -> int:
     return _table(probe)[0][1]
 
 
-def layout_of(members: Any) -> Layout:
+def layout_of(members: _Set) -> Layout:
     removal = _mark_of_removal()
     addresses, hashes = (x.tolist() for x in _table(members))
     removed = [slot for slot, x in enumerate(addresses) if x == removal]
@@ -56,7 +61,7 @@ def layout_of(members: Any) -> Layout:
     return len(addresses), finger, removed, slots, list(members), [hashes[x] for x in slots]
 
 
-def lay_out(loaded: Any, layout: Layout) -> None:
+def lay_out(loaded: _Set | None, layout: Layout) -> None:
     """Give a loaded set the table that it was saved with.
 
     Members that have other hashes now, as strings have in each run of Python, have no order that
@@ -67,7 +72,7 @@ def lay_out(loaded: Any, layout: Layout) -> None:
         return
     removal = _mark_of_removal()
     # Filling a set from a dict makes room for twice its items at once.
-    new: set[Any] = set(dict.fromkeys(range(size // 2 - 1))) if size > _SMALLEST else set()
+    new: set[object] = set(dict.fromkeys(range(size // 2 - 1))) if size > _SMALLEST else set()
     for number in list(new):
         new.remove(number)
     addresses, hashes = _table(new)
@@ -88,7 +93,7 @@ def lay_out(loaded: Any, layout: Layout) -> None:
     _swap(loaded, new)
 
 
-def _swap(first: Any, second: Any) -> None:
+def _swap(first: _Set, second: _Set) -> None:
     """Exchange the tables of two sets. A small table lies within its set, and moves with it."""
     bodies = [_words(x).tolist() for x in (second, first)]
     for target, body in zip((first, second), bodies, strict=True):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from shmvec._foreign import monitor
 from shmvec._foreign.gymnasium import layers_of
@@ -19,7 +18,7 @@ from shmvec._saving.surroundings import Key, is_code
 
 
 class _OfEnv(Inventory):
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         counts: collections.Counter[str] = collections.Counter()
         roots, self._staying = {}, {}
         for layer in layers_of(env):
@@ -29,23 +28,23 @@ class _OfEnv(Inventory):
             self._staying[id(layer)] = layers.staying(layer) - {monitor.WRITER}
         super().__init__(roots)
 
-    def is_left_out(self, thing: Any, name: str) -> bool:
+    def is_left_out(self, thing: object, name: str) -> bool:
         return name in self._staying.get(id(thing), ())
 
 
-def marks(env: Any) -> changes.Marks:
+def marks(env: object) -> changes.Marks:
     return changes.marks_of(_OfEnv(env))
 
 
-def read_logs(env: Any) -> Any:
+def read_logs(env: object) -> dict[Key, object]:
     return _OfEnv(env).read_logs()
 
 
-def write_logs(env: Any, saved: Any) -> None:
+def write_logs(env: object, saved: dict[Key, object]) -> None:
     _OfEnv(env).write_logs(saved)
 
 
-def hold(env: Any, places: Iterable[tuple[Key, Slot]]) -> Callable[[], None]:
+def hold(env: object, places: Iterable[tuple[Key, Slot]]) -> Callable[[], None]:
     """Return a function that gives these slots the values that they have now."""
     before, held = _OfEnv(env), []
     for key, slot in places:
@@ -67,6 +66,6 @@ def hold(env: Any, places: Iterable[tuple[Key, Slot]]) -> Callable[[], None]:
     return put_back
 
 
-def _slot_in(inventory: Inventory, holder: Key, step: Any) -> Slot:
+def _slot_in(inventory: Inventory, holder: Key, step: str | int) -> Slot:
     is_class = is_code(holder) and not isinstance(inventory.things[holder], dict)
-    return (".", step.removeprefix(".")) if is_class or str(step)[0] == "." else ("[", step)
+    return (".", str(step).removeprefix(".")) if is_class or str(step)[0] == "." else ("[", step)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import sys
-from typing import Any
 
 from shmvec._foreign.gymnasium import layers_of
 from shmvec._saving import contents, layers
@@ -17,21 +16,21 @@ from shmvec._saving.surroundings import ATOMS, BY_VALUE, CODE, Key, children_of,
 _OF_TRAININGS = ("torch.", "stable_baselines3.common.base_class")
 
 
-def objects_in(env: Any) -> tuple[dict[str, Any], set[str]]:
+def objects_in(env: object) -> tuple[dict[str, object], set[str]]:
     """Return the env's changeable objects by their paths, and the paths of the shared ones.
 
     An object is shared if it has more references than the env accounts for.
     """
     found, references = _search(env)
-    alone: dict[str, Any] = {"": []}
+    alone: dict[str, object] = {"": []}
     unshared = sys.getrefcount(alone[""])  # That is a dict's reference, and the call's own.
     shared = {x for x in found if sys.getrefcount(found[x]) > unshared + references[x]}
     return found, shared
 
 
-def _search(env: Any) -> tuple[dict[str, Any], dict[str, int]]:
+def _search(env: object) -> tuple[dict[str, object], dict[str, int]]:
     every = layers_of(env)
-    queue: list[tuple[Key, Any]] = [
+    queue: list[tuple[Key, object]] = [
         (((f"{depth}:{type(layer).__name__}",), f".{name}"), value)
         for depth, layer in enumerate(every)
         for name, value in layers.attributes_to_save(layer).items()
@@ -51,6 +50,6 @@ def _search(env: Any) -> tuple[dict[str, Any], dict[str, int]]:
     return found, {path: counts[id(value)] for path, value in found.items()}
 
 
-def _is_of_a_training(value: Any) -> bool:
+def _is_of_a_training(value: object) -> bool:
     """Whether it is a model, a network or a tensor, which a training fills in place."""
     return any(contents.module_of(x).startswith(_OF_TRAININGS) for x in type(value).__mro__)

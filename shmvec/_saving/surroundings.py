@@ -27,7 +27,7 @@ from shmvec._isolation import code, libraries
 from shmvec._isolation.copier import INHERIT_METADATA
 from shmvec._isolation.generators import GLOBAL_GENERATORS
 from shmvec._saving import contents
-from shmvec._saving.caches import CACHED
+from shmvec._types import CACHED, Namespace
 
 Key = tuple[Any, ...]
 
@@ -72,7 +72,7 @@ class Surroundings:
         self.sorts: dict[Key, Sort] = {}
         self.keys: dict[int, Key] = {}
         """The key of each object in `things`, by the object's `id`."""
-        self.variables: dict[tuple[Key, str], Any] = {}
+        self.variables: dict[tuple[Key, str], object] = {}
         """The values of globals and class attributes, by their holder's key and their name.
 
         A global that the code assigns to has the value `MISSING` until it does so.
@@ -84,17 +84,17 @@ class Surroundings:
         self.native: str | None = None
         """The first use of native code that was met, if that code may keep state."""
         self._aliases: dict[Key, Key] = {}  # The other paths to an object.
-        self._seen: dict[tuple[int, bool], Any] = {
+        self._seen: dict[tuple[int, bool], object] = {
             (id(x), is_kept): x for x in (*skipped, *GLOBAL_GENERATORS) for is_kept in (False, True)
         }
-        self._queue: collections.deque[tuple[Key | None, Any]] = collections.deque()
+        self._queue: collections.deque[tuple[Key | None, object]] = collections.deque()
         self._names_functions = True
 
-    def is_own(self, module: Any) -> bool:
+    def is_own(self, module: object) -> bool:
         """Whether a module may keep state. Libraries and the trusted envs are known not to."""
         return libraries.is_own(str(module))
 
-    def sort_of(self, value: Any) -> Sort:
+    def sort_of(self, value: object) -> Sort:
         if contents.can_refill(value):
             return Sort.OPEN
         return Sort.VALUE if isinstance(value, BY_VALUE) else Sort.OPAQUE
@@ -105,7 +105,7 @@ class Surroundings:
         self.search(((None, x) for x in classes), names_functions=True)
         self.certain |= self.things.keys() - before
 
-    def add_data(self, values: Iterable[Any]) -> None:
+    def add_data(self, values: Iterable[object]) -> None:
         """Search an env's attributes for further classes and functions, and go on from those."""
         self.search(((None, x) for x in values), names_functions=False)
 
@@ -130,7 +130,7 @@ class Surroundings:
             key = key[0]
         return self.resolve(key) not in self.things
 
-    def search(self, roots: Iterable[tuple[Key | None, Any]], *, names_functions: bool) -> None:
+    def search(self, roots: Iterable[tuple[Key | None, object]], *, names_functions: bool) -> None:
         self._names_functions = names_functions
         self._queue.extend(roots)
         while self._queue:
@@ -142,7 +142,7 @@ class Surroundings:
             if key is not None and key not in self.things and id(value) in self.keys:
                 self._aliases[key] = self.keys[id(value)]
 
-    def _visit(self, key: Key | None, value: Any) -> None:
+    def _visit(self, key: Key | None, value: object) -> None:
         """Record a value and queue what it refers to. `key` is None if only the env holds it."""
         if isinstance(value, type):
             self._visit_class(value)
@@ -160,7 +160,7 @@ class Surroundings:
                     if type(child) not in ATOMS:
                         self._queue.append((None if None in (key, step) else (key, step), child))
 
-    def _children(self, value: Any, sort: Sort) -> Iterator[tuple[Any, Any]]:
+    def _children(self, value: object, sort: Sort) -> Iterator[tuple[object, object]]:
         return children_of(value, is_open=sort is Sort.OPEN)
 
     def _visit_class(self, kind: type) -> None:
@@ -214,7 +214,7 @@ class Surroundings:
             if (native := self._native_module_of(found.value)) is not None:
                 self.native = self.native or f"{title} uses {native}"
 
-    def _global(self, namespace: dict[str, Any], name: str, *, is_of_function: bool) -> None:
+    def _global(self, namespace: Namespace, name: str, *, is_of_function: bool) -> None:
         module = namespace.get("__name__")
         if is_of_function:
             self._variable(self.keys.get(id(namespace)), name, namespace[name])
@@ -222,7 +222,7 @@ class Surroundings:
             self._variable(self._name("globals", module, "", namespace), name, namespace[name])
 
     def _variable(
-        self, holder: Key | None, name: str, value: Any, is_assigned: bool = False
+        self, holder: Key | None, name: str, value: object, is_assigned: bool = False
     ) -> None:
         if name.startswith("__") and name.endswith("__"):
             return
@@ -233,7 +233,7 @@ class Surroundings:
         if value is not code.MISSING:
             self._queue.extend((holder and (holder, name), x) for x in functions or [value])
 
-    def _native_module_of(self, value: Any) -> str | None:
+    def _native_module_of(self, value: object) -> str | None:
         if isinstance(value, types.ModuleType):
             name = value.__name__
         else:
@@ -241,7 +241,7 @@ class Surroundings:
         is_unknown = self.is_own(name) and libraries.is_native(sys.modules.get(name))
         return name if is_unknown or libraries.package_of(name) in _BRIDGES else None
 
-    def _name(self, sort: str, module: Any, name: str, thing: Any) -> Key:
+    def _name(self, sort: str, module: object, name: str, thing: object) -> Key:
         """Return the key of a class, function or module's globals. Equal names are numbered."""
         if id(thing) not in self.keys:
             number = 0
@@ -250,7 +250,7 @@ class Surroundings:
             self._register((sort, module, name, number), thing, Sort.KEPT)
         return self.keys[id(thing)]
 
-    def _register(self, key: Key, thing: Any, sort: Sort) -> None:
+    def _register(self, key: Key, thing: object, sort: Sort) -> None:
         if key not in self.things and id(thing) not in self.keys:
             self.things[key] = thing
             self.sorts[key] = sort
@@ -274,23 +274,23 @@ def is_class_variable(kind: type, name: str) -> bool:
     return not (is_inherited or is_method or is_machinery or issubclass(kind, enum.Enum))
 
 
-def is_location(value: Any) -> bool:
+def is_location(value: object) -> bool:
     """Return whether the value is a path. Paths differ between machines, so they aren't saved."""
     return isinstance(value, os.PathLike) or (type(value) is str and os.path.isabs(value))
 
 
-def _is_numbas(value: Any) -> bool:
+def _is_numbas(value: object) -> bool:
     """Return whether the value is a function that numba compiles."""
     is_numbas = contents.module_of(type(value)).startswith("numba.")
     return is_numbas and "py_func" in contents.attributes_of(value)
 
 
-def captured_by(function: types.FunctionType) -> list[Any]:
+def captured_by(function: types.FunctionType) -> list[object]:
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     return [*defaults, *(function.__closure__ or ())]
 
 
-def children_of(value: Any, *, is_open: bool) -> Iterator[tuple[Any, Any]]:
+def children_of(value: object, *, is_open: bool) -> Iterator[tuple[object, object]]:
     """Yield (index or name, item) for each item or attribute. The first is None if it may vary."""
     if isinstance(value, logging.Logger | logging.Handler):
         return  # The handlers lead to the worker itself, and so to all its envs.
@@ -317,7 +317,7 @@ def children_of(value: Any, *, is_open: bool) -> Iterator[tuple[Any, Any]]:
         yield (f".{name}" if is_open else None), item
 
 
-def _functions_in(value: Any) -> list[Any]:
+def _functions_in(value: object) -> list[object]:
     """Return the functions behind a method, a property or a decorator."""
     if isinstance(value, property):
         return [value.fget, value.fset]
@@ -339,7 +339,7 @@ def _found_in(function: types.FunctionType) -> Iterator[code.Found]:
         yield code.find(mention, function.__globals__, cells, sys.modules)
 
 
-def _draws(value: Any) -> bool:
+def _draws(value: object) -> bool:
     """Return whether the value is a method of a global generator, such as `np.random.normal`."""
     is_function = callable(value) and type(value).__name__.endswith("method")
     return is_function and any(getattr(value, "__self__", None) is x for x in GLOBAL_GENERATORS)

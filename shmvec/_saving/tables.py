@@ -8,31 +8,33 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from shmvec._types import Array, DType
+
 CHUNK_BYTES = 1 << 20
-Chunks = dict[str, Any]
+Chunks = dict[str, bytes | memoryview]
 """The bytes of each chunk, or a view of them, by its name."""
-Table = tuple[tuple[int, ...], Any, bool, tuple[str, ...]]
+ReadChunk = Callable[[str], bytes | memoryview]
+Table = tuple[tuple[int, ...], DType, bool, tuple[str, ...]]
 """An array's shape, its dtype, whether it is in Fortran's order, and the names of its chunks."""
 
 
-def is_large(array: Any) -> bool:
+def is_large(array: Array) -> bool:
     return bool(array.nbytes >= CHUNK_BYTES and array.flags.forc and not array.dtype.hasobject)
 
 
-def _pieces(array: Any) -> list[Any]:
+def _pieces(array: Array) -> list[memoryview]:
     memory = array.ravel("A").view(np.uint8).data
     return [memory[start : start + CHUNK_BYTES] for start in range(0, len(memory), CHUNK_BYTES)]
 
 
-def name_of(data: Any) -> str:
+def name_of(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def table_of(array: Any, chunks: Chunks) -> Table:
+def table_of(array: Array, chunks: Chunks) -> Table:
     """Describe a large array, and add views of its memory to `chunks`."""
     pieces = _pieces(array)
     names = tuple(map(name_of, pieces))
@@ -44,7 +46,7 @@ def table_of(array: Any, chunks: Chunks) -> Table:
 class Lent:
     """Stands in a pickle for the content of an array that is to be filled in place."""
 
-    array: Any
+    array: Array
 
 
 @dataclasses.dataclass
@@ -52,22 +54,22 @@ class Stored:
     """What a `Lent` array is loaded as. Its chunks are read only when they are needed."""
 
     table: Table
-    read: Callable[[str], Any]
+    read: ReadChunk
 
-    def fill(self, array: Any) -> None:
+    def fill(self, array: Array) -> None:
         if not is_large(array) or np.isfortran(array) != self.table[2]:
             array[...] = self.array()
             return
         for piece, name in zip(_pieces(array), self.table[3], strict=True):
             piece[:] = self.read(name)
 
-    def array(self) -> Any:
+    def array(self) -> Array:
         shape, dtype, is_fortran, _ = self.table
         array = np.empty(shape, dtype, "F" if is_fortran else "C")
         self.fill(array)
         return array
 
-    def equals(self, array: Any) -> bool:
+    def equals(self, array: Array) -> bool:
         return is_large(array) and table_of(array, {}) == self.table
 
     @property
@@ -75,11 +77,11 @@ class Stored:
         return self.table[0]
 
 
-def content_of(array: Any) -> Any:
+def content_of(array: Array) -> Array | Lent:
     return Lent(array) if is_large(array) else array.copy()
 
 
-def fill(array: Any, content: Any) -> None:
+def fill(array: Array, content: Array | Stored) -> None:
     """Write a loaded content into the array. It may be for the first rows only."""
     if content.shape != array.shape:
         array = array[: content.shape[0]]

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from shmvec._saving import tables
+from shmvec._types import Array
 from shmvec.stored import stored
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def is_tensor(value: Any) -> bool:
@@ -19,24 +23,24 @@ def is_tensor(value: Any) -> bool:
     return is_plain and value.layout == torch.strided and not value.is_quantized  # type: ignore[union-attr]
 
 
-def memory_of(tensor: Any) -> tuple[Any, ...]:
+def memory_of(tensor: Tensor) -> tuple[object, ...]:
     """Two tensors with the same result are views of the same numbers."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _bytes_of(tensor: Any) -> Any:
+def _bytes_of(tensor: Tensor) -> Array:
     flat = tensor.detach().cpu().resolve_conj().reshape(-1).contiguous()
     return flat.view(sys.modules["torch"].uint8).numpy() if len(flat) else np.zeros(0, np.uint8)
 
 
-def _tensor(data: Any, shape: tuple[int, ...], dtype: str) -> Any:
+def _tensor(data: Array | tables.Stored, shape: tuple[int, ...], dtype: str) -> Tensor:
     torch = importlib.import_module("torch")
     tensor = torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device="cpu")
     tables.fill(_bytes_of(tensor), data)
-    return tensor
+    return cast("Tensor", tensor)
 
 
-def read(thing: Any) -> Any:
+def read(thing: Any) -> object:
     if not is_tensor(thing):
         return thing.get_state().numpy().copy()
     return tables.content_of(_bytes_of(thing)), tuple(thing.shape), str(thing.dtype)
@@ -53,14 +57,16 @@ def write(thing: Any, content: Any) -> None:
         thing.data = saved.to(thing.device)
 
 
-def reduce(tensor: Any) -> Any:
+def reduce(tensor: Tensor) -> object:
     is_parameter = type(tensor) is sys.modules["torch"].nn.Parameter
     details = str(tensor.device), tensor.requires_grad, is_parameter
     return rebuild, (read(tensor), *details, tensor.grad if tensor.is_leaf else None)
 
 
 @stored
-def rebuild(content: Any, device: str, requires_grad: bool, is_parameter: bool, grad: Any) -> Any:
+def rebuild(
+    content: Any, device: str, requires_grad: bool, is_parameter: bool, grad: Tensor | None
+) -> object:
     tensor, torch = _tensor(*content), sys.modules["torch"]
     if not device.startswith("cuda") or torch.cuda.is_available():
         tensor = tensor.to(device)

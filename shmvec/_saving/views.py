@@ -7,28 +7,32 @@ import operator
 import pickle
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shmvec._saving.contents import module_of
+from shmvec._types import Array
 from shmvec.stored import stored
+
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
 
 _OWNERS = ("MjData", "MjModel")
 _STRUCTS = ("opt", "stat", "vis", "global_", "quality", "headlight", "map", "scale", "rgba")
 
 
-def is_mujoco(value: Any) -> bool:
+def is_mujoco(value: object) -> bool:
     return module_of(type(value)).startswith("mujoco.")
 
 
-def owners_among(values: Iterable[Any]) -> list[Any]:
+def owners_among(values: Iterable[object]) -> list[object]:
     """Return the distinct MuJoCo models and data objects among the values."""
     owners = {id(x): x for x in values if type(x).__name__ in _OWNERS}
     return list(owners.values())
 
 
-def owns_its_memory(array: Any) -> bool:
+def owns_its_memory(array: Array) -> bool:
     """A pickle leaves a large array over the bytes that it was read from."""
     lender = getattr(array.base, "obj", array.base)
     return lender is None or type(lender) is bytes
@@ -37,16 +41,16 @@ def owns_its_memory(array: Any) -> bool:
 class Views:
     """Reduces a view to its base and its offset, or to the MuJoCo field that it is."""
 
-    def __init__(self, owners: list[Any]) -> None:
+    def __init__(self, owners: list[object]) -> None:
         self._owners = owners
-        self.strangers: list[Any] = []
+        self.strangers: list[object] = []
         """The unrecognised objects whose memory some array is a view of."""
 
     @functools.cached_property
-    def _fields(self) -> list[tuple[Any, str, Any]]:
+    def _fields(self) -> list[tuple[object, str, object]]:
         return [(x, *field) for x in self._owners for field in fields_of(x)]
 
-    def reduce_array(self, array: Any) -> Any:
+    def reduce_array(self, array: Array) -> object:
         root = array
         while type(root.base) is np.ndarray:
             root = root.base
@@ -67,7 +71,7 @@ class Views:
         offset = array.ctypes.data - root.ctypes.data
         return np.ndarray, (array.shape, array.dtype, root, offset, array.strides)
 
-    def reduce_mujoco(self, value: Any) -> Any:
+    def reduce_mujoco(self, value: Any) -> object:
         if type(value).__name__ == "MjData" and hasattr(sys.modules["mujoco"], "mj_copyData"):
             return data_of, (value.model, pickle.dumps(value, 4))
         if type(value).__name__ == "MjModel":
@@ -81,7 +85,7 @@ class Views:
 
 
 @stored
-def model_of(pickled: bytes, own_models: Iterable[Any] = ()) -> Any:
+def model_of(pickled: bytes, own_models: Iterable[MjModel] = ()) -> MjModel:
     """Load an MjModel. The env's own one is nearly always equal, and is quicker to compare."""
     equal = (x for x in own_models if pickle.dumps(x, 4) == pickled)
     return next(equal, None) or pickle.loads(pickled)
@@ -91,7 +95,7 @@ _loaded_once = functools.lru_cache(1)(pickle.loads)  # One state is often copied
 
 
 @stored
-def data_of(model: Any, pickled: bytes) -> Any:
+def data_of(model: MjModel, pickled: bytes) -> MjData:
     """Load an MjData for this model. MuJoCo's own pickle would tie it to a copy of the model."""
     mujoco = sys.modules["mujoco"]
     data = mujoco.MjData(model)
@@ -99,21 +103,21 @@ def data_of(model: Any, pickled: bytes) -> Any:
     return data
 
 
-def numbers_of(model: Any) -> dict[str, Any]:
+def numbers_of(model: MjModel) -> dict[str, Array]:
     """Return the physics of an MjModel, without its names and the paths of its files."""
     arrays = {path: x for path, x in fields_of(model) if type(x) is np.ndarray}
     numbers = {path: x.copy() for path, x in arrays.items() if not path.endswith("pathadr")}
     return numbers | {"opt.timestep": model.opt.timestep}
 
 
-def set_numbers(model: Any, numbers: dict[str, Any]) -> None:
+def set_numbers(model: MjModel, numbers: dict[str, Array]) -> None:
     model.opt.timestep = numbers["opt.timestep"]
     for path, array in fields_of(model):
         if type(array) is np.ndarray and array.flags.writeable and path in numbers:
             array[...] = numbers[path]
 
 
-def fields_of(owner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def fields_of(owner: object, prefix: str = "") -> Iterator[tuple[str, object]]:
     for name in dir(owner):
         value = None if name.startswith("_") else getattr(owner, name, None)
         if type(value) is np.ndarray:

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from shmvec._wire.layout import Array, Leaf, mismatch
+from shmvec._types import Array
+from shmvec._wire.layout import Keys, Leaf, mismatch
 from shmvec._wire.ring import Ring
 
 _DTYPES = [np.dtype(name) for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()]  # noqa: SIM905
@@ -37,7 +38,7 @@ class ActionWriter:
         self._view = functools.cache(functools.partial(_view, ring))
         self._usual: Array | None = None  # The view that the last whole batch went to.
 
-    def write_all(self, actions: Any, by_env: bool) -> dict[int, list[Any]] | None:
+    def write_all(self, actions: object, by_env: bool) -> dict[int, list[object]] | None:
         """Like `write`, for all envs. An array like the last one needs no checks, only a copy."""
         usual = self._usual
         if (
@@ -53,7 +54,9 @@ class ActionWriter:
             self._usual = self._view(0, int(self._codes[0, 0]))
         return pickled
 
-    def write(self, actions: Any, envs: Sequence[int], by_env: bool) -> dict[int, list[Any]] | None:
+    def write(
+        self, actions: Any, envs: Sequence[int], by_env: bool
+    ) -> dict[int, list[object]] | None:
         """Check and store a batch. Return the leaves that must be pickled, by row, or None.
 
         With `by_env`, the batch has one action for each env, as in SB3. Without it, the batch has
@@ -62,12 +65,14 @@ class ActionWriter:
         layout, count = self._layout, len(envs)
         if by_env and not isinstance(layout.tree, Leaf) and not isinstance(actions, dict):
             _check_count(actions, count, ())
-            columns: Iterable[Any] = zip(*(layout.split(x, "action") for x in actions), strict=True)
+            columns: Iterable[object] = zip(
+                *(layout.split(x, "action") for x in actions), strict=True
+            )
         else:
             columns = layout.split(actions, "actions")
         encoded = [_encode(x, leaf, envs) for x, leaf in zip(columns, layout.leaves, strict=True)]
         self._usual = None
-        rows: Any = slice(None) if isinstance(envs, range) else np.array(envs)
+        rows: slice | Array = slice(None) if isinstance(envs, range) else np.array(envs)
         for leaf, (code, column) in enumerate(encoded):
             self._codes[leaf][rows] = code
             if code != _PICKLED:
@@ -78,7 +83,7 @@ class ActionWriter:
         return {env: [column[i] for column in pickled] for i, env in enumerate(envs)}
 
 
-def _check_count(column: Any, count: int, path: tuple[Any, ...]) -> None:
+def _check_count(column: Any, count: int, path: Keys) -> None:
     try:
         found = len(column)
     except TypeError:
@@ -143,7 +148,7 @@ class ActionReader:
         self._views[code] = self._view(0, code)
         return self.read_all()
 
-    def read(self, k: int, pickled: list[Any]) -> Any:
+    def read(self, k: int, pickled: list[object]) -> object:
         """Return the action of row `k`. Its pickled leaves are popped from `pickled`."""
         leaves = []
         for leaf, codes in enumerate(self._codes):

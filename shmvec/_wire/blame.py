@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from shmvec.errors import SerializationError
 
 HINT = 'Create it inside the env or its factory, leave it out, or try serializer="dill".'
 
 
-def _contents(value: Any) -> Iterator[tuple[str, Any]]:
+def _contents(value: object) -> Iterator[tuple[str, object]]:
     """Yield what a value holds, each item with the text that names it in an error."""
     if isinstance(value, dict):
         yield from ((f"[{key!r}]", item) for key, item in value.items())
@@ -37,11 +36,11 @@ def _contents(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def blame(
-    dumps: Callable[[Any], Any], value: Any, what: str, error: Exception
+    dumps: Callable[[object], object], value: object, what: str, error: Exception
 ) -> SerializationError:
     """Return an error that names the innermost part of `value` that can't be pickled."""
 
-    def fails(part: Any) -> bool:
+    def fails(part: object) -> bool:
         try:
             dumps(part)
         except Exception:

@@ -70,7 +70,7 @@ class Channel:
         words = self.words
         return bool(words[CLOSING]) or words[CANCELLED] == words[REQUEST] & -NUMBER
 
-    def write(self, length_word: int, message: Any) -> None:
+    def write(self, length_word: int, message: object) -> None:
         """Put a message in the mailbox, and its length in the word with this index."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         if self._last_length > _LARGE_MESSAGE > len(data):

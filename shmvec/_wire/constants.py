@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from typing import Any
 
 from shmvec._wire.serial import Serializer
 from shmvec.errors import SerializationError
@@ -26,11 +25,11 @@ def code_of(data: bytes) -> int:
 class ConstantWriter:
     """Gives constants their codes in a worker. Code 0 means that a value must be pickled."""
 
-    def __init__(self, serializer: Serializer, announcements: list[Any], rows: int) -> None:
+    def __init__(self, serializer: Serializer, announcements: list[object], rows: int) -> None:
         self.codes: dict[int, int] = {}
         """The code of each constant, keyed by the constant's `id`."""
         # Keeping a constant alive stops another object from getting its `id`.
-        self._kept: list[Any] = []
+        self._kept: list[object] = []
         self._max_kept = _MAX_OBJECTS_PER_ROW * rows
         self._announced: set[int] = set()
         self._announcements = announcements
@@ -61,7 +60,7 @@ class UnannouncedError(LookupError):
     """A worker wrote a constant's code, and died before it could announce the constant."""
 
 
-class Constants(dict[int, Any]):
+class Constants(dict[int, object]):
     """The trainer's constants, keyed by code. Each is unpickled when it is first needed."""
 
     def __init__(self) -> None:
@@ -70,7 +69,7 @@ class Constants(dict[int, Any]):
     def learn(self, data: bytes) -> None:
         self._pickles[code_of(data)] = data
 
-    def __missing__(self, code: int) -> Any:
+    def __missing__(self, code: int) -> object:
         if code not in self._pickles:
             raise UnannouncedError(code)
         self[code] = Serializer.load(self._pickles[code], "a result")

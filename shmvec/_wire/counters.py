@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmvec._wire.layout import Array
+from shmvec._types import Array
 
 HISTORY = 32
 _SUMS = 6  # The number of rows of totals, which `Counters.__init__` names.

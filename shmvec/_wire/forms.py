@@ -16,7 +16,7 @@ No form holds a class of the user's, so every process can unpickle every form.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -48,12 +48,12 @@ class NoFormError(Exception):
     """The value has to be pickled as a whole."""
 
 
-def form_of(value: Any, constants: ConstantWriter) -> Form:
+def form_of(value: object, constants: ConstantWriter) -> Form:
     """Return the form of a value, or raise `NoFormError`."""
     return _FormFinder(constants).form(value, ())
 
 
-def is_object(value: Any, path: Path, constants: ConstantWriter) -> bool:
+def is_object(value: object, path: Path, constants: ConstantWriter) -> bool:
     """Whether the form of this part is OBJECT."""
     if not isinstance(value, _MAY_HAVE_FORM):
         return True
@@ -63,7 +63,7 @@ def is_object(value: Any, path: Path, constants: ConstantWriter) -> bool:
         return False
 
 
-def has_pickled_part(value: Any, constants: ConstantWriter) -> bool:
+def has_pickled_part(value: object, constants: ConstantWriter) -> bool:
     """Return whether the value, or anything inside it, has to be pickled."""
 
     def holds_object(form: Form) -> bool:
@@ -127,7 +127,7 @@ def _text_form(text: str) -> Form:
     return next(((str, room) for room in _TEXT_ROOMS if length < room), OBJECT)
 
 
-def outline(form: Form) -> Any:
+def outline(form: Form) -> Hashable:
     """Return the kind, keys and length of a form's outermost container, or None if it has none.
 
     `widen` keeps that container only if both forms have the same outline.

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from shmvec._os import SharedFile
+from shmvec._types import Array
 from shmvec._wire.channel import SLOT_SHIFT
 from shmvec._wire.counters import Counters, Phase
 from shmvec._wire.messages import Build, History, Reply
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
     from shmvec._worker.block import Block
     from shmvec._worker.env import HostedEnv
+
+Answers = dict[Any, Any]
+"""What the workers have answered to an order. Most orders have a pickle for each env."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,14 +70,14 @@ class Order:
         """Whether a cluster's node has to send the envs' rows of the ring back afterwards."""
         return self.phase in (Phase.STEP, Phase.RESET, Phase.ROLLOUT)
 
-    def read_output(self, file: SharedFile) -> Any:
+    def read_output(self, file: SharedFile) -> object:
         """Return what `run` has written to the block's output file, which outlives a crash."""
         return None
 
     def clear_output(self, file: SharedFile) -> None:
         """Called before the order runs, and again after its output has been read."""
 
-    def answers(self, block: range, outcome: Outcome) -> dict[Any, Any]:
+    def answers(self, block: range, outcome: Outcome) -> Answers:
         """Return what one worker's outcome adds to the order's answers."""
         return outcome.reply.answers if outcome.reply else {}
 
@@ -81,7 +85,7 @@ class Order:
         """Return what a rebuilt env needs to know, now that an env in `by_env` has succeeded."""
         return history
 
-    def last_rows(self, outcome: Outcome) -> tuple[list[Any], Any] | None:
+    def last_rows(self, outcome: Outcome) -> tuple[list[Array], bytes | None] | None:
         """Return the block's last good step, if the ring may no longer hold it.
 
         That is its marks and observation arrays, and a pickle of the observations' other leaves.
@@ -104,7 +108,7 @@ class Order:
         by_env = self.by_env and {env: self.by_env[env] for env in envs if env in self.by_env}
         return self.replace(envs=None if are_all else envs, by_env=by_env)
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """Like `dataclasses.replace`, which is too slow for each step of a pool."""
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **changes)

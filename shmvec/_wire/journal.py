@@ -10,7 +10,7 @@ import pickle
 from typing import Any
 
 from shmvec._os import ordered
-from shmvec._wire.layout import Array
+from shmvec._types import Array
 from shmvec._wire.serial import unpickle_each
 
 JOURNAL_BYTES = 4 << 20  # Only the pages that are in use take memory.
@@ -28,7 +28,7 @@ class Journal:
     def has_entries(self) -> bool:
         return self._counts[_WRITTEN] != self._counts[_READ]
 
-    def append(self, entry: Any) -> bool:
+    def append(self, entry: object) -> bool:
         """Add an entry in the worker. Return False if there is no room for it."""
         data = pickle.dumps(entry)
         written = self._counts[_WRITTEN]

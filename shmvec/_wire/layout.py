@@ -5,27 +5,28 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import NDArray
 
+from shmvec._types import Array, Function, Space
 from shmvec.errors import SpaceMismatchError
 
-Array = NDArray[Any]
+Keys = tuple[Hashable, ...]
+"""The keys and indices that lead from a whole space to one of its parts."""
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def each_array(function: Any, *values: Any) -> Any:
+def each_array(function: Function, *values: Any) -> Any:
     """Apply `function` to arrays, or key by key to flat dicts of arrays."""
     if isinstance(values[0], dict):
         return {key: function(*(value[key] for value in values)) for key in values[0]}
     return function(*values)
 
 
-def mismatch(what: str, path: Sequence[Any], expected: str, found: str) -> SpaceMismatchError:
+def mismatch(what: str, path: Sequence[object], expected: str, found: str) -> SpaceMismatchError:
     """Return the error for a value that doesn't fit its space at this path."""
     key = "".join(f"[{part!r}]" for part in path)
     message = f"{what}{key}: expected {expected}, found {found}"
@@ -36,7 +37,7 @@ def mismatch(what: str, path: Sequence[Any], expected: str, found: str) -> Space
 class Leaf:
     """A space that is no Dict or Tuple, with the keys that lead to it from the whole space."""
 
-    path: tuple[Any, ...]
+    path: Keys
     shape: tuple[int, ...] = ()
     dtype: str | None = None
     """The dtype, or None if the leaf's values are objects, which are pickled."""
@@ -45,7 +46,7 @@ class Leaf:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def fit(self, value: Any) -> Array:
+    def fit(self, value: object) -> Array:
         """Return the observation as an array that can be stored unchanged, or raise.
 
         Nothing is broadcast, and only a float may lose precision.
@@ -79,10 +80,10 @@ class Layout:
     leaves: tuple[Leaf, ...]
 
     @classmethod
-    def of(cls, space: spaces.Space[Any]) -> Layout:
+    def of(cls, space: Space) -> Layout:
         leaves: list[Leaf] = []
 
-        def walk(node: spaces.Space[Any], path: tuple[Any, ...]) -> Any:
+        def walk(node: Space, path: Keys) -> object:
             if isinstance(node, spaces.Dict):
                 return {key: walk(sub, (*path, key)) for key, sub in node.spaces.items()}
             if isinstance(node, spaces.Tuple):
@@ -110,25 +111,25 @@ class Layout:
         return any(leaf.dtype is None for leaf in self.leaves)
 
     @functools.cached_property
-    def flat_keys(self) -> tuple[Any, ...]:
+    def flat_keys(self) -> Keys:
         """The keys of a Dict space that holds only arrays. Empty for any other space."""
         if type(self.tree) is not dict or self.has_objects:
             return ()
         return tuple(self.tree) if all(type(x) is Leaf for x in self.tree.values()) else ()
 
-    def split(self, value: Any, what: str) -> list[Any]:
+    def split(self, value: object, what: str) -> list[Any]:
         """Return the leaves of one value, or of one batch. `what` names the value in errors."""
-        parts: list[Any] = []
+        parts: list[object] = []
         _split(self.tree, value, what, (), parts)
         return parts
 
-    def join(self, parts: Sequence[Any]) -> Any:
+    def join(self, parts: Sequence[object]) -> object:
         """Put a value together from its leaves, which is the reverse of `split`."""
         if self.flat_keys:
             return dict(zip(self.flat_keys, parts))  # noqa: B905
         return _join(self.tree, iter(parts))
 
-    def merge(self, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
+    def merge(self, arrays: Sequence[object], objects: Sequence[object]) -> object:
         """Like `join`, but the array leaves and the object leaves come in separate lists."""
         if not self.has_objects:
             return self.join(arrays)
@@ -136,7 +137,7 @@ class Layout:
         return self.join([next(next_array if leaf.dtype else next_object) for leaf in self.leaves])
 
 
-def _split(node: Any, value: Any, what: str, path: tuple[Any, ...], parts: list[Any]) -> None:
+def _split(node: Any, value: Any, what: str, path: Keys, parts: list[object]) -> None:
     if type(node) is Leaf:
         parts.append(value)
         return
@@ -151,7 +152,7 @@ def _split(node: Any, value: Any, what: str, path: tuple[Any, ...], parts: list[
         _split(sub, part, what, (*path, key), parts)
 
 
-def _join(node: Any, parts: Iterator[Any]) -> Any:
+def _join(node: object, parts: Iterator[object]) -> object:
     if type(node) is dict:
         return {key: _join(sub, parts) for key, sub in node.items()}
     if type(node) is tuple:

@@ -11,8 +11,9 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import Any
 
+from shmvec._types import Namespace
+from shmvec._wire.jobs import Failure
 from shmvec._wire.journal import Journal
 from shmvec._wire.messages import Reply
 
@@ -23,7 +24,7 @@ _PLAIN = (str, int, float, bool, type(None))
 class Logged:
     """A log record from a worker, reduced to plain values so that it always unpickles."""
 
-    fields: dict[str, Any]
+    fields: Namespace
 
     def deliver(self) -> None:
         record = logging.makeLogRecord(self.fields)
@@ -64,13 +65,13 @@ class Warned:
         # because no filter can name a class that isn't loaded.
         found = (getattr(sys.modules.get(module), name, None) for module, name in self.lineage)
         category = next((x for x in found if isinstance(x, type)), UserWarning)
-        warning: Any = category.__new__(category)  # type: ignore[call-overload]
+        warning: Warning = category.__new__(category)  # type: ignore[call-overload]
         warning.args = (self.text,)
         warnings.warn_explicit(warning, category, self.file, self.line, self.module)
 
 
-LogEntry = Any
-"""A `Logged`, a `Warned`, or a `Failure` whose cause is SLOW."""
+LogEntry = Logged | Warned | Failure
+"""The cause of such a `Failure` is SLOW."""
 
 
 def own_warning(text: str) -> Logged:
@@ -124,7 +125,7 @@ class Forwarder(logging.Handler):
         if "PYTHONBREAKPOINT" not in os.environ:
             sys.breakpointhook = _skip_breakpoint
 
-    def _basic_config(self, configure: Callable[..., None], **settings: Any) -> None:
+    def _basic_config(self, configure: Callable[..., None], **settings: object) -> None:
         """Replace `logging.basicConfig`, which does nothing if the root logger has a handler.
 
         An env that passes a file, stream, handlers or level wants them used, so stop forwarding.
@@ -145,7 +146,9 @@ class Forwarder(logging.Handler):
         except Exception:
             self.handleError(record)
 
-    def _show_warning(self, message: Any, category: Any, file: str, line: int, *_: Any) -> None:
+    def _show_warning(
+        self, message: object, category: type[Warning], file: str, line: int, *_: object
+    ) -> None:
         frames = (x for x, _ in traceback.walk_stack(sys._getframe()))
         names = (str(x.f_globals.get("__name__")) for x in frames if x.f_code.co_filename == file)
         lineage = [(base.__module__, base.__qualname__) for base in category.__mro__]
@@ -176,6 +179,6 @@ def _with_env(text: str, env: int | None) -> str:
     return text if env is None else f"{text} (env {env})"
 
 
-def _skip_breakpoint(*_: Any, **__: Any) -> None:
+def _skip_breakpoint(*_: object, **__: object) -> None:
     message = "breakpoint() was skipped, as a worker has no terminal. Pass workers=0 to debug envs"
     warnings.warn(message, stacklevel=2)

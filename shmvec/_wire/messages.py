@@ -9,13 +9,15 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._os import Inheritance
+from shmvec._types import Arguments, Factory, GymEnv
 from shmvec._wire.counters import Phase
+from shmvec._wire.forms import Form
 from shmvec._wire.ring import RingSpec, RowSpec
 from shmvec._wire.serial import Parcel
 from shmvec.errors import ShmVecError
@@ -29,15 +31,15 @@ if TYPE_CHECKING:
 class Hook:
     """Lets a face customise how its envs are made and stepped. It runs in the envs' process."""
 
-    def make(self, factory: Callable[[], Any], memo: Any) -> Any:
+    def make(self, factory: Factory, memo: list[str] | None) -> object:
         """Make an env. If it replaces another, `memo` is what `memo()` returned for that one."""
         return factory()
 
-    def memo(self, env: Any) -> Any:
+    def memo(self, env: object) -> list[str] | None:
         """Return what a replacement for this env must know, such as the path of its log file."""
         return None
 
-    def extra(self, env: Any) -> Callable[[], Any] | None:
+    def extra(self, env: GymEnv) -> Callable[[], object] | None:
         """Return a function whose result can be sent along with a step, such as action masks.
 
         The function must not change the env.
@@ -66,7 +68,7 @@ class Program:
     """By module, and by the name of a variable or of a class's attribute."""
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     """Further names of libraries in `sys.modules`."""
-    script: dict[str, Any] = dataclasses.field(default_factory=dict)
+    script: dict[str, str] = dataclasses.field(default_factory=dict)
     """How multiprocessing imports the script. It is empty unless that has a main guard."""
 
 
@@ -88,8 +90,8 @@ class TrainerState:
     """Whether workers are copies of the trainer, and so need none of the following."""
     registry: dict[str, bytes | str] = dataclasses.field(default_factory=dict)
     """Each Gymnasium spec, pickled, or the reason why it couldn't be."""
-    settings: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    warning_filters: list[Any] = dataclasses.field(default_factory=list)
+    settings: dict[str, dict[str, object]] = dataclasses.field(default_factory=dict)
+    warning_filters: list[Arguments] = dataclasses.field(default_factory=list)
     program: Program | None = None
 
 
@@ -128,7 +130,7 @@ class Build:
     factory: Parcel | None
     """The factory, or None if the worker is a fork of the trainer and has inherited it."""
     kept_calls: tuple[Call, ...] = ()
-    memo: Any = None
+    memo: list[str] | None = None
     kept_options: Parcel | None = None
     seed: int | None = None
     """The seed of the first reset, unless the user gives that reset a seed."""
@@ -198,7 +200,7 @@ class History(NamedTuple):
 
     factory: Parcel
     kept_calls: tuple[Call, ...] = ()
-    memo: Any = None
+    memo: list[str] | None = None
     kept_options: Parcel | None = None
     seed: int | None = None
     builds: int = 0
@@ -255,7 +257,7 @@ class Description:
     rows: RowSpec
     details: bytes
     """The pickled tuple (observation space, action space, metadata, render mode)."""
-    memo: Any = None
+    memo: list[str] | None = None
     has_extra: bool = False
     has_reward_vectors: bool = False
     """Whether rewards seem to be vectors. The first nonzero reward settles the question."""
@@ -277,7 +279,7 @@ class Fault:
 class Reply:
     """What a worker sends back besides the rows in the ring. It is empty after most steps."""
 
-    forms: list[Any] = dataclasses.field(default_factory=list)
+    forms: list[Form] = dataclasses.field(default_factory=list)
     spills: dict[int, bytes] = dataclasses.field(default_factory=dict)
     answers: dict[int, bytes] = dataclasses.field(default_factory=dict)
     descriptions: dict[int, Description] = dataclasses.field(default_factory=dict)

@@ -12,7 +12,7 @@ import pkgutil
 import socket
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -20,17 +20,18 @@ from typing import Any
 import cloudpickle
 
 from shmvec._foreign import cloudpickle as classes
+from shmvec._types import CACHED, Function, Keywords
 from shmvec.stored import stored
 
 _FUNCTION_STEPS = {classes.MAKE_FUNCTION: "make_function", classes.FILL_FUNCTION: "fill_function"}
 COPIED_MODULES: set[str] = set()
 """The modules of which each env of this worker has its own copy. It is empty in the trainer."""
-current_script: list[Callable[[], Any]] = []
+current_script: list[Callable[[], object]] = []
 """In a worker, its one item returns the `Script` of the running env, if there is one."""
 
 
 @stored
-def _main_class(name: str, sent_as: str | None = None) -> Any:
+def _main_class(name: str, sent_as: str | None = None) -> object:
     """Return the class of the trainer's script that a worker has referred to by name.
 
     A class that a function has made, such as a namedtuple, may have no name in the script. It is
@@ -53,12 +54,12 @@ class Unpickler(pickle.Unpickler):
     The script's functions get the env's own globals, unless they come with a policy.
     """
 
-    def __init__(self, data: bytes, buffers: Any) -> None:
+    def __init__(self, data: bytes, buffers: Iterable[bytearray] | None) -> None:
         super().__init__(io.BytesIO(data), buffers=buffers)
         self._known = set(classes.by_id().values())
         self._is_policy = buffers is not None
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         found = super().find_class(module, name)
         if name == classes.FILL_CLASS and module.startswith("cloudpickle."):
             return functools.partial(_fill_class, found, self._known)
@@ -68,12 +69,12 @@ class Unpickler(pickle.Unpickler):
         return found
 
 
-def _fill_class(fill: Any, known: set[type], kind: type, state: Any) -> None:
+def _fill_class(fill: Function, known: set[type], kind: type, state: object) -> None:
     if kind not in known:
         fill(kind, state)
 
 
-def is_handle(value: Any) -> bool:
+def is_handle(value: object) -> bool:
     """Whether this is a pipe, socket or shared tensor, which a plain pickle would disconnect."""
     if isinstance(value, (*Connection.__bases__, socket.socket)):
         return True
@@ -87,7 +88,7 @@ class _Handles:
     met_handle = False
     shares_tensors = True
 
-    def reduce_handle(self, value: Any) -> Any:
+    def reduce_handle(self, value: object) -> object:
         if not self.shares_tensors and hasattr(value, "is_shared"):
             return NotImplemented
         self.met_handle = True
@@ -97,37 +98,34 @@ class _Handles:
 class Plain(_Handles, pickle.Pickler):
     """The standard pickler, which is the fastest, with support for handles."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         return self.reduce_handle(value) if is_handle(value) else NotImplemented
 
 
-_CACHED: Any = type(functools.cache(int))
-
-
-def _is_importable(function: Any) -> bool:
+def _is_importable(function: Function) -> bool:
     return function.__module__ != "__main__" and "<" not in function.__qualname__
 
 
 @stored
-def _cache_anew(function: Any, parameters: dict[str, Any]) -> Any:
+def _cache_anew(function: Function, parameters: Keywords) -> Function:
     """Wrap a function of the script in `lru_cache` again. Its cache is empty, as after import."""
     return functools.lru_cache(**parameters)(function)
 
 
 class _Cloudpickler(_Handles, cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         if sys.version_info >= (3, 14) and inspect.isfunction(value):
             classes.settle_annotations(value)
         if is_handle(value):
             return self.reduce_handle(value)
         if type(value) is types.CodeType:  # cloudpickle would drop the file name that stacks need.
             return marshal.loads, (marshal.dumps(value),)
-        if type(value) is _CACHED and not _is_importable(value):
+        if type(value) is CACHED and not _is_importable(value):
             return _cache_anew, (value.__wrapped__, value.cache_parameters())
         return classes.keep_qualified_name(value, super().reducer_override(value))
 
 
-def _dill_pickler() -> Any:
+def _dill_pickler() -> type:
     class Dill(_Handles, importlib.import_module("dill").Pickler):  # type: ignore[misc]
         """dill's pickler, except that it doesn't pickle classes and modules itself.
 
@@ -135,14 +133,14 @@ def _dill_pickler() -> Any:
         worker's modules with the trainer's.
         """
 
-        def __init__(self, file: io.BytesIO, protocol: int, **more: Any) -> None:
+        def __init__(self, file: io.BytesIO, protocol: int, **more: object) -> None:
             # With `recurse`, a function takes along the globals that it uses.
             super().__init__(file, protocol, recurse=True, **more)
 
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             if is_handle(value):
                 return self.reduce_handle(value)
-            if isinstance(value, type | _CACHED):
+            if isinstance(value, type | CACHED):
                 return _Cloudpickler(io.BytesIO()).reducer_override(value)
             if inspect.ismodule(value) and sys.modules.get(value.__name__) is value:
                 return importlib.import_module, (value.__name__,)
@@ -161,14 +159,14 @@ def _is_named_in_module(kind: type) -> bool:
 
 
 @functools.cache
-def picklers_for(name: str) -> tuple[Any, Any]:
+def picklers_for(name: str) -> tuple[type, type]:
     """Return this serializer's pickler classes: one for the trainer, and one for results."""
     base: Any = _dill_pickler() if name == "dill" else _Cloudpickler
 
     class ForResults(base):  # type: ignore[misc]
         """Pickles the user's classes by name, so that the trainer finds its own copies."""
 
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: Any) -> object:
             in_script = isinstance(value, type) and value.__module__ == "__main__"
             if in_script and "<" not in value.__qualname__:
                 sent_as = classes.IDS.get(value)
@@ -182,7 +180,7 @@ def picklers_for(name: str) -> tuple[Any, Any]:
     return base, ForResults
 
 
-def dumps(pickler: Any, value: Any, met: Any = None) -> bytes:
+def dumps(pickler: type, value: object, met: set[int] | None = None) -> bytes:
     file = io.BytesIO()
     pickler = pickler(file, pickle.HIGHEST_PROTOCOL)
     pickler.dump(value)
@@ -191,7 +189,7 @@ def dumps(pickler: Any, value: Any, met: Any = None) -> bytes:
     return file.getvalue()
 
 
-def skip_handle(pickler: _Handles, _value: Any) -> Any:
+def skip_handle(pickler: _Handles, _value: object) -> object:
     """Leave a handle out of a trial pickle. Pickling it would keep a descriptor open in vain."""
     pickler.met_handle = True
     return object, ()

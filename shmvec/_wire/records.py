@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from shmvec._wire.constants import Constants, ConstantWriter, UnannouncedError
@@ -34,7 +34,7 @@ Spills = dict[int, bytes]
 """The records that are too large for their place, keyed by the offset of that place."""
 
 
-def _unfit(_value: Any, _k: int) -> bool:
+def _unfit(_value: object, _k: int) -> bool:
     """A packer that refuses every value."""
     return False
 
@@ -70,17 +70,17 @@ class RecordWriter:
         self._known: dict[Form, Packer] = {}
         self._recent: collections.deque[Packer] = collections.deque(maxlen=_RECENT)
         # The number of schemas that each outline has.
-        self._variants: collections.Counter[Any] = collections.Counter()
+        self._variants: collections.Counter[Hashable] = collections.Counter()
         # For each outline, a form that covers every form seen with that outline.
-        self._widest: dict[Any, Form] = {}
+        self._widest: dict[Hashable, Form] = {}
         self._sightings: dict[int, int] = {}
         self._misses = [0] * len(rows)
 
-    def write(self, k: int, value: Any) -> None:
+    def write(self, k: int, value: object) -> None:
         if not self.packers[k](value, k):
             self.write_other(k, value)
 
-    def write_other(self, k: int, value: Any) -> None:
+    def write_other(self, k: int, value: object) -> None:
         """Write a value that the row's latest packer has refused, with another packer or pickle."""
         tried = self.packers[k]
         for pack in self._recent:
@@ -101,7 +101,7 @@ class RecordWriter:
                 return
         self.write_pickled(k, value)
 
-    def write_pickled(self, k: int, value: Any) -> None:
+    def write_pickled(self, k: int, value: object) -> None:
         """Write a value as a pickle, which can be read even if the worker never replies."""
         data = self._serializer.dump_result(value, self._what)
         self._store(k, SIZED_HEADER.pack(PICKLED, len(data)) + data)
@@ -119,7 +119,7 @@ class RecordWriter:
             self._spills[offset] = record
             SIZED_HEADER.pack_into(self._memory, offset, SPILLED, 0)
 
-    def _dump_parts(self, parts: Any, packed_ids: tuple[int, ...]) -> bytes | None:
+    def _dump_parts(self, parts: object, packed_ids: tuple[int, ...]) -> bytes | None:
         """Pickle the parts of a value that its schema can't pack.
 
         Return None if they refer to a part that is packed. Only a pickle of the whole value can
@@ -132,7 +132,7 @@ class RecordWriter:
             return None  # Pickling the whole fails too, with an error that names the key.
         return data if met.isdisjoint(packed_ids) else None
 
-    def _packer_for(self, value: Any) -> Packer:
+    def _packer_for(self, value: object) -> Packer:
         """Return the packer for this value's form, after making it if the form deserves one."""
         try:
             form = form_of(value, self._constants)
@@ -182,7 +182,7 @@ class RecordReader:
         """The id at the start of each record, indexed by kind and row."""
         self.schemas: dict[int, Schema] = {}
         self._infos = ring.records[Record.INFO]
-        self._column_readers: dict[tuple[int, int], Callable[[], list[Any]]] = {}
+        self._column_readers: dict[tuple[int, int], Callable[[], list[object]]] = {}
         self._spills: Spills = {}
         self.constants = Constants()
         self._unpackers: dict[int, Unpacker] = {PICKLED: _unpickle}
@@ -259,12 +259,14 @@ class RecordReader:
             self._memory[offset : offset + len(data)] = data
 
 
-def _decode(unpackers: dict[int, Unpacker], data: bytes, count: int, spills: Any) -> list[Any]:
+def _decode(
+    unpackers: dict[int, Unpacker], data: bytes, count: int, spills: object
+) -> list[object]:
     """Return the values of `count` records that lie in `data` at equal distances.
 
     Here `spills` is keyed by a record's position among them.
     """
-    values: list[Any] = []
+    values: list[object] = []
     header = SIZED_HEADER.unpack_from
     for offset in range(0, len(data), len(data) // count):
         record_id = header(data, offset)[0]
@@ -275,12 +277,12 @@ def _decode(unpackers: dict[int, Unpacker], data: bytes, count: int, spills: Any
     return values
 
 
-def _unpack_spill(unpackers: dict[int, Unpacker], spills: Any, _memory: Any, key: int) -> Any:
+def _unpack_spill(unpackers: dict[int, Unpacker], spills: Any, _memory: object, key: int) -> object:
     record = memoryview(spills[key])
     return unpackers[SIZED_HEADER.unpack_from(record)[0]](record, 0)
 
 
-def _unpickle(memory: Any, offset: int) -> Any:
+def _unpickle(memory: bytes | memoryview, offset: int) -> object:
     begin = offset + SIZED_HEADER.size
     length = SIZED_HEADER.unpack_from(memory, offset)[1]
     return Serializer.load(memory[begin : begin + length], "a result")

@@ -16,13 +16,14 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shmvec._os import Bell, SharedFile
-from shmvec._wire.layout import Array, Layout
+from shmvec._types import Array, DType
+from shmvec._wire.layout import Layout
 
 LINE = 128  # Arrays are aligned to two cache lines, since processors fetch them in pairs.
 RECORD_BYTES = 4096 + 64  # With a power of two, all rows would compete for one cache set.
@@ -39,6 +40,10 @@ HAS_REWARD_VECTOR = 32
 UNTOUCHED = 64  # A reset left this env out.
 ABSENT = 128  # The row's next action is ignored, as for an agent that has left the episode.
 DONE = TERMINATED | TRUNCATED
+Region = tuple[tuple[int, ...], DTypeLike | None]
+"""The shape and the dtype of an array."""
+Place = tuple[tuple[int, ...], DType, int]
+"""The same, with the array's offset."""
 
 
 class Record(enum.IntEnum):
@@ -112,7 +117,7 @@ class RingSpec(RowSpec):
         sizes = (leaf.size * np.dtype(leaf.dtype).itemsize for leaf in self.observation.arrays)
         return sum(aligned(self.rows * size) for size in sizes)
 
-    def regions(self) -> list[tuple[tuple[int, ...], Any]]:
+    def regions(self) -> list[Region]:
         """Return the shape and dtype of each region, in the order in which `Ring` unpacks them."""
         rows = self.rows
         return [
@@ -161,7 +166,7 @@ def aligned(size: int) -> int:
     return -(-size // LINE) * LINE
 
 
-def places(regions: list[tuple[tuple[int, ...], Any]]) -> list[tuple[Any, ...]]:
+def places(regions: Sequence[Region]) -> list[Place]:
     """Lay the regions out one after another, and return the shape, dtype and offset of each."""
     found, offset = [], 0
     for shape, dtype in regions:
@@ -170,6 +175,6 @@ def places(regions: list[tuple[tuple[int, ...], Any]]) -> list[tuple[Any, ...]]:
     return found
 
 
-def carve(raw: Array, places: list[tuple[Any, ...]]) -> list[Array]:
+def carve(raw: Array, places: list[Place]) -> list[Array]:
     """Return a view of `raw` for each of these places."""
     return [np.ndarray(shape, dtype, raw, offset) for shape, dtype, offset in places]

@@ -13,11 +13,12 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from shmvec._types import Array, DType, Function, Namespace
 from shmvec._wire.constants import Constants, ConstantWriter, code_of
 from shmvec._wire.forms import (
     ANYTHING,
@@ -33,9 +34,9 @@ from shmvec._wire.serial import Serializer
 
 HEADER = 8  # A record begins with its schema's id.
 SIZED_HEADER = struct.Struct("=qq")  # The id, and the number of bytes after this header.
-Packer = Callable[[Any, int], bool]
+Packer = Callable[[object, int], bool]
 """`pack(value, k)` stores record `k`, or returns False if the value has another form."""
-Unpacker = Callable[[Any, int], Any]
+Unpacker = Callable[[bytes | memoryview, int], object]
 """`unpack(memory, offset)` returns a new copy of the value that is stored there."""
 
 _BUILT_IN = frozenset([bool, int, float])
@@ -65,12 +66,12 @@ class Schema:
         self.form = form
         # The id is a hash of the form, so all workers agree on it without communicating.
         self.id = code_of(repr(form).encode())
-        self._names: dict[str, Any] = dict(_NAMES)
+        self._names: Namespace = dict(_NAMES)
         self._checks: list[str] = []  # Statements that take the value apart.
         self._codes: list[str] = []  # The struct code of each field.
         self._fields: list[str] = []  # The expression that is packed into each field.
         # For each field of a numpy type: its dtype, and the expression that converts the field.
-        self._to_numpy: dict[int, tuple[Any, str]] = {}
+        self._to_numpy: dict[int, tuple[DTypeLike, str]] = {}
         self._mutables: list[str] = []  # The variables of packed dicts, lists and arrays.
         self._pickled: list[str] = []  # The variables of the parts that are pickled.
         # This expression puts the value together again from its fields.
@@ -87,7 +88,7 @@ class Schema:
         start: int,
         stride: int,
         constants: ConstantWriter,
-        dump: Callable[[Any, tuple[int, ...]], bytes | None],
+        dump: Callable[[object, tuple[int, ...]], bytes | None],
         store: Callable[[int, bytes], None],
     ) -> Packer:
         """Compile the function that writes record `k` at `start + k * stride` in `memory`.
@@ -127,7 +128,9 @@ class Schema:
         unpack_from = self._struct.unpack_from
         return self._compile("memory, offset", lines, unpack_from=unpack_from, constants=constants)
 
-    def column_reader(self, records: Any, constants: Constants) -> Callable[[], list[Any]] | None:
+    def column_reader(
+        self, records: Array, constants: Constants
+    ) -> Callable[[], list[object]] | None:
         """Return a function that reads all of `records` at once, or None if that gains nothing.
 
         `records` is an array with one record in each row. Iterating over one of its columns yields
@@ -135,7 +138,7 @@ class Schema:
         """
         if self.has_tail or not self._to_numpy:
             return None
-        getters: list[Callable[[], Any]] = []
+        getters: list[Callable[[], Iterable[object]]] = []
         offset = HEADER
         for i, code in enumerate(self._codes):
             if code.endswith("p"):
@@ -157,10 +160,10 @@ class Schema:
     def _parameters(self) -> str:
         return "".join(f"f{i}, " for i in range(len(self._codes)))
 
-    def _compile(self, parameters: str, lines: list[str], **names: Any) -> Callable[..., Any]:
+    def _compile(self, parameters: str, lines: list[str], **names: object) -> Function:
         scope = {**self._names, **names}
         exec("\n    ".join([f"def function({parameters}):", *lines]), scope)
-        function: Callable[..., Any] = scope.pop("function")
+        function: Function = scope.pop("function")
         return function
 
     def _walk(self, form: Form, path: Path) -> str:
@@ -209,7 +212,7 @@ class Schema:
             conversion = f"{self._name(form)}({{}})"
         return self._numpy_field(SCALARS[form], value, form, conversion)
 
-    def _walk_array(self, dtype: np.dtype[Any], shape: tuple[int, ...], value: str) -> str:
+    def _walk_array(self, dtype: DType, shape: tuple[int, ...], value: str) -> str:
         name = self._name(dtype)
         self._require(f"{value}.dtype == {name} and {value}.shape == {shape}")
         code = f"{math.prod(shape) * dtype.itemsize}s"
@@ -263,12 +266,12 @@ class Schema:
         self._fields.append(expression)
         return f"f{len(self._codes) - 1}"
 
-    def _numpy_field(self, code: str, expression: str, dtype: Any, conversion: str) -> str:
+    def _numpy_field(self, code: str, expression: str, dtype: DTypeLike, conversion: str) -> str:
         field = self._field(code, expression)
         self._to_numpy[len(self._codes) - 1] = dtype, conversion.format(field)
         return field
 
-    def _name(self, constant: Any) -> str:
+    def _name(self, constant: object) -> str:
         """Add a constant to the globals of the generated code, and return its name there."""
         name = f"c{len(self._names)}"
         self._names[name] = constant

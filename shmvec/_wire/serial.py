@@ -6,7 +6,7 @@ import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shmvec._wire import picklers
@@ -50,7 +50,7 @@ class Sealed(Parcel):
     def __init__(self, content: bytes) -> None:
         self._content = content
 
-    def open(self, what: str) -> Any:
+    def open(self, what: str) -> object:
         return Serializer.load(self._content, what)
 
     def pickled(self, serializer: Serializer) -> bytes:
@@ -60,7 +60,7 @@ class Sealed(Parcel):
 class Inherited(Parcel):
     """A parcel for a factory that a fork of the trainer has already. It is unpickled as None."""
 
-    def __init__(self, content: Any, serializer: Serializer | None) -> None:
+    def __init__(self, content: object, serializer: Serializer | None) -> None:
         """With a `serializer`, the factory is pickled now, in case a replay file needs it."""
         super().__init__(content)
         self._sealed = Parcel(content)
@@ -71,7 +71,7 @@ class Inherited(Parcel):
     def pickled(self, serializer: Serializer) -> bytes:
         return self._sealed.pickled(serializer)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _nothing, ()
 
 
@@ -82,11 +82,11 @@ def _nothing() -> None:
 class _SealedAnew(Parcel):
     """A parcel whose object holds a handle, so it is pickled again each time that it is sent."""
 
-    def __init__(self, content: Any, seal: Callable[[Any], bytes]) -> None:
+    def __init__(self, content: object, seal: Callable[[object], bytes]) -> None:
         super().__init__(content)
         self._seal = seal
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         try:
             return _SealedHandles, (self._seal(self._content),)
         except SerializationError as error:  # The trainer has closed the handle meanwhile.
@@ -118,7 +118,7 @@ class Serializer:
     def __init__(self, name: str) -> None:
         self._pickler, self._result_pickler = picklers.picklers_for(name)
 
-    def seal(self, value: Any, what: str, env: int | None = None, phase: str = "call") -> Parcel:
+    def seal(self, value: object, what: str, env: int | None = None, phase: str = "call") -> Parcel:
         """Wrap a value in a parcel, to be sent from the trainer to a worker."""
         file = io.BytesIO()
         pickler = self._pickler(file, pickle.HIGHEST_PROTOCOL)
@@ -134,14 +134,16 @@ class Serializer:
             return _SealedAnew(value, again)
         return Sealed(file.getvalue())
 
-    def dump(self, value: Any, what: str, env: int | None = None, phase: str = "call") -> bytes:
+    def dump(self, value: object, what: str, env: int | None = None, phase: str = "call") -> bytes:
         """Pickle a value for an env. `what`, `env` and `phase` describe it in an error."""
         try:
             return picklers.dumps(self._pickler, value)
         except Exception as error:
             raise self._failure(value, what, env, phase, error) from error
 
-    def dump_policy(self, policy: Any, take_array: Callable[[pickle.PickleBuffer], None]) -> bytes:
+    def dump_policy(
+        self, policy: object, take_array: Callable[[pickle.PickleBuffer], None]
+    ) -> bytes:
         """Pickle a policy, and give the memory of each numpy array to `take_array` instead.
 
         Weights are always copied, even if they are in shared memory or on a GPU.
@@ -156,7 +158,7 @@ class Serializer:
         return file.getvalue()
 
     def _failure(
-        self, value: Any, what: str, env: int | None, phase: str, error: Exception
+        self, value: object, what: str, env: int | None, phase: str, error: Exception
     ) -> SerializationError:
         where = "" if env is None else f"env {env}: "
         failure = blame(
@@ -168,7 +170,7 @@ class Serializer:
             failure._append(FORK_HINT)
         return failure
 
-    def dump_result(self, value: Any, what: str, met: set[int] | None = None) -> bytes:
+    def dump_result(self, value: object, what: str, met: set[int] | None = None) -> bytes:
         """Pickle a worker's result for the trainer. `met` receives the pickled objects' ids."""
         try:
             return picklers.dumps(picklers.Plain, value, met=met)
@@ -180,7 +182,12 @@ class Serializer:
             raise blame(dumps, value, what, error) from error
 
     @staticmethod
-    def load(data: Any, what: str, env: int | None = None, buffers: Any = None) -> Any:
+    def load(
+        data: bytes | memoryview,
+        what: str,
+        env: int | None = None,
+        buffers: Iterable[bytearray] | None = None,
+    ) -> Any:
         """`buffers` are given only for a policy, and have what `dump_policy` left out."""
         try:
             if b"cloudpickle" in (data := bytes(data)):

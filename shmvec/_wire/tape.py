@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 import zlib
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,7 @@ class Tape:
         self._header[_USED] = self._header[_INCOMPLETE] = 0
         self._end = _HEADER
 
-    def append(self, entry: tuple[Any, ...]) -> None:
+    def append(self, entry: tuple[object, ...]) -> None:
         data = pickle.dumps(entry, 4)
         end = self._end + len(data)
         if end > TAPE_BYTES:
@@ -61,7 +60,7 @@ def read_tape(file: SharedFile | None, k: int) -> tuple[bytes, bool] | None:
     return file.read(used, k * TAPE_BYTES + _HEADER), not dropped
 
 
-def fingerprint(value: Any, crc: int = 0) -> int:
+def fingerprint(value: object, crc: int = 0) -> int:
     """Return a checksum of the numbers and text in a result. Other objects are ignored."""
     if isinstance(value, np.ndarray):
         return crc if value.dtype.hasobject else zlib.crc32(value.tobytes(), crc)

@@ -6,16 +6,18 @@ import abc
 import dataclasses
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import gymnasium
 import numpy as np
 
+from shmvec._types import Array, EnvStep, Info, Keywords, Space
 from shmvec._wire.counters import Phase
-from shmvec._wire.layout import Array
 from shmvec._wire.ring import ABSENT, RECORD_BYTES, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 from shmvec._worker.block import Block
 from shmvec._worker.env import HostedEnv, State
+
+RowInfos = dict[int, Info]
+"""By row, for those that have one."""
 
 
 class Rows(NamedTuple):
@@ -24,14 +26,13 @@ class Rows(NamedTuple):
     """
 
     obs: Any
-    rewards: Any
+    rewards: Array | float
     terminated: Array
     truncated: Array
-    infos: dict[int, Any]
-    """By row, for those that have one."""
+    infos: RowInfos
     over: bool = False
     """Every row has ended, and the env as a whole is due for a reset."""
-    final: Any = None
+    final: object = None
     """Last observations, if the rows that ended have reset themselves within the step."""
 
 
@@ -41,32 +42,34 @@ class Batched(abc.ABC):
     width: int
     padding = 0
     """How many of the last rows only fill up `width`. Only the last env may have such rows."""
-    observation_space: gymnasium.Space[Any]
-    action_space: gymnasium.Space[Any]
-    metadata: dict[str, Any]
+    observation_space: Space
+    action_space: Space
+    metadata: Info
     render_mode: str | None = None
     record_bytes = RECORD_BYTES
     has_own_episodes = True
     """False if each row has its own episodes. Such an env ends lost episodes itself."""
     absent: Array | None = None
     """The rows whose next action doesn't count."""
-    starts: Any
+    starts: Array
     """For each row but the padding, whether its latest observation begins an episode."""
     has_masks = False
     """Whether `action_masks()` returns a mask for each row but the padding."""
 
     @property
-    def over(self) -> Any:
+    def over(self) -> Array | bool:
         """After a reset that left rows out: which of them have ended."""
         return False
 
     @property
-    def subject(self) -> Any:
+    def subject(self) -> object:
         """What `apply` hands to a function."""
         return self
 
     @abc.abstractmethod
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Keywords | None = None
+    ) -> tuple[object, RowInfos]:
         """Observations and infos, as in `Rows`."""
 
     @abc.abstractmethod
@@ -100,13 +103,20 @@ class BatchedBlock(Block):
     def _rows_of(self, env: HostedEnv) -> slice:
         return slice(env.k * self._width, (env.k + 1) * self._width)
 
-    def _step(self, envs: Sequence[HostedEnv], actions: Any, slot: int, began: Any) -> None:
+    def _step(
+        self,
+        envs: Sequence[HostedEnv],
+        actions: Sequence[object],
+        slot: int,
+        began: memoryview[float],
+    ) -> None:
         width = self._width
         for i, env in enumerate(envs):
             began[env.k] = perf_counter()
             try:
                 self.sharing.enter(env.index)
-                self._store_step(env, env.stepper.step(actions[i * width : (i + 1) * width]), slot)
+                result = env.stepper.step(actions[i * width : (i + 1) * width])
+                self._store_step(env, cast(Rows, result), slot)
             except BaseException as error:
                 self.fault(env.index, error)
 
@@ -132,33 +142,33 @@ class BatchedBlock(Block):
             # This ends a lost episode, whose agents are gone whatever the new env says of its own.
             self._marks[rows] |= np.uint8(ABSENT)
 
-    def store_autoreset(self, env: HostedEnv, result: Any, slot: int) -> None:
+    def store_autoreset(self, env: HostedEnv, result: tuple[object, RowInfos], slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result
         self._marks[rows] &= ~np.uint8(ABSENT)
         for row, info in infos.items():
             self.out.reset_info(rows.start + row, info)
         self._store_observations(env, obs, slot)
 
-    def _store_observations(self, env: HostedEnv, obs: Any, slot: int) -> None:
+    def _store_observations(self, env: HostedEnv, obs: object, slot: int) -> None:
         rows = self._rows_of(env)
         self._write_observations(rows, obs, slot)
         if env.own.absent is not None:
             self._marks[rows] |= env.own.absent * np.uint8(ABSENT)
         env.latest = obs
 
-    def _write_observations(self, rows: slice, obs: Any, slot: int) -> None:
+    def _write_observations(self, rows: slice, obs: object, slot: int) -> None:
         if isinstance(obs, list | tuple):
             for k, own in enumerate(obs, rows.start):
                 self.out.writers[slot](k, own)
         else:
             self._write_columns(self._slots[slot], rows, obs)
 
-    def _write_columns(self, arrays: list[Array], rows: slice, obs: Any) -> None:
+    def _write_columns(self, arrays: list[Array], rows: slice, obs: object) -> None:
         columns = self.ring.spec.observation.split(obs, "observation")
         for array, column in zip(arrays, columns, strict=True):
             array[rows] = column
 
-    def store_reset(self, env: HostedEnv, result: Any, slot: int) -> None:
+    def store_reset(self, env: HostedEnv, result: tuple[object, RowInfos], slot: int) -> None:
         rows, (obs, infos) = self._rows_of(env), result
         self._marks[rows] = env.own.over * np.uint8(TERMINATED)
         self._rewards[rows] = 0
@@ -177,17 +187,17 @@ class BatchedBlock(Block):
         if env.latest is not None:
             self._write_observations(self._rows_of(env), env.latest, slot)
 
-    def _reset_as_step(self, env: HostedEnv, result: Any) -> Rows:
+    def _reset_as_step(self, env: HostedEnv, result: tuple[object, RowInfos]) -> Rows:
         obs, infos = result
         no = np.zeros(self._width, bool)
         return Rows(obs, 0.0, no, no, infos)
 
-    def _ending_as_step(self, ending: list[Any]) -> Rows:
+    def _ending_as_step(self, ending: list[EnvStep]) -> Rows:
         obs, rewards, terminated, truncated, infos = zip(*ending, strict=True)
         flags = np.array(terminated), np.array(truncated)
-        return Rows(obs, rewards, *flags, dict(enumerate(infos)), over=True)
+        return Rows(obs, np.array(rewards), *flags, dict(enumerate(infos)), over=True)
 
-    def _with_failure(self, info: Any, failure: str) -> Any:
+    def _with_failure(self, info: RowInfos, failure: str) -> RowInfos:
         return {row: {**info.get(row, {}), "failure": failure} for row in range(self._width)}
 
     def _may_never_end(self, env: HostedEnv) -> bool:

@@ -23,6 +23,7 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec import _os
 from shmvec._isolation.scopes import Scopes
+from shmvec._types import Arguments, EnvStep, Factory, Keywords
 from shmvec._wire.actions import ActionReader
 from shmvec._wire.counters import HISTORY, Counters, Phase
 from shmvec._wire.messages import BlockSpec, Fault, Reply
@@ -49,7 +50,7 @@ class Host:
     output_file: _os.SharedFile
     """An order can write results here that the trainer should get even after a crash."""
     reply: Reply = dataclasses.field(default_factory=Reply)
-    factories: Sequence[Callable[[], Any]] = ()
+    factories: Sequence[Factory] = ()
     """The factories that a fork of the trainer has inherited."""
     scopes: Scopes | None = None
     """None in the trainer, whose generators and interrupts are the user's."""
@@ -105,14 +106,20 @@ class Block(abc.ABC):
     # What differs between envs of one row and batched ones.
 
     @abc.abstractmethod
-    def _step(self, envs: Sequence[HostedEnv], actions: list[Any], slot: int, began: Any) -> None:
+    def _step(
+        self,
+        envs: Sequence[HostedEnv],
+        actions: Sequence[object],
+        slot: int,
+        began: memoryview[float],
+    ) -> None:
         """Step these envs with an action for each of their rows, and stamp each in `began`."""
 
     @abc.abstractmethod
-    def store_reset(self, env: HostedEnv, result: Any, slot: int) -> None: ...
+    def store_reset(self, env: HostedEnv, result: Arguments, slot: int) -> None: ...
 
     @abc.abstractmethod
-    def store_autoreset(self, env: HostedEnv, result: Any, slot: int) -> None:
+    def store_autoreset(self, env: HostedEnv, result: Arguments, slot: int) -> None:
         """Store the start of an episode, and keep the ending of the one before."""
 
     @abc.abstractmethod
@@ -124,20 +131,20 @@ class Block(abc.ABC):
         """Repeat the last observation, and leave the marks as they are."""
 
     @abc.abstractmethod
-    def _reset_as_step(self, env: HostedEnv, result: Any) -> Any: ...
+    def _reset_as_step(self, env: HostedEnv, result: Arguments) -> tuple[object, ...]: ...
 
     @abc.abstractmethod
-    def _ending_as_step(self, ending: list[Any]) -> Any: ...
+    def _ending_as_step(self, ending: list[EnvStep]) -> tuple[object, ...]: ...
 
     @abc.abstractmethod
-    def _with_failure(self, info: Any, failure: str) -> Any: ...
+    def _with_failure(self, info: Any, failure: str) -> object: ...
 
     @abc.abstractmethod
     def _may_never_end(self, env: HostedEnv) -> bool: ...
 
     # Stepping.
 
-    def step_all(self, slot: int, actions: Any = None) -> None:
+    def step_all(self, slot: int, actions: Sequence[object] | None = None) -> None:
         """Step every env, by default with the actions in the ring."""
         out, counters, envs = self.out, self.counters, self._in_order
         # The marks are cleared before any stamp. After a crash, a stamp of this step then shows
@@ -170,7 +177,7 @@ class Block(abc.ABC):
                 actions.append(self._actions.read(row, list(own)))
         self._step_and_count(fit, actions, slot)
 
-    def step_again(self, envs: Sequence[HostedEnv], actions: Any, slot: int) -> None:
+    def step_again(self, envs: Sequence[HostedEnv], actions: Sequence[object], slot: int) -> None:
         """Step these envs with their part of `actions`, which is for the whole block."""
         own = [actions[row] for env in envs for row in self._own_rows(env)]
         self._step_and_count(envs, own, slot)
@@ -178,7 +185,9 @@ class Block(abc.ABC):
     def _own_rows(self, env: HostedEnv) -> range:
         return range(env.k * self._width, (env.k + 1) * self._width)
 
-    def _step_and_count(self, envs: Sequence[HostedEnv], actions: Any, slot: int) -> None:
+    def _step_and_count(
+        self, envs: Sequence[HostedEnv], actions: Sequence[object], slot: int
+    ) -> None:
         counters, marks = self.counters, self.out.marks
         for env in envs:
             for row in self._own_rows(env):
@@ -215,7 +224,7 @@ class Block(abc.ABC):
         else:
             env.stepper = types.SimpleNamespace(step=functools.partial(self._stand_in, env))
 
-    def _stand_in(self, env: HostedEnv, _action: Any) -> Any:
+    def _stand_in(self, env: HostedEnv, _action: Any) -> tuple[object, ...]:
         """Take the place of one step, to reset the env or to end the episode of a lost one.
 
         The result goes through the ordinary loop, so restarts work in every autoreset mode.
@@ -233,7 +242,7 @@ class Block(abc.ABC):
 
     # Resetting.
 
-    def reset(self, env: HostedEnv, arguments: dict[str, Any]) -> Any:
+    def reset(self, env: HostedEnv, arguments: Keywords) -> Arguments:
         """Make a reset that the user has asked for, and count it."""
         counters, k = self.counters, env.k
         result = self.begin_episode(env, arguments)
@@ -242,7 +251,7 @@ class Block(abc.ABC):
         counters.reset_time[k] += perf_counter() - counters.began[Phase.RESET][k]
         return result
 
-    def autoreset(self, env: HostedEnv) -> Any:
+    def autoreset(self, env: HostedEnv) -> Arguments:
         """Make the reset that follows the end of an episode, and count it."""
         counters, k = self.counters, env.k
         counters.began[_RESET][k] = start = perf_counter()
@@ -261,8 +270,8 @@ class Block(abc.ABC):
         return _os.memory_of(os.getpid()) - self.host.inherited_bytes - self.exempt_bytes()
 
     def begin_episode(
-        self, env: HostedEnv, arguments: dict[str, Any], derived: int | None = None
-    ) -> Any:
+        self, env: HostedEnv, arguments: Keywords, derived: int | None = None
+    ) -> Arguments:
         """Reset the env. A `derived` seed is not the user's, so the env need not accept it."""
         build, limit = env.build, self.spec.max_memory
         if build is None:
@@ -282,7 +291,7 @@ class Block(abc.ABC):
         self.set_state(env, State.PLAYING)
         return obs, info
 
-    def _seed_and_reset(self, env: HostedEnv, /, **arguments: Any) -> Any:
+    def _seed_and_reset(self, env: HostedEnv, /, **arguments: object) -> Arguments:
         if arguments.get("seed") is not None:
             for scope in self.sharing.scopes_of(env.scope):
                 scope.enter()
@@ -369,7 +378,9 @@ class Block(abc.ABC):
 
     def close_env(self, index: int) -> None:
         if (env := self.envs.pop(index, None)) is not None:
-            env.stepper = None  # A stand-in refers back to the env, which would delay its end.
+            env.stepper = (
+                env.player
+            )  # A stand-in refers back to the env, which would delay its end.
             try:
                 self.sharing.enter(index)
                 env.own.close()

@@ -15,11 +15,12 @@ from gymnasium.vector import AutoresetMode
 from shmvec import _os
 from shmvec._foreign.gymnasium import keep_gl_contexts_apart, layers_of, rename_videos
 from shmvec._isolation.packer import Placed, apart_notice
+from shmvec._types import Factory
 from shmvec._wire.counters import Phase
 from shmvec._wire.layout import Layout
 from shmvec._wire.messages import Build, Description, Hook
 from shmvec._wire.ring import RingSpec, RowSpec
-from shmvec._wire.serial import Serializer
+from shmvec._wire.serial import Parcel, Serializer
 from shmvec._wire.tape import Tape
 from shmvec._worker import rebuilding
 from shmvec._worker.block import Block
@@ -56,7 +57,9 @@ def build(block: Block, builds: dict[int, Build], *, only_if_packable: bool) -> 
     block.after_building()
 
 
-def _build_one(block: Block, index: int, factory: Any, build: Build, *, may_refuse: bool) -> None:
+def _build_one(
+    block: Block, index: int, factory: Factory | Parcel, build: Build, *, may_refuse: bool
+) -> None:
     spec, sharing, reply = block.spec, block.sharing, block.reply
     block.close_env(index)
     make = functools.partial(make_env, hook=spec.hook, memo=build.memo, batched=spec.batched)
@@ -110,7 +113,7 @@ def _host(block: Block, index: int, placed: Placed, build: Build) -> HostedEnv:
     return env
 
 
-def make_env(factory: Any, hook: Hook, memo: Any, *, batched: bool) -> Any:
+def make_env(factory: Factory, hook: Hook, memo: list[str] | None, *, batched: bool) -> Any:
     env = hook.make(factory, memo)
     if not batched and not isinstance(env, gymnasium.Env):
         raise ValueError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
@@ -119,7 +122,7 @@ def make_env(factory: Any, hook: Hook, memo: Any, *, batched: bool) -> Any:
     return env
 
 
-def _refuse_coroutines(env: Any) -> None:
+def _refuse_coroutines(env: object) -> None:
     """Raise TypeError if `reset` or `step` would return a coroutine.
 
     Only the outermost of the user's layers is checked, because it may await the layers inside it.
@@ -137,7 +140,7 @@ def _refuse_coroutines(env: Any) -> None:
 
 
 def describe(env: Any, serializer: Serializer, *, batched: bool) -> Description:
-    def can_be_pickled(value: Any) -> bool:
+    def can_be_pickled(value: object) -> bool:
         try:
             return bool(serializer.dump_result(value, "metadata"))
         except SerializationError:
@@ -154,7 +157,7 @@ def describe(env: Any, serializer: Serializer, *, batched: bool) -> Description:
     )
 
 
-def _reward_vectors(env: Any) -> tuple[tuple[int, ...], bool]:
+def _reward_vectors(env: object) -> tuple[tuple[int, ...], bool]:
     """Return the shape of the env's `reward_space`, and whether rewards likely keep that shape.
 
     A wrapper may reduce a reward vector to one number.

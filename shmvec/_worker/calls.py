@@ -9,12 +9,12 @@ import gymnasium
 from shmvec._foreign.gymnasium import is_instance, layers_of
 from shmvec._foreign.monitor import allow_next_reset
 from shmvec._isolation.code import parameters_of
+from shmvec._types import Arguments, Function, GymEnv, Keywords
+from shmvec._wire.serial import Parcel
 from shmvec.stored import stored
 
-Env = gymnasium.Env[Any, Any]
 
-
-def reset_arguments(env: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def reset_arguments(env: Any, arguments: Keywords) -> Keywords:
     """Leave `options=None` out for an env whose `reset` has no such parameter."""
     if arguments.get("options", ...) is not None:
         return arguments
@@ -25,12 +25,12 @@ def reset_arguments(env: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 @stored
-def get(env: Env, name: str) -> Any:
+def get(env: GymEnv, name: str) -> object:
     return env.get_wrapper_attr(name)
 
 
 @stored
-def has(env: Env, name: str) -> bool:
+def has(env: GymEnv, name: str) -> bool:
     try:
         env.get_wrapper_attr(name)
     except AttributeError:
@@ -39,7 +39,7 @@ def has(env: Env, name: str) -> bool:
 
 
 @stored
-def set_outermost(env: Env, name: str, value: Any) -> str | None:
+def set_outermost(env: GymEnv, name: str, value: object) -> str | None:
     """Set an attribute on the outermost wrapper, as SB3 does.
 
     If the new attribute only hides one of an inner layer, return the name of that layer's class.
@@ -50,39 +50,39 @@ def set_outermost(env: Env, name: str, value: Any) -> str | None:
 
 
 @stored
-def set_on_owner(env: Env, name: str, value: Any) -> None:
+def set_on_owner(env: GymEnv, name: str, value: object) -> None:
     env.set_wrapper_attr(name, value)
 
 
 @stored
-def method(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def method(env: GymEnv, name: str, args: Arguments, kwargs: Keywords) -> object:
     return env.get_wrapper_attr(name)(*args, **kwargs)
 
 
-ACTION_MASKS: tuple[Any, ...] = method, "action_masks", (), {}
+ACTION_MASKS: Arguments = method, "action_masks", (), {}
 """The call that returns an env's masks."""
 
 
 @stored
-def call_or_get(env: Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_or_get(env: GymEnv, name: str, args: Arguments, kwargs: Keywords) -> object:
     found = env.get_wrapper_attr(name)
     return found(*args, **kwargs) if callable(found) else found
 
 
 @stored
-def apply(env: Any, function: Any, *items: Any) -> Any:
+def apply(env: Any, function: Function, *items: object) -> object:
     return function(env if isinstance(env, gymnasium.Env) else env.subject, *items)
 
 
 @stored
-def reset_unplayed(env: Env, keywords: Any) -> None:
+def reset_unplayed(env: GymEnv, keywords: Parcel) -> None:
     """Reset with the options in this parcel, only for the sake of what the env keeps of them."""
     env.reset(options=keywords.open("the reset options")["options"])
     allow_next_reset(env)
 
 
 @stored
-def is_wrapped(env: Env, module: str, name: str) -> bool:
+def is_wrapped(env: GymEnv, module: str, name: str) -> bool:
     """Return whether the env has a wrapper of the named class.
 
     The class goes by name because unpickling SB3's Monitor class would load torch into the worker.

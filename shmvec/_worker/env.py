@@ -9,20 +9,25 @@ from typing import Any, Protocol
 
 from shmvec import _os
 from shmvec._isolation.scopes import Scope
+from shmvec._types import Arguments, Keywords
 from shmvec._wire.messages import Build
 from shmvec._wire.serial import Parcel
 from shmvec._worker.lasting import Lasting
 from shmvec._worker.recorder import Recorder
 
+Admit = Callable[[object, object], None]
+"""It gets what a call brings, and the env. It raises if that is unsafe in a shared process."""
 _WATCHED_STEPS = 100
 
 
-class Player(Protocol):
+class Stepper(Protocol):
+    def step(self, action: Any, /) -> Arguments: ...
+
+
+class Player(Stepper, Protocol):
     """An env, or a recorder or a check around one."""
 
-    def reset(self, **arguments: Any) -> Any: ...
-
-    def step(self, action: Any) -> Any: ...
+    def reset(self, **arguments: object) -> Arguments: ...
 
 
 class State(enum.Enum):
@@ -51,10 +56,10 @@ class HostedEnv:
     """How the env was built. This becomes None at the env's first reset."""
     options: Parcel | None
     """The options that automatic resets pass to the env."""
-    extra: Callable[[], Any] | None
+    extra: Callable[[], object] | None
     lasting: Lasting
     state: State = State.PLAYING
-    stepper: Any = None
+    stepper: Stepper = dataclasses.field(init=False)
     """The object whose `step` the hot loop calls, so that the loop needn't test `state`.
 
     It is `player` while the env is playing, and otherwise a stand-in that does what is due.
@@ -64,9 +69,9 @@ class HostedEnv:
     has_episode: bool = False
     latest: Any = None
     """The env's last observation."""
-    copy_of_latest: Any = None
+    copy_of_latest: object = None
     """A copy that the env can't change. If `latest` is this object, it needs no further copy."""
-    held: Any = None
+    held: Arguments | None = None
     """The result of the reset that a spare has made ahead of its turn."""
     recorder: Recorder | None = None
     checkpoint: Any = None
@@ -75,7 +80,7 @@ class HostedEnv:
     """The env's modules and global generators. It is None with `workers=0`, which uses the user's.
     """
 
-    def kept_arguments(self) -> dict[str, Any]:
+    def kept_arguments(self) -> Keywords:
         """Return the arguments of an automatic reset."""
         return {"options": self.options.open("the options")} if self.options else {}
 
@@ -89,10 +94,10 @@ class WaitWatch:
         self._steps = 0
         self._waits = 0
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: object) -> Arguments:
         return self._player.reset(**arguments)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Arguments:
         if self._steps == _WATCHED_STEPS:
             return self._player.step(action)
         before = _os.times_slept()

@@ -6,8 +6,8 @@ import contextlib
 import os
 import pickle
 import traceback
-from typing import Any
 
+from shmvec._types import Namespace
 from shmvec._wire.serial import Serializer
 from shmvec.errors import (
     EnvError,
@@ -57,7 +57,7 @@ def _pickle(error: Exception, serializer: Serializer) -> bytes | None:
         if type(copy) is type(error) and str(copy) == str(error):
             return pickle.dumps(error)
 
-    def or_repr(value: Any) -> Any:
+    def or_repr(value: object) -> object:
         try:
             serializer.dump_result(value, "")
         except SerializationError:
@@ -74,14 +74,14 @@ def _pickle(error: Exception, serializer: Serializer) -> bytes | None:
 class _ExceptionState:
     """Unpickles as the exception, without calling an `__init__` that wants other arguments."""
 
-    def __init__(self, *pieces: Any) -> None:
+    def __init__(self, *pieces: object) -> None:
         self._arguments = pieces
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _assemble, self._arguments
 
 
-def _assemble(kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> Exception:
+def _assemble(kind: type[Exception], args: tuple[object, ...], state: Namespace) -> Exception:
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(state)

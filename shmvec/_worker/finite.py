@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from shmvec._wire.layout import Layout
+from shmvec._types import Arguments, Space
+from shmvec._wire.layout import Keys, Layout
+from shmvec._worker.env import Player
 from shmvec.errors import NonFiniteError
 
 
 class FiniteCheck:
     """Wraps an env, and raises NonFiniteError at the first NaN or infinity that it returns."""
 
-    def __init__(self, player: Any, space: Any, *, batched: bool) -> None:
+    def __init__(self, player: Player, space: Space, *, batched: bool) -> None:
         self._player = player
         self._layout = Layout.of(space)
         self._batched = batched
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: object) -> Arguments:
         result = self._player.reset(**arguments)
         self._check_observation(result[0])
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Arguments:
         result = self._player.step(action)
         self._check_observation(result[0])
         _check("reward", (), result[1], "f8")
         return result
 
-    def _check_observation(self, obs: Any) -> None:
+    def _check_observation(self, obs: object) -> None:
         layout = self._layout
         for row in obs if self._batched and isinstance(obs, list | tuple) else [obs]:
             for leaf, value in zip(layout.leaves, layout.split(row, "observation"), strict=True):
@@ -39,7 +39,7 @@ class FiniteCheck:
                     _check("observation", leaf.path, value, leaf.dtype)
 
 
-def _check_object(path: tuple[Any, ...], value: Any) -> None:
+def _check_object(path: Keys, value: object) -> None:
     """Check the floats within a Sequence, a Graph, a OneOf or a space of the user's."""
     if isinstance(value, dict | tuple | list):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
@@ -52,7 +52,7 @@ def _check_object(path: tuple[Any, ...], value: Any) -> None:
             _check_object(path, array.tolist())
 
 
-def _check(what: str, path: tuple[Any, ...], value: Any, dtype: str) -> None:
+def _check(what: str, path: Keys, value: object, dtype: str) -> None:
     # Check the value after the cast to the ring's dtype, because the cast may overflow.
     with np.errstate(over="ignore"):
         array = np.asarray(value, dtype)

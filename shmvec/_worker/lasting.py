@@ -15,6 +15,8 @@ from typing import Any
 
 from shmvec._foreign.gymnasium import layers_of
 from shmvec._saving import envs, layers
+from shmvec._saving.layers import LayerState
+from shmvec._types import Arguments, Function, Keywords
 from shmvec._wire.messages import (
     MOST_CALLS,
     SNAPSHOT,
@@ -51,7 +53,9 @@ class Lasting:
         self._last_steps = 0
         self._wrappers_due_at = _SHORTEST_INTERVAL
 
-    def run(self, call: Call, function: Any, arguments: list[Any], steps: int | None) -> Any:
+    def run(
+        self, call: Call, function: Function, arguments: list[object], steps: int | None
+    ) -> object:
         """Make a call that the user has not asked to keep. `steps` is None before any reset."""
         own, label = self._own, _label_of(function, arguments)
         if function is calls.call_or_get:
@@ -75,7 +79,7 @@ class Lasting:
         if len(self.calls) == MOST_CALLS // 2:
             self.keep_snapshot()
 
-    def note_reset(self, keywords: Parcel, options: list[Any]) -> None:
+    def note_reset(self, keywords: Parcel, options: list[object]) -> None:
         """Some envs keep the options of a reset for all later episodes, as highway-env does."""
         name = f"reset with {sorted(map(str, options))}"
         self._add(Call(Parcel((calls.reset_unplayed, keywords)), name, label="reset"))
@@ -126,7 +130,7 @@ class Lasting:
         except Exception:  # A layer's own `state_dict` may raise anything.
             return None
 
-    def _keep_wrappers(self, is_wanted: Callable[[Any], bool]) -> int:
+    def _keep_wrappers(self, is_wanted: Callable[[object], bool]) -> int:
         """Return the size of the snapshot."""
         has_earlier = any(x.keep_as == WRAPPERS for x in self.calls)
         if not (has_earlier or any(map(is_wanted, layers_of(self._own)[:-1]))):
@@ -144,11 +148,11 @@ def _loading(saved: envs.Saved) -> bytes | None:
     return pickle.dumps((envs.load, saved.data, chunks))
 
 
-def _call(_env: Any, method: Any, args: Any, kwargs: Any) -> Any:
+def _call(_env: object, method: Function, args: Arguments, kwargs: Keywords) -> object:
     return method(*args, **kwargs)
 
 
-def _label_of(function: Any, arguments: list[Any]) -> str | None:
+def _label_of(function: Function, arguments: list[Any]) -> str | None:
     """Return the name of the user's method or function, or None if the call sets nothing."""
     if function is calls.apply:
         applied = getattr(arguments[0], "func", arguments[0])
@@ -157,12 +161,12 @@ def _label_of(function: Any, arguments: list[Any]) -> str | None:
     return arguments[0] if is_method and arguments[0] not in _OF_AN_EPISODE else None
 
 
-def _writer_of(layer: Any) -> Any:
+def _writer_of(layer: object) -> Any:
     """Return the class of a layer that writes files. A new env's is set up to go on with those."""
     return next((x for x in type(layer).__mro__ if x.__name__ in ("Monitor", "RecordVideo")), None)
 
 
-def _state_of(layer: Any, doubts: list[str]) -> dict[str, Any]:
+def _state_of(layer: object, doubts: list[str]) -> LayerState:
     if (writer := _writer_of(layer)) is None:
         return layers.state_of(layer, doubts)
     its_own = writer.__init__.__code__.co_names
@@ -170,10 +174,10 @@ def _state_of(layer: Any, doubts: list[str]) -> dict[str, Any]:
     return {"attributes": added, "is_part": True}
 
 
-def _is_gymnasiums(layer: Any) -> bool:
+def _is_gymnasiums(layer: object) -> bool:
     return type(layer).__module__.startswith("gymnasium.")
 
 
-def _has_statistics(layer: Any) -> bool:
+def _has_statistics(layer: object) -> bool:
     is_bare = type(layer).__name__ in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
     return not (is_bare or _writer_of(layer) or layers.hook_of(layer))

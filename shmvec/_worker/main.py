@@ -8,12 +8,12 @@ import gc
 import io
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
 
 from shmvec import _os
 from shmvec._isolation import context
 from shmvec._isolation.program import Catchup
 from shmvec._isolation.scopes import Scopes
+from shmvec._types import Factory
 from shmvec._wire.channel import (
     BACK_SOON,
     CHOSEN_COUNT,
@@ -51,7 +51,9 @@ _REPIN_MASK = 63 * NUMBER
 _NOT_A_PLAIN_STEP = PHASE_BITS | HAS_MESSAGE | SOME_ENVS | WITH_EXTRAS | RING_BELL
 
 
-def main(semaphores: _os.Semaphores, files: list[_os.SharedFile], factories: Any) -> None:
+def main(
+    semaphores: _os.Semaphores, files: list[_os.SharedFile], factories: Sequence[Factory]
+) -> None:
     """Run a worker process until the trainer closes it."""
     worker = _Worker(semaphores, files, factories)
     with contextlib.suppress(Abandoned):
@@ -68,7 +70,7 @@ class _Worker:
         self,
         semaphores: _os.Semaphores,
         files: list[_os.SharedFile],
-        factories: Sequence[Callable[[], Any]],
+        factories: Sequence[Factory],
     ) -> None:
         channel, self._ring_file, self._stacks, self._output_file, *self._tape = files
         self._semaphores = semaphores
@@ -86,7 +88,7 @@ class _Worker:
         post_reply = self._semaphores.replies.post
         reply_fields = tuple(vars(self._reply).values())
         yield_core = _os.yield_core
-        step_all: Any = None
+        step_all: Callable[[int], object] = int  # The first request is never a plain step.
         word = 0  # The latest request word.
         awaited = NUMBER  # A request word of at least this value is a new job.
         end = 0.0  # When the latest job ended.
@@ -229,7 +231,7 @@ class _Worker:
             self._semaphores.stack_requests.acquire()
             faulthandler.dump_traceback(self._stacks_fd, all_threads=True)
 
-    def _on_nudge(self, *_: Any) -> None:
+    def _on_nudge(self, *_: object) -> None:
         """Break off an env's call, when the trainer signals that it is holding up `close()`."""
         if self._channel.words[CLOSING] and self._running_env() is not None:
             raise Abandoned

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from shmvec._wire.layout import Array, Leaf, mismatch
+from shmvec._types import Array, DType, Info
+from shmvec._wire.layout import Leaf, mismatch
 from shmvec._wire.messages import Reply
 from shmvec._wire.records import RecordWriter
 from shmvec._wire.ring import (
@@ -21,7 +22,7 @@ from shmvec._wire.ring import (
 )
 from shmvec._wire.serial import Serializer
 
-_Writer = Callable[[int, Any], bool]
+_Writer = Callable[[int, object], bool]
 """A function that stores row k's value, and returns whether the ring holds it with no cast."""
 
 
@@ -32,7 +33,7 @@ class Output:
         self._block = block = slice(rows.start, rows.stop)
         self._layout = ring.spec.observation
         self._vectors = ring.reward_vectors[block]
-        self.rewards: Any = ring.rewards[block].data
+        self.rewards: memoryview[float] = cast("memoryview[float]", ring.rewards[block].data)
         self.marks = ring.marks[block].data
         self.no_marks = bytes(len(rows))
         self.infos, self._reset_infos, self._finals, self._objects, self.extras = (
@@ -41,7 +42,7 @@ class Output:
         self.logged = self.infos, self._reset_infos, self._finals
         self.info_keys: tuple[str, ...] | None = None
         """Unless this is None, a step's infos are cut down to these keys. A rollout may set it."""
-        self.latest_objects: list[Any] = [()] * len(rows)
+        self.latest_objects: list[Sequence[object]] = [()] * len(rows)
         self._slots = ring.slots
         self.writers = [self._writer(slot, final=False) for slot in ring.slots]
         self._write_final = self._writer(ring.final, final=True)
@@ -62,7 +63,7 @@ class Output:
             return [_DictRow(leaves, write, k) for k in range(len(self.marks))]
         return [self._checking_row(arrays, write, k) for k in range(len(self.marks))]
 
-    def _checking_row(self, arrays: list[Array], write: _Writer, k: int) -> Any:
+    def _checking_row(self, arrays: list[Array], write: _Writer, k: int) -> _Row | _ArrayRow:
         if self._layout.is_array and self._layout.tree.shape:
             return _ArrayRow(arrays[0][self._block][k], write, k)
         return _Row(write, k)
@@ -75,7 +76,7 @@ class Output:
         self.rows[slot][k] = row = self._checking_row(self._slots[slot], self.writers[slot], k)
         row[:] = value
 
-    def odd_reward(self, k: int, reward: Any) -> None:
+    def odd_reward(self, k: int, reward: object) -> None:
         """Store a reward that is an array. Raise unless it is one number or fits the space."""
         try:
             array = np.asarray(reward)
@@ -92,23 +93,23 @@ class Output:
             expected = f"shape {shape}, as in reward_space" if shape else "one number"
             raise mismatch("reward", (), expected, f"{reward!r:.60}") from None
 
-    def kept(self, info: Any) -> Any:
+    def kept(self, info: Info | None) -> Info | None:
         """Return the part of an info that `info_keys` asks for."""
         if self.info_keys is None or not info:
             return info
         return {key: info[key] for key in self.info_keys if key in info}
 
-    def info(self, k: int, info: Any) -> None:
+    def info(self, k: int, info: Info | None) -> None:
         if info:
             self.infos.write(k, info)
             self.marks[k] |= HAS_INFO
 
-    def reset_info(self, k: int, info: Any) -> None:
+    def reset_info(self, k: int, info: Info | None) -> None:
         if info:
             self._reset_infos.write(k, info)
             self.marks[k] |= HAS_RESET_INFO
 
-    def final_observation(self, k: int, value: Any) -> int:
+    def final_observation(self, k: int, value: object) -> int:
         """Store an episode's last observation without a cast. Return the mark that says where it
         is.
         """
@@ -125,10 +126,14 @@ class Output:
         layout, targets = self._layout, iter(arrays)
         if layout.is_array:
             return _array_writer(layout.tree, arrays[0][self._block])
-        leaves = [x.dtype and _array_writer(x, next(targets)[self._block]) for x in layout.leaves]
+        leaves = [
+            _array_writer(x, next(targets)[self._block]) if x.dtype else None for x in layout.leaves
+        ]
         return functools.partial(self._write_nested, leaves, final)
 
-    def _write_nested(self, leaves: list[Any], final: bool, k: int, value: Any) -> bool:
+    def _write_nested(
+        self, leaves: list[_Writer | None], final: bool, k: int, value: object
+    ) -> bool:
         exact, objects = True, []
         for write, part in zip(leaves, self._layout.split(value, "observation")):  # noqa: B905
             if write is None:
@@ -149,7 +154,7 @@ class _Row:
     def __init__(self, write: _Writer, k: int) -> None:
         self._write, self._k = write, k
 
-    def __setitem__(self, _: slice, value: Any) -> None:
+    def __setitem__(self, _: slice, value: object) -> None:
         self._write(self._k, value)
 
 
@@ -162,7 +167,7 @@ class _ArrayRow:
         self._target, self._shape, self._dtypes = target, target.shape, _plain_dtypes(target)
         self._write, self._k = write, k
 
-    def __setitem__(self, _: slice, value: Any) -> None:
+    def __setitem__(self, _: slice, value: object) -> None:
         if type(value) is np.ndarray and value.shape == self._shape and value.dtype in self._dtypes:
             self._target[...] = value
         else:
@@ -174,7 +179,12 @@ class _DictRow:
 
     __slots__ = ("_k", "_leaves", "_write")
 
-    def __init__(self, leaves: list[Any], write: _Writer, k: int) -> None:
+    def __init__(
+        self,
+        leaves: list[tuple[Hashable, Array, tuple[int, ...], set[DType], _Writer]],
+        write: _Writer,
+        k: int,
+    ) -> None:
         self._leaves, self._write, self._k = leaves, write, k
 
     def __setitem__(self, _: slice, value: Any) -> None:
@@ -191,7 +201,7 @@ class _DictRow:
                 write_leaf(k, part)
 
 
-def _plain_dtypes(target: Array) -> set[np.dtype[Any]]:
+def _plain_dtypes(target: Array) -> set[DType]:
     """Return the dtypes that need no check. Floats qualify, as losing precision is allowed."""
     floats = (np.float32, np.float64) if target.dtype.kind == "f" else ()
     return {target.dtype, *map(np.dtype, floats)}
@@ -201,7 +211,7 @@ def _array_writer(leaf: Leaf, target: Array) -> _Writer:
     """Return a writer that copies usual values directly, and passes others to `Leaf.fit`."""
     dtype, shape, is_float = target.dtype, leaf.shape, target.dtype.kind == "f"
 
-    def write_array(k: int, value: Any) -> bool:
+    def write_array(k: int, value: object) -> bool:
         if type(value) is np.ndarray and value.shape == shape:
             exact: bool = value.dtype == dtype
             if exact or (is_float and value.dtype.kind == "f"):
@@ -214,7 +224,7 @@ def _array_writer(leaf: Leaf, target: Array) -> _Writer:
         return write_array
     integers: Any = target.data
 
-    def write_integer(k: int, value: Any) -> bool:
+    def write_integer(k: int, value: object) -> bool:
         if (type(value) is int and -(1 << 62) < value < 1 << 62) or type(value) is np.int64:
             integers[k] = value
             return False

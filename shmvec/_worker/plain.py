@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Any
 
 from gymnasium.wrappers import TimeLimit
 
 from shmvec._foreign.gymnasium import layers_of
+from shmvec._types import Arguments, EnvStep, Info
 from shmvec._wire.ring import HAS_INFO, TERMINATED, TRUNCATED, UNTOUCHED, Ring
 from shmvec._worker.block import Block
 from shmvec._worker.env import HostedEnv, State
@@ -20,7 +20,13 @@ class PlainBlock(Block):
         out = self.out
         self._hot = [(out.rewards, out.marks, out.infos.packers, rows) for rows in out.rows]
 
-    def _step(self, envs: Sequence[HostedEnv], actions: Any, slot: int, began: Any) -> None:
+    def _step(
+        self,
+        envs: Sequence[HostedEnv],
+        actions: Sequence[object],
+        slot: int,
+        began: memoryview[float],
+    ) -> None:
         # This is the hot loop. The usual case is written inline for speed, and rare cases are
         # calls.
         rewards, marks, pack_info, rows = self._hot[slot]
@@ -51,7 +57,9 @@ class PlainBlock(Block):
             except BaseException as error:
                 self.fault(env.index, error)
 
-    def _end_episode(self, env: HostedEnv, obs: Any, terminated: Any, truncated: Any) -> Any:
+    def _end_episode(
+        self, env: HostedEnv, obs: object, terminated: object, truncated: object
+    ) -> object:
         """Mark the episode's end. Return `obs`, or the new observation after an autoreset."""
         out, k = self.out, env.k
         mark = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
@@ -70,7 +78,7 @@ class PlainBlock(Block):
             out.reset_info(k, info)
         return obs
 
-    def store_reset(self, env: HostedEnv, result: Any, slot: int) -> None:
+    def store_reset(self, env: HostedEnv, result: Arguments, slot: int) -> None:
         out, k = self.out, env.k
         env.latest, info = result
         out.marks[k] = 0
@@ -78,7 +86,7 @@ class PlainBlock(Block):
         out.info(k, info)
         out.writers[slot](k, env.latest)
 
-    def store_autoreset(self, env: HostedEnv, result: Any, slot: int) -> None:
+    def store_autoreset(self, env: HostedEnv, result: Arguments, slot: int) -> None:
         env.latest, info = result
         self.out.reset_info(env.k, info)
         self.out.writers[slot](env.k, env.latest)
@@ -93,14 +101,14 @@ class PlainBlock(Block):
         if env.latest is not None:
             self.out.writers[slot](env.k, env.latest)
 
-    def _reset_as_step(self, env: HostedEnv, result: Any) -> Any:
+    def _reset_as_step(self, env: HostedEnv, result: Arguments) -> EnvStep:
         obs, info = result
         return obs, 0.0, False, False, info
 
-    def _ending_as_step(self, ending: list[Any]) -> Any:
+    def _ending_as_step(self, ending: list[EnvStep]) -> EnvStep:
         return ending[0]
 
-    def _with_failure(self, info: Any, failure: str) -> Any:
+    def _with_failure(self, info: Info | None, failure: str) -> Info:
         return {**(info or {}), "failure": failure}
 
     def _may_never_end(self, env: HostedEnv) -> bool:

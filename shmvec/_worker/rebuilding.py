@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from shmvec._foreign import monitor
 from shmvec._foreign.gymnasium import generator_of
+from shmvec._types import Arguments, Function
 from shmvec._wire.messages import Call, derived_seed
 from shmvec._worker import calls
-from shmvec._worker.env import HostedEnv
+from shmvec._worker.env import Admit, HostedEnv
 
 Notices = dict[str, str]
 
 
-def reset_with_derived_seed(reset: Callable[..., Any], seed: int, notices: Notices) -> Any:
+def reset_with_derived_seed(reset: Function, seed: int, notices: Notices) -> Arguments:
     """Reset with a derived seed, or without one if the env refuses that seed.
 
     Some envs read a seed as the number of a scenario, and so refuse most seeds.
     """
     try:
-        return reset(seed=seed)
+        return cast("Arguments", reset(seed=seed))
     except Exception as error:
         # The seed is to blame only if the reset fails with it again, and works without it.
         if _attempt(reset, seed=seed) is not None or (result := _attempt(reset)) is None:
@@ -32,17 +33,17 @@ def reset_with_derived_seed(reset: Callable[..., Any], seed: int, notices: Notic
             f"a rebuilt env or a spare refused the seed {seed} that was derived for it, with "
             f"{error!r:.200}. It was reset without that seed, so this run may not repeat."
         )
-        return result
+        return cast("Arguments", result)
 
 
-def _attempt(reset: Callable[..., Any], **arguments: Any) -> Any:
+def _attempt(reset: Function, **arguments: object) -> object:
     try:
         return reset(**arguments)
     except Exception:
         return None
 
 
-def seed_for_spare(own: Any, shift: int) -> int:
+def seed_for_spare(own: object, shift: int) -> int:
     """Return a seed for a spare, for a run in which the user gave `reset` none.
 
     A factory may seed its env, and every copy would then play the same episodes. The new seed is
@@ -58,7 +59,7 @@ def begin_episode(env: HostedEnv, notices: Notices) -> None:
     env.has_episode = True
     options = env.kept_arguments()
 
-    def reset(**seed: int) -> Any:
+    def reset(**seed: int) -> object:
         return env.own.reset(**options, **seed)
 
     if env.build.seed is None:
@@ -68,7 +69,7 @@ def begin_episode(env: HostedEnv, notices: Notices) -> None:
     monitor.allow_next_reset(env.own)
 
 
-def repeat_kept_calls(env: HostedEnv, notices: Notices, admit: Callable[[Any, Any], None]) -> None:
+def repeat_kept_calls(env: HostedEnv, notices: Notices, admit: Admit) -> None:
     """Repeat the kept calls on a new env, before the reset that they may affect."""
     assert env.build is not None
     for call in env.build.kept_calls:
@@ -97,9 +98,7 @@ def tolerating(call: Call, index: int, notices: Notices) -> Iterator[None]:
         )
 
 
-def _repeat(
-    call: Call, env: HostedEnv, notices: Notices, admit: Callable[[Any, Any], None]
-) -> None:
+def _repeat(call: Call, env: HostedEnv, notices: Notices, admit: Admit) -> None:
     function, *arguments = call.call.open("a kept call")
     admit(arguments, env.own)
     if call.after_reset and not env.has_episode and _needs_episode(env, function, arguments):
@@ -114,7 +113,7 @@ def _repeat(
         function(env.own, *arguments)
 
 
-def _needs_episode(env: HostedEnv, function: Any, arguments: list[Any]) -> bool:
+def _needs_episode(env: HostedEnv, function: Function, arguments: Sequence[str]) -> bool:
     if function is calls.set_on_owner:  # The env may create the attribute only in its first reset.
         return not calls.has(env.own, arguments[0])
     return function in (calls.apply, calls.method, calls.call_or_get)

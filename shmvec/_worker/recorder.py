@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from shmvec._types import Arguments
 from shmvec._wire import tape
 from shmvec._wire.messages import Call
 from shmvec._wire.serial import Serializer
@@ -31,7 +32,7 @@ class Recorder:
         self._kept = kept
         self._rewind()
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, **arguments: object) -> Arguments:
         generator = getattr(getattr(self._env, "unwrapped", None), "np_random", None)
         bits = getattr(generator, "bit_generator", None)
         name, key, *rest = np.random.get_state()
@@ -40,7 +41,7 @@ class Recorder:
         self._append(tape.RESET, arguments, bits and bits.state, numpy_state, random.getstate())
         result = self._env.reset(**arguments)
         self._tape.append((tape.OUTCOME, tape.fingerprint(result[0])))
-        return result
+        return cast("Arguments", result)
 
     def _rewind(self) -> None:
         self._tape.rewind()
@@ -52,7 +53,7 @@ class Recorder:
         self._rewind()
         self.record_call(loading)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Arguments:
         # Each entry is written before its call is made, because that call may crash.
         if isinstance(action, np.ndarray | np.number) and action.dtype.kind in "biuf":
             shape = action.shape if isinstance(action, np.ndarray) else None
@@ -61,7 +62,7 @@ class Recorder:
             self._append(tape.STEP, action)
         result = self._env.step(action)
         self._tape.append((tape.OUTCOME, tape.fingerprint(result[:2])))
-        return result
+        return cast("Arguments", result)
 
     def record_call(self, call: Call) -> None:
         """Record a call that the trainer makes on the env, such as `set_attr`."""
@@ -72,7 +73,7 @@ class Recorder:
             return
         self._tape.append((tape.CALL, pickled))
 
-    def _append(self, kind: int, value: Any, *plain: Any) -> None:
+    def _append(self, kind: int, value: object, *plain: object) -> None:
         """Add an entry of a user's `value`, which may not be picklable, and of `plain` data."""
         try:
             pickled = self._serializer.dump(value, "the tape")

@@ -6,11 +6,10 @@ envs use the same one.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-from shmvec._isolation.packer import Packer, Placed, open_alone
+from shmvec._isolation.packer import Make, Packer, Placed, open_alone
 from shmvec._isolation.scopes import Scope, Scopes
+from shmvec._types import Factory
+from shmvec._wire.serial import Parcel
 
 
 class Sharing:
@@ -30,7 +29,7 @@ class Sharing:
             self._packer = Packer(self._scopes, shift, is_counted=is_counted)
 
     def build(
-        self, index: int, factory: Any, make: Callable[[Any], Any], *, may_refuse: bool
+        self, index: int, factory: Factory | Parcel, make: Make, *, may_refuse: bool
     ) -> Placed:
         """Build an env in its scope. `make` turns a factory into an env."""
         if self._packer is None:
@@ -63,7 +62,7 @@ class Sharing:
         """Whether the envs were seen to start no thread and no process in a step."""
         return self._packer is not None and self._packer.starts_nothing
 
-    def admit(self, arrivals: Any, env: Any) -> None:
+    def admit(self, arrivals: object, env: object) -> None:
         """Raise if what a call or a reset brings to this env is not safe in a shared process."""
         if self._packer is not None:
             self._packer.admit(arrivals, env)

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 
 import shmvec
 from shmvec import _os
-from shmvec._naming import Factory, add_env_arguments, factory_for
+from shmvec._naming import add_env_arguments, factory_for
+from shmvec._types import Factory
 from shmvec.bench import _output, _startup
 from shmvec.bench._contenders import HAS_SB3, builders, built
 from shmvec.bench._method import progress, race
@@ -28,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _positive(kind: type) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+    def parse(text: str) -> object:
         try:
             if 0 < kind(text) < math.inf:
                 return kind(text)
@@ -39,7 +40,7 @@ def _positive(kind: type) -> Callable[[str], Any]:
     return parse
 
 
-def _workers(text: str) -> Any:
+def _workers(text: str) -> int | str:
     if text in ("auto", "cores", "per_env"):
         return text
     return 0 if text == "0" else _positive(int)(text)

@@ -10,24 +10,25 @@ import itertools
 import mmap
 import multiprocessing
 import signal
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shmvec import _os
+from shmvec._types import Array, Factory
 
 _LINE = 16  # The words between two counters, so that they share no cache line.
 _SPINS = 2000
 
 
-def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
+def _shared(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     return np.frombuffer(mmap.mmap(-1, size), dtype).reshape(shape)
 
 
 class BareLoop:
-    def __init__(self, factory: Callable[[], Any], count: int, *, spin: bool) -> None:
+    def __init__(self, factory: Factory, count: int, *, spin: bool) -> None:
         """With `spin`, workers stay awake between steps. That pays unless a policy needs cores."""
         probe = factory()
         seen, self.action_space = probe.observation_space, probe.action_space
@@ -54,7 +55,13 @@ class BareLoop:
             self._processes[-1].start()
 
     def _work(
-        self, factory: Any, rows: slice, home: list[int], spins: int, word: int, *semaphores: Any
+        self,
+        factory: Factory,
+        rows: slice,
+        home: list[int],
+        spins: int,
+        word: int,
+        *semaphores: Any,
     ) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         _os.set_affinity(home)
@@ -78,7 +85,7 @@ class BareLoop:
             words[word] += 1
             reply.release()
 
-    def step(self, actions: Any) -> tuple[Any, ...]:
+    def step(self, actions: object) -> tuple[Any, ...]:
         self._actions[...] = actions
         self._words[0] = self._turn = turn = self._turn + 1
         here = _os.current_core() % len(self._lines)

@@ -8,25 +8,28 @@ import importlib
 import importlib.util
 import multiprocessing
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import shmvec
-from shmvec._naming import Factory
+from shmvec._types import Factory, VectorEnv
 from shmvec.bench._bare import BareLoop
 from shmvec.bench._limit import Limit
 from shmvec.bench._method import BARE, LIMIT, Contender, Stepper, progress
 from shmvec.bench._policy import Policy
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
 
 HAS_SB3 = importlib.util.find_spec("stable_baselines3") is not None
 _QUICKEST = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
 _BATCHES = 64
 
 
-def gymnasium_stepper(env: Any) -> Stepper:
+def gymnasium_stepper(env: VectorEnv) -> Stepper:
     env.reset(seed=0)
     env.action_space.seed(0)
     return Stepper(
@@ -34,7 +37,7 @@ def gymnasium_stepper(env: Any) -> Stepper:
     )
 
 
-def sb3_stepper(env: Any) -> Stepper:
+def sb3_stepper(env: VecEnv) -> Stepper:
     env.seed(0)
     env.reset()
     env.action_space.seed(0)
@@ -47,7 +50,7 @@ def pool_stepper(pool: shmvec.ShmEnvPool) -> Stepper:
     space = gymnasium.vector.utils.batch_space(pool.single_action_space, pool.batch_size)
     pool.async_reset(seed=0)
 
-    def step(actions: Any) -> Any:
+    def step(actions: Any) -> object:
         result = pool.recv()
         pool.send(actions, result[4]["env_id"])
         return result
@@ -61,7 +64,7 @@ def _bare_stepper(factory: Factory, count: int, *, spin: bool) -> Stepper:
     return Stepper(loop, loop.step, [space.sample() for _ in range(_BATCHES)], count)
 
 
-def under_policy(make: Callable[[], Any]) -> Callable[[], Contender]:
+def under_policy(make: Factory) -> Callable[[], Contender]:
     return lambda: dataclasses.replace(make(), policy=Policy())
 
 
@@ -75,7 +78,7 @@ def builders(
     """
     fns = [factory] * count
 
-    def async_env() -> Any:
+    def async_env() -> VectorEnv:
         try:
             return AsyncVectorEnv(fns, context=_QUICKEST)
         except (TypeError, ValueError):  # A space that its shared memory can't hold.

@@ -7,18 +7,18 @@ import multiprocessing
 import pickle
 import signal
 import time
-from collections.abc import Callable
-from typing import Any
+from multiprocessing.connection import Connection
 
 import cloudpickle
 
 from shmvec import _os
+from shmvec._types import Factory
 
 
 class Limit:
     """Runs one loop per core, or one loop per env if the envs mostly wait."""
 
-    def __init__(self, factory: Callable[[], Any], num_envs: int) -> None:
+    def __init__(self, factory: Factory, num_envs: int) -> None:
         self._factory, self._num_envs = cloudpickle.dumps(factory), num_envs
         self._start(min(_os.usable_cores(), num_envs))
         busy = max(cpu for _, cpu in self._run(0.2))
@@ -28,7 +28,7 @@ class Limit:
 
     def _start(self, loops: int) -> None:
         context, cores = multiprocessing.get_context("spawn"), _os.affinity()
-        self._lines: list[Any] = []
+        self._lines: list[Connection] = []
         self._processes = []
         for i in range(loops):
             ours, theirs = context.Pipe()
@@ -56,7 +56,7 @@ class Limit:
             process.join()
 
 
-def _loop(line: Any, factory: bytes, count: int, core: list[int]) -> None:
+def _loop(line: Connection, factory: bytes, count: int, core: list[int]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _os.set_affinity(core)
     envs = [pickle.loads(factory)() for _ in range(count)]

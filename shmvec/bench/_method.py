@@ -30,7 +30,7 @@ class Stepper:
 
     env: Any
     step: Callable[[Any], Any]
-    actions: Sequence[Any]
+    actions: Sequence[object]
     steps_per_call: int
     policy: Callable[[Any], None] | None = None
     """A function that is called with each step's observations."""

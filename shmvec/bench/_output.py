@@ -7,9 +7,9 @@ import importlib.util
 import json
 import platform
 from pathlib import Path
-from typing import Any
 
 from shmvec._os import usable_cores
+from shmvec._types import Keywords
 from shmvec.bench._method import BARE, LIMIT, Rounds
 
 _PACKAGES = (
@@ -24,7 +24,7 @@ _PACKAGES = (
 )
 
 
-def describe(title: str, subject: str, timings: Rounds, **facts: Any) -> dict[str, Any]:
+def describe(title: str, subject: str, timings: Rounds, **facts: object) -> Keywords:
     results = {
         name: {
             "steps_per_second": timings.rate(name),
@@ -37,7 +37,7 @@ def describe(title: str, subject: str, timings: Rounds, **facts: Any) -> dict[st
     return {"title": title, "subject": subject, **facts, "results": results}
 
 
-def write_json(path: Path, runs: list[dict[str, Any]], **extra: Any) -> None:
+def write_json(path: Path, runs: list[Keywords], **extra: object) -> None:
     installed = (name for name in _PACKAGES if any(importlib.metadata.distributions(name=name)))
     machine = {
         "cores": usable_cores(),
@@ -62,7 +62,7 @@ def _colour(name: str) -> str:
     return "#e3e3e3" if name in (LIMIT, BARE) else "#9a9a9a"
 
 
-def plot(path: Path, runs: list[dict[str, Any]]) -> None:
+def plot(path: Path, runs: list[Keywords]) -> None:
     from matplotlib.figure import Figure
 
     columns = min(len(runs), 2)

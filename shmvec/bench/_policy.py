@@ -7,9 +7,14 @@ and has threads that spin on the workers' cores.
 from __future__ import annotations
 
 import importlib.util
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from shmvec._types import Array
+
+if TYPE_CHECKING:
+    from torch import nn
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 _MOST_INPUTS, _HIDDEN = 256, 64
@@ -22,9 +27,9 @@ class Policy:
         import torch
 
         self._torch = torch
-        self._networks: list[Any] = []
+        self._networks: list[nn.Module] = []
 
-    def __call__(self, obs: Any) -> None:
+    def __call__(self, obs: object) -> None:
         torch = self._torch
         inputs = torch.as_tensor(_inputs(obs), dtype=torch.float32)
         if not self._networks:
@@ -40,7 +45,7 @@ class Policy:
         return nn.Sequential(*hidden, nn.Linear(_HIDDEN, 4))
 
 
-def _inputs(obs: Any) -> Any:
+def _inputs(obs: Any) -> Array:
     """Return the first numbers of each row, from the first array in the observation."""
     if isinstance(obs, np.ndarray):
         return np.nan_to_num(obs.reshape(len(obs), -1)[:, :_MOST_INPUTS])

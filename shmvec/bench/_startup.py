@@ -7,19 +7,23 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import psutil
 
 import shmvec
 from shmvec._naming import factory_for
+from shmvec._types import Keywords
 from shmvec.bench._method import progress
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
 
 _ENVS = 8
 _IDLE_SECONDS = 2.0
 
 
-def measure(env: str, keywords: dict[str, Any]) -> dict[str, dict[str, float]]:
+def measure(env: str, keywords: Keywords) -> dict[str, dict[str, float]]:
     figures = {}
     for name in ("SubprocVecEnv", "ShmVecEnv"):
         progress(f"start-up of {name}")
@@ -48,7 +52,7 @@ def table(figures: dict[str, dict[str, float]]) -> str:
     return "\n".join(lines)
 
 
-def _measure_here(name: str, env_name: str, keywords: dict[str, Any]) -> None:
+def _measure_here(name: str, env_name: str, keywords: Keywords) -> None:
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
@@ -58,7 +62,7 @@ def _measure_here(name: str, env_name: str, keywords: dict[str, Any]) -> None:
         else (shmvec.ShmVecEnv, {"workers": "per_env"})
     )
 
-    def start() -> tuple[Any, float]:
+    def start() -> tuple[VecEnv, float]:
         began = time.perf_counter()
         env = make_vec_env(
             factory_for(env_name, **keywords), _ENVS, vec_env_cls=kind, vec_env_kwargs=options

@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 import shmvec
-from shmvec._naming import Factory
 from shmvec._os import usable_cores
+from shmvec._types import Factory
 from shmvec.bench._contenders import (
     HAS_SB3,
     builders,
@@ -15,7 +15,7 @@ from shmvec.bench._contenders import (
     pool_stepper,
     under_policy,
 )
-from shmvec.bench._method import LIMIT, Rounds, progress, race
+from shmvec.bench._method import LIMIT, Contender, Rounds, progress, race
 
 _WORTH_IT = 1.1  # A smaller gain doesn't pay for processes, or for rewriting a loop for the pool.
 
@@ -31,7 +31,7 @@ def tune(
     findings = shmvec.check(factory)
     safe = findings.packs
     verdict = str(findings) + "\nPacked settings were left out." * (not safe)
-    choices: list[Any] = [*(packed if safe else []), "per_env"]
+    choices: list[int | str] = [*(packed if safe else []), "per_env"]
     settings = {f"{face}(env_fns, workers={workers!r})": workers for workers in choices}
     makers = {
         call: builders(factory, count, policy=policy, workers=x)[face]
@@ -65,11 +65,11 @@ def tune(
     return timings, best, advice
 
 
-def _pool(factory: Factory, count: int, size: int, workers: Any) -> Any:
+def _pool(factory: Factory, count: int, size: int, workers: Any) -> Contender:
     return pool_stepper(shmvec.ShmEnvPool([factory] * count, size, workers=workers))
 
 
-def _report(make: Any, seconds: float) -> str:
+def _report(make: Factory, seconds: float) -> str:
     progress("seeing where the time goes")
     with built({"Shm": make}) as contenders:
         stepper: Any = contenders["Shm"]

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
+from shmvec._types import Array, Space
 from shmvec.compiled._random import jit
 from shmvec.errors import SpaceMismatchError
 
@@ -14,13 +16,13 @@ from shmvec.errors import SpaceMismatchError
 class ActionCheck:
     """Converts a batch of actions to the space's dtype, and refuses one that doesn't fit."""
 
-    def __init__(self, space: Any, count: int) -> None:
+    def __init__(self, space: Space, count: int) -> None:
         self._space = space
         self._shape = (count, *(space.shape or ()))
         self._dtype = space.dtype
         self._bounds = _bounds(space)
 
-    def checked(self, actions: Any) -> Any:
+    def checked(self, actions: ArrayLike) -> Array:
         given = np.asarray(actions)
         if given.shape != self._shape:
             raise SpaceMismatchError(
@@ -38,7 +40,7 @@ class ActionCheck:
         return actions
 
 
-def _bounds(space: Any) -> tuple[Any, Any] | None:
+def _bounds(space: Any) -> tuple[Array, Array] | None:
     if isinstance(space, spaces.Box):
         return None
     if isinstance(space, spaces.MultiBinary):
@@ -49,7 +51,7 @@ def _bounds(space: Any) -> tuple[Any, Any] | None:
 
 
 @jit
-def _first_outside(actions: Any, low: Any, high: Any) -> int:
+def _first_outside(actions: Array, low: Array, high: Array) -> int:
     """Return the first lane whose discrete action is not in [low, high), or -1."""
     flat, width = actions.reshape(-1), len(low)
     if width == 1:  # Counting without a branch lets the compiler vectorise the usual case.

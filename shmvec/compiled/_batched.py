@@ -7,12 +7,14 @@ their names.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import Batched, Rows, each_array
+from shmvec._types import Array, Keywords
+from shmvec._worker.batched import RowInfos
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._definition import Env
 from shmvec.compiled._lanes import Lanes
@@ -48,7 +50,9 @@ class BatchedLanes(Batched):
         if env.action_mask is not None:
             trial.action_masks()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[int, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Keywords | None = None
+    ) -> tuple[object, RowInfos]:
         """`options` says what to do, with these keys:
 
         - "snapshot": restore this snapshot, in place of a reset.
@@ -70,38 +74,38 @@ class BatchedLanes(Batched):
             obs = self.lanes.present(self.lanes.obs)
         return self._padded(obs), {}
 
-    def step(self, actions: Any) -> Rows:
+    def step(self, actions: Array) -> Rows:
         step = self.lanes.step(self._checked(actions[: self._count]))
         has_news = step.infos is not None or step.failures
         infos = {0: {"infos": step.infos, "failures": step.failures}} if has_news else {}
         obs, rewards, terminated, truncated, final = map(self._padded, step[:5])
         return Rows(obs, rewards, terminated, truncated, infos, final=final)
 
-    def _padded(self, rows: Any) -> Any:
+    def _padded(self, rows: object) -> Any:
         if rows is None or self.width == self._count:
             return rows
         return each_array(functools.partial(padded, count=self.width), rows)
 
     @property
-    def over(self) -> Any:
-        return self._padded(self.lanes.are_due)
+    def over(self) -> Array:
+        return cast("Array", self._padded(self.lanes.are_due))
 
     @property
-    def starts(self) -> Any:
+    def starts(self) -> Array:  # type: ignore[override]
         return self.lanes.starts
 
-    def action_masks(self) -> Any:
+    def action_masks(self) -> Array:
         return self.lanes.action_masks()
 
     def close(self) -> None:
         pass
 
 
-def padded(rows: Any, count: int) -> Any:
+def padded(rows: Array, count: int) -> Array:
     return np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
 
 
 @stored
-def call(block: BatchedLanes, method: str, *arguments: Any) -> Any:
+def call(block: BatchedLanes, method: str, *arguments: Any) -> object:
     """Call a method of the block's `Lanes`. The trainer sends this function to the workers."""
     return getattr(block.lanes, method)(*arguments)

@@ -13,7 +13,6 @@ The checks are added once types are known, so arithmetic on single floats gets n
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import numpy as np
 from numba import types
@@ -21,14 +20,16 @@ from numba.core import cgutils, compiler, ir, lowering, typed_passes
 from numba.core.compiler_machinery import register_pass
 from numba.core.errors import TypingError
 
-_Value = tuple[Any, Any]
+from shmvec._types import Array, Function
+
+_Value = tuple[types.Type, object]
 """A numba type, and the LLVM value of that type."""
 _PLACE_OF_OUT = {np.clip: 3, np.round: 2, np.around: 2}
 """The position of `out` in functions that aren't ufuncs. Their input must have its very shape."""
 _INTEGER_DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
 
 
-def _check_broadcast(given: Any, out: Any) -> None:
+def _check_broadcast(given: Array, out: Array) -> None:
     extra = out.ndim - given.ndim
     fits = extra >= 0
     for axis in range(given.ndim if fits else 0):
@@ -37,26 +38,27 @@ def _check_broadcast(given: Any, out: Any) -> None:
         raise ValueError("an operand could not be broadcast to the shape of the output")
 
 
-def _check_equal(given: Any, out: Any) -> None:
+def _check_equal(given: Array, out: Array) -> None:
     if given.shape != out.shape:
         raise ValueError("an array does not have the shape of the one that it is written to")
 
 
-def _assign(field: Any, value: Any) -> None:
+def _assign(field: Array, value: Array) -> None:
     field[:] = value
 
 
 class _CheckedLower(lowering.Lower):  # type: ignore[misc,unused-ignore]
     """Translates typed code to LLVM as numba does, with a check before each risky operation."""
 
-    def lower_inst(self, inst: Any) -> Any:
+    def lower_inst(self, inst: ir.Inst) -> None:
         if isinstance(inst, ir.SetAttr) and self._is_array_field(inst.target, inst.attr):
-            return self._assign_field(inst.target, inst.attr, inst.value)
-        if isinstance(inst, ir.StaticSetItem) and self._is_array_field(inst.target, inst.index):
-            return self._assign_field(inst.target, inst.index, inst.value)
-        return super().lower_inst(inst)
+            self._assign_field(inst.target, inst.attr, inst.value)
+        elif isinstance(inst, ir.StaticSetItem) and self._is_array_field(inst.target, inst.index):
+            self._assign_field(inst.target, inst.index, inst.value)
+        else:
+            super().lower_inst(inst)
 
-    def lower_expr(self, resty: Any, expr: Any) -> Any:
+    def lower_expr(self, resty: types.Type, expr: ir.Expr) -> object:
         if expr.op == "inplace_binop" and isinstance(self.typeof(expr.lhs.name), types.Array):
             self._check_writable(self.typeof(expr.lhs.name))
             self._check(_check_broadcast, self._value(expr.rhs), self._value(expr.lhs))
@@ -66,13 +68,13 @@ class _CheckedLower(lowering.Lower):  # type: ignore[misc,unused-ignore]
             self._check_divisor(expr.lhs, expr.rhs)
         return super().lower_expr(resty, expr)
 
-    def _check_divisor(self, dividend: Any, divisor: Any) -> None:
+    def _check_divisor(self, dividend: ir.Var, divisor: ir.Var) -> None:
         kinds = self.typeof(dividend.name), self.typeof(divisor.name)
         if all(isinstance(kind, types.Integer | types.Boolean) for kind in kinds):
             with cgutils.if_zero(self.builder, self.loadvar(divisor.name)):
                 self.return_exception(ZeroDivisionError, ("integer division or modulo by zero",))
 
-    def _check_call(self, call: Any) -> None:
+    def _check_call(self, call: ir.Expr) -> None:
         """Check the divisor of `divmod`, and the shapes in a call that writes to an `out` array."""
         callee = self.typeof(call.func.name)
         function = getattr(callee, "typing_key", None)
@@ -100,23 +102,23 @@ class _CheckedLower(lowering.Lower):  # type: ignore[misc,unused-ignore]
             self._check_writable(out[0])
             for operand in operands:
                 self._check(_check_broadcast, operand, out)
-            self._check(_check_equal, outs[0] if is_ufunc else named.get("a", operands[0]), out)
+            self._check(_check_equal, outs[0] if is_ufunc else named.get("a") or operands[0], out)
 
-    def _check_writable(self, kind: Any) -> None:
+    def _check_writable(self, kind: types.Type) -> None:
         """Refuse to compile a write to a read-only array, which may be a table that lanes share."""
         if isinstance(kind, types.Array) and not kind.mutable:
             raise TypingError("this array is read-only", loc=self.loc)
 
-    def _check(self, check: Any, given: _Value, out: _Value) -> None:
+    def _check(self, check: Function, given: _Value, out: _Value) -> None:
         if given is not out and all(isinstance(kind, types.Array) for kind, _ in (given, out)):
             self._call(check, given, out)
 
-    def _is_array_field(self, record: Any, name: Any) -> bool:
+    def _is_array_field(self, record: ir.Var, name: str | int) -> bool:
         kind = self.typeof(record.name)
         is_field = isinstance(kind, types.Record) and isinstance(name, str)
         return is_field and isinstance(kind.typeof(name), types.Array)
 
-    def _assign_field(self, record: Any, name: str, value: Any) -> None:
+    def _assign_field(self, record: ir.Var, name: str, value: ir.Var) -> None:
         """Assign as `record.name[:] = value` does, which numba checks and broadcasts."""
         kind, fields = self._value(record)
         self._check_writable(kind.typeof(name))
@@ -124,10 +126,10 @@ class _CheckedLower(lowering.Lower):  # type: ignore[misc,unused-ignore]
         field = get(self.context, self.builder, kind, fields, name)
         self._call(_assign, (kind.typeof(name), field), self._value(value))
 
-    def _value(self, variable: Any) -> _Value:
+    def _value(self, variable: ir.Var) -> _Value:
         return self.typeof(variable.name), self.loadvar(variable.name)
 
-    def _call(self, function: Any, *arguments: _Value) -> None:
+    def _call(self, function: Function, *arguments: _Value) -> None:
         kinds, values = zip(*arguments, strict=True)
         self.context.compile_internal(self.builder, function, types.none(*kinds), values)
 
@@ -141,7 +143,7 @@ class _CheckedLowering(typed_passes.NativeLowering):  # type: ignore[misc,unused
 class CheckedCompiler(compiler.CompilerBase):  # type: ignore[misc,unused-ignore]
     """numba's usual pipeline, with the stage that emits LLVM code replaced by the checked one."""
 
-    def define_pipelines(self) -> list[Any]:
+    def define_pipelines(self) -> list[object]:
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         place = [stage for stage, _ in pipeline.passes].index(typed_passes.NativeLowering)
         pipeline.passes[place] = _CheckedLowering, "lowering with checks"

@@ -5,14 +5,27 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from math import cos, pi, sin
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from shmvec._types import Array, Function, Space
 from shmvec.compiled._definition import Env
 from shmvec.compiled._random import uniform
 from shmvec.stored import stored
+
+
+class _Params(Protocol):
+    """Each task has some of these parameters."""
+
+    low: float
+    high: float
+    sutton_barto_reward: bool
+    g: float
+    x_init: float
+    y_init: float
+    goal_velocity: float
 
 
 def _clip(value: float, bound: float) -> float:
@@ -29,13 +42,15 @@ _TRACK, _TILT = 2.4, 12 * 2 * pi / 360
 
 
 @stored
-def _cart_pole_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
+def _cart_pole_reset(state: Array, obs: Array, rng: Array, params: _Params) -> None:
     for i in range(4):
         obs[i] = state[i] = uniform(rng, params.low, params.high)
 
 
 @stored
-def _cart_pole_step(state: Any, action: int, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
+def _cart_pole_step(
+    state: Array, action: int, obs: Array, rng: Array, params: _Params
+) -> tuple[float, bool]:
     gravity, per_mass, pole, half, dt = 9.8, 1 / 1.1, 0.1, 0.5, 0.02
     x, v, angle, spin = state[0], state[1], state[2], state[3]
     s, c = sin(angle), cos(angle)
@@ -52,14 +67,16 @@ def _cart_pole_step(state: Any, action: int, obs: Any, rng: Any, params: Any) ->
 
 # A rod on a motor. State: angle from upright, angular velocity.
 @stored
-def _pendulum_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
+def _pendulum_reset(state: Array, obs: Array, rng: Array, params: _Params) -> None:
     state[0] = uniform(rng, -params.x_init, params.x_init)
     state[1] = uniform(rng, -params.y_init, params.y_init)
     obs[0], obs[1], obs[2] = cos(state[0]), sin(state[0]), state[1]
 
 
 @stored
-def _pendulum_step(state: Any, action: Any, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
+def _pendulum_step(
+    state: Array, action: Array, obs: Array, rng: Array, params: _Params
+) -> tuple[float, bool]:
     angle, spin, torque, dt = state[0], state[1], _clip(action[0], 2.0), 0.05
     off = (angle + pi) % (2 * pi) - pi
     cost = off * off + 0.1 * spin * spin + 0.001 * torque * torque
@@ -82,20 +99,20 @@ def _acrobot_accelerations(
     return -(coupling * ddb + upper) / inertia, ddb
 
 
-def _acrobot_observe(state: Any, obs: Any) -> None:
+def _acrobot_observe(state: Array, obs: Array) -> None:
     obs[0], obs[1], obs[2], obs[3] = cos(state[0]), sin(state[0]), cos(state[1]), sin(state[1])
     obs[4], obs[5] = state[2], state[3]
 
 
 @stored
-def _acrobot_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
+def _acrobot_reset(state: Array, obs: Array, rng: Array, params: _Params) -> None:
     for i in range(4):
         state[i] = uniform(rng, params.low, params.high)
     _acrobot_observe(state, obs)
 
 
 @stored
-def _acrobot_step(state: Any, action: int, obs: Any, rng: Any) -> tuple[float, bool]:
+def _acrobot_step(state: Array, action: int, obs: Array, rng: Array) -> tuple[float, bool]:
     a, b, da, db, dt = state[0], state[1], state[2], state[3], 0.2
     ka = kb = kda = kdb = 0.0
     for ahead, weight in ((0.0, 1 / 6), (0.5, 1 / 3), (0.5, 1 / 3), (1.0, 1 / 6)):  # Runge-Kutta.
@@ -114,12 +131,12 @@ def _acrobot_step(state: Any, action: int, obs: Any, rng: Any) -> tuple[float, b
 
 # A car in a valley. State: position, velocity.
 @stored
-def _car_reset(state: Any, obs: Any, rng: Any, params: Any) -> None:
+def _car_reset(state: Array, obs: Array, rng: Array, params: _Params) -> None:
     obs[0] = state[0] = uniform(rng, params.low, params.high)
     obs[1] = state[1] = 0.0
 
 
-def _drive(state: Any, obs: Any, push: float, goal: float, params: Any) -> bool:
+def _drive(state: Array, obs: Array, push: float, goal: float, params: _Params) -> bool:
     v = _clip(state[1] + push - 0.0025 * cos(3 * state[0]), 0.07)
     obs[0] = state[0] = x = min(max(state[0] + v, -1.2), 0.6)
     obs[1] = state[1] = 0.0 if x == -1.2 and v < 0 else v
@@ -127,13 +144,15 @@ def _drive(state: Any, obs: Any, push: float, goal: float, params: Any) -> bool:
 
 
 @stored
-def _car_step(state: Any, action: int, obs: Any, rng: Any, params: Any) -> tuple[float, bool]:
+def _car_step(
+    state: Array, action: int, obs: Array, rng: Array, params: _Params
+) -> tuple[float, bool]:
     return -1.0, _drive(state, obs, (action - 1) * 0.001, 0.5, params)
 
 
 @stored
 def _continuous_car_step(
-    state: Any, action: Any, obs: Any, rng: Any, params: Any
+    state: Array, action: Array, obs: Array, rng: Array, params: _Params
 ) -> tuple[float, bool]:
     arrived = _drive(state, obs, _clip(action[0], 1.0) * 0.0015, 0.45, params)
     state[0], state[1] = obs[0], obs[1]  # Gymnasium keeps this task's state in float32.
@@ -141,7 +160,13 @@ def _continuous_car_step(
 
 
 def _task(
-    reset: Any, step: Any, size: int, observations: Box, actions: Any, limit: int, **params: Any
+    reset: Function,
+    step: Function,
+    size: int,
+    observations: Box,
+    actions: Space,
+    limit: int,
+    **params: float,
 ) -> Env:
     return Env(
         reset=reset,

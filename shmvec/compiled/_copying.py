@@ -14,6 +14,7 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from numba.experimental.jitclass.base import JitClassType
 from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
 
+from shmvec._types import Function, Keywords
 from shmvec.compiled._definition import CompileError
 
 OPTIONS = "shmvec_options"
@@ -36,11 +38,13 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 class Copier:
     """Copies each function once. A copy calls the copies of its helpers."""
 
-    def __init__(self, finish: Callable[[Any], Any] = lambda function: function) -> None:
+    def __init__(
+        self, finish: Callable[[FunctionType], Function] = lambda function: function
+    ) -> None:
         """`finish` gets each copy, and may wrap it."""
         self._finish = finish
-        self._copies: dict[Any, Any] = {}
-        self.fingerprint: list[Any] = []
+        self._copies: dict[object, Function] = {}
+        self.fingerprint: list[object] = []
         """A cache key: it is equal for two copiers whose functions compile to the same code."""
         self.unchecked: set[str] = set()
         """The names of helpers that may get a lane's arrays, but can't be compiled with checks."""
@@ -51,8 +55,8 @@ class Copier:
     def copies(self) -> list[Any]:
         return list(self._copies.values())
 
-    def function(self, given: Any) -> Any:
-        plain = getattr(given, "py_func", given)
+    def function(self, given: Function) -> Any:
+        plain: Any = getattr(given, "py_func", given)
         if plain not in self._copies:
             code = plain.__code__
             scope = {"__name__": plain.__module__, "__builtins__": plain.__builtins__}
@@ -66,7 +70,7 @@ class Copier:
         self.fingerprint.append(list(self._copies).index(plain))
         return self._copies[plain]
 
-    def _fill(self, copy: Any, plain: Any) -> None:
+    def _fill(self, copy: Any, plain: FunctionType) -> None:
         """Give `copy` the defaults, globals and closure variables that `plain` uses."""
         code = plain.__code__
         cells = zip(code.co_freevars, plain.__closure__ or (), strict=True)
@@ -90,7 +94,7 @@ class Copier:
                 else:
                     copy.__globals__[name] = value
 
-    def _value(self, value: Any, attributes: list[str], user: Any, line: int) -> Any:
+    def _value(self, value: Any, attributes: list[str], user: FunctionType, line: int) -> object:
         """Return what the copy of the function `user` gets in place of `value`.
 
         A module of the user's is replaced by one that has only the `attributes` that `user` reads.
@@ -136,7 +140,7 @@ def _uses(code: types.CodeType) -> Iterator[tuple[str, str, int]]:
             yield from _uses(instruction.argval)
 
 
-def _options_of(function: Any) -> dict[str, Any]:
+def _options_of(function: Any) -> Keywords:
     if not hasattr(function, "py_func"):
         return dict(getattr(function, OPTIONS, {}))
     options = {**function.targetoptions, "locals": dict(function.locals)}
@@ -155,7 +159,7 @@ def _is_library(module: str | None) -> bool:
     return is_ours or is_standard or package in ("numba", "numpy", "scipy")
 
 
-def _compiled_apart(value: Any) -> list[Any]:
+def _compiled_apart(value: object) -> list[Function]:
     """Return the functions in a `vectorize`, `guvectorize`, `cfunc`, `jitclass` or `overload`."""
     if isinstance(value, DUFunc):
         return [value._dispatcher.py_func]
@@ -172,18 +176,18 @@ def _compiled_apart(value: Any) -> list[Any]:
     return []
 
 
-def _overloads_of(function: Any) -> list[Any]:
+def _overloads_of(function: object) -> list[Function]:
     templates = getattr(_numba_type(function), "templates", ())
     return [x._overload_func for x in templates if hasattr(x, "_overload_func")]
 
 
-def _is_jitable(function: Any) -> bool:
+def _is_jitable(function: object) -> bool:
     """Whether `register_jitable` marks the function, in which case a copy behaves the same."""
     names = [x.__qualname__ for x in _overloads_of(function)]
     return bool(names) and all(name.startswith("register_jitable.") for name in names)
 
 
-def _numba_type(function: Any) -> Any:
+def _numba_type(function: object) -> object:
     """Return the function's numba type if `overload` or `register_jitable` gave it one."""
     cpu_target.typing_context.refresh()
     try:
@@ -192,7 +196,7 @@ def _numba_type(function: Any) -> Any:
         return None
 
 
-def _is_generator(value: Any) -> bool:
+def _is_generator(value: object) -> bool:
     if value is random or value is np.random:
         return True
     kinds = random.Random, np.random.RandomState, np.random.Generator
@@ -200,7 +204,7 @@ def _is_generator(value: Any) -> bool:
     return isinstance(getattr(value, "__self__", value), kinds) or module.startswith("numpy.random")
 
 
-def shared_generator(function: Any, line: int) -> CompileError:
+def shared_generator(function: Function, line: int) -> CompileError:
     return CompileError(
         f"{function.__name__} uses a generator that all lanes share "
         f'(File "{function.__code__.co_filename}", line {line}), so results would depend on the '
@@ -208,7 +212,7 @@ def shared_generator(function: Any, line: int) -> CompileError:
     )
 
 
-def _fingerprint_of(value: Any) -> Any:
+def _fingerprint_of(value: object) -> object:
     if callable(value) or isinstance(value, types.ModuleType):
         return value
     try:

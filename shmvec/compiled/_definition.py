@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
+from numpy.typing import ArrayLike, DTypeLike
 
+from shmvec._types import DType, Function, Space
 from shmvec.errors import ShmVecError
 from shmvec.options import _Options
 
@@ -50,16 +51,16 @@ class Env:
     """
 
     reset: Callable[..., None]
-    step: Callable[..., tuple[Any, ...]]
-    observation_space: Space[Any]
-    action_space: Space[Any]
+    step: Callable[..., tuple[object, ...]]
+    observation_space: Space
+    action_space: Space
     state_size: int | None = None
-    state: Mapping[str, Any] | None = None
-    params: Mapping[str, Any] | None = None
-    infos: Mapping[str, Any] | None = None
+    state: Mapping[str, DTypeLike] | None = None
+    params: Mapping[str, ArrayLike] | None = None
+    infos: Mapping[str, DTypeLike] | None = None
     max_episode_steps: int | None = None
     action_mask: Callable[..., None] | None = None
-    render: Callable[..., Any] | None = None
+    render: Function | None = None
 
     def __post_init__(self) -> None:
         if (self.state is None) == (self.state_size is None):
@@ -91,10 +92,10 @@ def tables_of(env: Env) -> list[str]:
     return [name for name, x in (env.params or {}).items() if np.asarray(x).nbytes > _TABLE_BYTES]
 
 
-def lane_dtype(env: Env, *, with_tables: bool = True) -> np.dtype[Any]:
+def lane_dtype(env: Env, *, with_tables: bool = True) -> DType:
     """Return the dtype of a record with all that one lane holds. Checkpoints store such records."""
     seen = env.observation_space
-    obs: Any
+    obs: DTypeLike
     if isinstance(seen, spaces.Dict):
         obs = _record("observation", {key: (x.dtype, x.shape) for key, x in seen.items()})
     else:
@@ -108,18 +109,18 @@ def lane_dtype(env: Env, *, with_tables: bool = True) -> np.dtype[Any]:
     return np.dtype([(name, np.dtype(kind)) for name, kind in fields.items()])  # type: ignore[call-overload,unused-ignore]
 
 
-def info_dtype(env: Env) -> np.dtype[Any]:
+def info_dtype(env: Env) -> DType:
     return _record("info", {**(env.infos or {}), STEPPED: bool})
 
 
-def mask_size(space: Any) -> int:
+def mask_size(space: Space) -> int:
     """Return the length of an action mask for this space, as MaskablePPO expects it."""
     if isinstance(space, spaces.MultiBinary):
         return 2 * int(np.prod(space.shape))
-    return int(space.n if isinstance(space, spaces.Discrete) else space.nvec.sum())
+    return int(spaces.flatdim(space))
 
 
-def _record(what: str, fields: Mapping[str, Any]) -> np.dtype[Any]:
+def _record(what: str, fields: Mapping[str, DTypeLike]) -> DType:
     dtypes = []
     for name, kind in (fields or {"_": bool}).items():
         try:

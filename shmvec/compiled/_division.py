@@ -12,9 +12,11 @@ import functools
 import linecache
 import types
 from collections.abc import Iterator
-from typing import Any
+from types import FunctionType
 
 import numpy as np
+
+from shmvec._types import Function
 
 DIVISION_FILES = (__file__, np.lib.mixins.__file__)
 """The files whose frames follow the env's own line in the traceback of a division by zero."""
@@ -23,7 +25,7 @@ _INTEGERS = (int, np.integer, np.bool_)
 _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 
 
-def use_compiled_division(function: Any) -> Any:
+def use_compiled_division(function: FunctionType) -> FunctionType:
     """Change `function`, which must be a copy with globals of its own, and return it.
 
     If its source is missing or has been edited since, it keeps Python's and numpy's own rules.
@@ -70,7 +72,7 @@ def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested_code(constant)
 
 
-def _divisor(value: Any) -> Any:
+def _divisor(value: object) -> object:
     is_real = isinstance(value, (*_INTEGERS, float, np.floating))
     return _ZeroDivisor(value) if is_real and value == 0 else value
 
@@ -78,10 +80,12 @@ def _divisor(value: Any) -> Any:
 class _ZeroDivisor(np.lib.mixins.NDArrayOperatorsMixin):
     """Stands in for a zero. The mixin sends every division by it to `__array_ufunc__`."""
 
-    def __init__(self, zero: Any) -> None:
+    def __init__(self, zero: object) -> None:
         self._zero = zero
 
-    def __array_ufunc__(self, ufunc: Any, _: str, dividend: Any, __: Any, **out: Any) -> Any:  # type: ignore[override,unused-ignore]
+    def __array_ufunc__(
+        self, ufunc: Function, _: str, dividend: object, __: object, **out: object
+    ) -> object:  # type: ignore[override,unused-ignore]
         are_integers = isinstance(dividend, _INTEGERS) and isinstance(self._zero, _INTEGERS)
         if are_integers and ufunc is not np.true_divide:
             raise ZeroDivisionError("integer division or modulo by zero")

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shmvec._engine import Layout
 from shmvec._rollout import Episodes, keywords_of, show_progress
 from shmvec._rollout.in_trainer import Act, play_episodes
+from shmvec._types import Array, Policy, Space
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._infos import info_of
 from shmvec.compiled._lanes import Lanes
+from shmvec.compiled._params import Columns
 
 
 class Plan(NamedTuple):
     """The episodes to play."""
 
-    seeds: Any
-    options: list[Any]
-    """For each episode, the parameters that its reset gets in place of the lane's, if any."""
+    seeds: Array
+    options: list[Columns]
+    """For each episode, the parameters that its reset gets in place of the lane's."""
     max_steps: int
     shows_progress: bool
 
 
-def evaluate_here(lanes: Lanes, space: Any, policy: Any, plan: Plan) -> Episodes:
+def evaluate_here(lanes: Lanes, space: Space, policy: Policy, plan: Plan) -> Episodes:
     """Play episode `j` on a copy of lane `j % len(lanes)`."""
     player = _EpisodePlayer(lanes, space, keywords_of(policy), plan)
     play_episodes(policy, Layout.of(space), plan.seeds.tolist(), player.play)
@@ -34,7 +36,7 @@ def evaluate_here(lanes: Lanes, space: Any, policy: Any, plan: Plan) -> Episodes
 class _EpisodePlayer:
     """Plays episodes, and collects their results in `found`."""
 
-    def __init__(self, lanes: Lanes, space: Any, keywords: Any, plan: Plan) -> None:
+    def __init__(self, lanes: Lanes, space: Space, keywords: dict[str, bool], plan: Plan) -> None:
         """`keywords` names what the policy takes beside the observations: "starts" or "masks"."""
         self._lanes = lanes
         self._space = space
@@ -45,9 +47,9 @@ class _EpisodePlayer:
         envs = np.arange(count) % len(lanes.obs)
         self.found = Episodes(np.zeros(count), lengths, [{}] * count, capped, envs)
 
-    def _columns(self, lanes: Lanes, playing: Any) -> dict[str, Any]:
+    def _columns(self, lanes: Lanes, playing: Array) -> Columns:
         """Return each parameter that some episode's options name, with a value for every lane."""
-        options = [self._options[episode] or {} for episode in playing.tolist()]
+        options = [self._options[episode] for episode in playing.tolist()]
         columns = {}
         for name, own in lanes.get_params(*{name for each in options for name in each}).items():
             rows = [x[name][0] if name in x else own[i % len(own)] for i, x in enumerate(options)]

@@ -7,16 +7,20 @@ import inspect
 import re
 import types as python_types
 import warnings
-from typing import Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, cast
 
 import numba
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.dispatcher import Dispatcher
 from numba.core.errors import NumbaError
 from numba.extending import intrinsic, models, register_model
 
+from shmvec._types import Arguments, DType, Function, Keywords
 from shmvec.compiled._checks import CheckedCompiler
 from shmvec.compiled._copying import OPTIONS, Copier, shared_generator
 from shmvec.compiled._definition import CompileError, Env, info_dtype, lane_dtype, tables_of
@@ -25,8 +29,11 @@ from shmvec.compiled._params import record_dtype
 from shmvec.compiled._python import COMPILED, python_loops
 from shmvec.compiled._random import jit
 
+if TYPE_CHECKING:
+    from llvmlite.ir import IRBuilder
+
 _CACHE_SIZE = 64
-_cache: dict[Any, Loops] = {}
+_cache: dict[tuple[object, ...], Loops] = {}
 _HIDDEN_WRITERS = {
     *("fill_diagonal", "put_along_axis", "put", "putmask", "place", "copyto", "nan_to_num"),
     *("nditer", "as_strided", "ascontiguousarray", "asfortranarray", "frombuffer", "ctypes"),
@@ -34,7 +41,7 @@ _HIDDEN_WRITERS = {
 """With these, code may write to an array although numba has typed the array as read-only."""
 
 
-def _rows_as(item: Any = None) -> Any:
+def _rows_as(item: types.Type | None = None) -> Function:
     """Return an intrinsic that views an array without its owner.
 
     Taking a row of such a view changes no reference count, which would be slow in a loop.
@@ -42,22 +49,24 @@ def _rows_as(item: Any = None) -> Any:
     """
 
     @intrinsic  # type: ignore[untyped-decorator]
-    def rows(_: Any, array: Any) -> Any:
-        def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def rows(_: object, array: types.Array) -> tuple[object, Function]:
+        def emit(
+            context: BaseContext, builder: IRBuilder, _: object, arguments: Arguments
+        ) -> object:
             view = context.make_array(array)(context, builder, arguments[0])
             view.meminfo, view.parent = view.meminfo.type(None), view.parent.type(None)
             return view._getvalue()
 
         return array.copy(dtype=item)(array), emit
 
-    return rows
+    return cast("Function", rows)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _raw(_: Any, array: Any) -> Any:
+def _raw(_: object, array: types.Array) -> tuple[object, Function]:
     """Return a pointer to the array's bytes, for `_clear` (memset) and `_move` (memcpy)."""
 
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: IRBuilder, _: object, arguments: Arguments) -> object:
         data = context.make_array(array)(context, builder, arguments[0]).data
         return builder.bitcast(data, cgutils.voidptr_t)
 
@@ -65,32 +74,41 @@ def _raw(_: Any, array: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _clear(_: Any, raw: Any, start: Any, size: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, given: Any) -> None:
+def _clear(
+    _: object, raw: types.Type, start: types.Type, size: types.Type
+) -> tuple[object, Function]:
+    def emit(_: object, builder: IRBuilder, __: object, given: Arguments) -> None:
         cgutils.memset(builder, builder.gep(given[0], [given[1]]), given[2], 0)
 
     return types.void(raw, types.intp, types.intp), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _move(_: Any, target: Any, start: Any, source: Any, origin: Any, size: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, given: Any) -> None:
+def _move(
+    _: object,
+    target: types.Type,
+    start: types.Type,
+    source: types.Type,
+    origin: types.Type,
+    size: types.Type,
+) -> tuple[object, Function]:
+    def emit(_: object, builder: IRBuilder, __: object, given: Arguments) -> None:
         to, of = builder.gep(given[0], [given[1]]), builder.gep(given[2], [given[3]])
         cgutils.raw_memcpy(builder, to, of, given[4], 1)
 
     return types.void(target, types.intp, source, types.intp, types.intp), emit
 
 
-def _inline(function: Any) -> Any:
+def _inline(function: Function) -> Function:
     return jit(function, forceinline=True)
 
 
-def _checked(copy: Any) -> Any:
+def _checked(copy: FunctionType) -> Dispatcher:
     """Compile with checks, without which a wrong index or shape would reach another lane."""
     options = {k: x for k, x in getattr(copy, OPTIONS).items() if k != "signatures"}
     checks = {"boundscheck": True, "pipeline_class": CheckedCompiler, "forceinline": True}
     # With numpy's error model, a float divided by zero is infinite or NaN.
-    return numba.njit(copy, **{"error_model": "numpy", **options, **checks})
+    return cast("Dispatcher", numba.njit(copy, **{"error_model": "numpy", **options, **checks}))
 
 
 _TOOLS = {"rows": _rows_as(), "raw": _raw, "clear": _clear, "move": _move, "inline": _inline}
@@ -101,7 +119,8 @@ def frozen(env: Env) -> Env:
 
     So a worker that compiles them later, perhaps after a restart, gets the same env.
     """
-    copier, copies = Copier(), {}
+    copier = Copier()
+    copies: Keywords = {}
     for name in COMPILED:
         if (function := getattr(env, name)) is None and name == "action_mask":
             continue
@@ -148,7 +167,7 @@ def loops_for(env: Env, mode: AutoresetMode) -> Loops:
     return loops
 
 
-def _can_compile(functions: dict[str, Any], kinds: dict[str, Any]) -> bool:
+def _can_compile(functions: dict[str, Dispatcher], kinds: dict[str, types.Type]) -> bool:
     try:
         for name, function in functions.items():
             _compile(function, name, kinds)
@@ -157,23 +176,23 @@ def _can_compile(functions: dict[str, Any], kinds: dict[str, Any]) -> bool:
     return True
 
 
-def entry_point(loop: Any, arguments: tuple[Any, ...]) -> Any:
+def entry_point(loop: Any, arguments: Arguments) -> Function:
     """Return the version of `loop` for arguments of exactly these types.
 
     numba would look the types up in every call, which takes longer than stepping 100 cheap lanes.
     """
     if not hasattr(loop, "py_func"):
-        return loop
-    return loop.compile(tuple(map(numba.typeof, arguments)))
+        return cast("Function", loop)
+    return cast("Function", loop.compile(tuple(map(numba.typeof, arguments))))
 
 
-def _argument_types(env: Env, shared_tables: tuple[str, ...]) -> dict[str, Any]:
+def _argument_types(env: Env, shared_tables: tuple[str, ...]) -> dict[str, types.Type]:
     """Return the numba type of each argument that the env's functions can take."""
     lane, actions = lane_dtype(env), env.action_space
     dtypes = {name: lane[name] for name in ("state", "obs", "rng")}
     dtypes.update(info=info_dtype(env), mask=np.dtype((bool, (1,))))
     kinds = {name: _row_type(dtype.base, dtype.ndim) for name, dtype in dtypes.items()}
-    action = _row_type(actions.dtype, len(actions.shape or ()))
+    action = _row_type(np.dtype(actions.dtype), len(actions.shape or ()))
     return {**kinds, "params": _params_type(env, shared_tables), "action": action}
 
 
@@ -181,14 +200,14 @@ class _RecordWithTables(types.Record):  # type: ignore[misc,unused-ignore]
     """A record with fields that point to arrays. numpy has no such dtype, so it sees bytes."""
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return np.dtype((np.void, self.size))
 
 
 register_model(_RecordWithTables)(models.RecordModel)
 
 
-def _params_type(env: Env, shared_tables: tuple[str, ...]) -> Any:
+def _params_type(env: Env, shared_tables: tuple[str, ...]) -> types.Type:
     """Return the type of a lane's parameters, in which each shared table is a read-only array."""
     stored = numba.from_dtype(record_dtype(env, shared_tables))
     if not shared_tables:
@@ -200,12 +219,12 @@ def _params_type(env: Env, shared_tables: tuple[str, ...]) -> Any:
     return _RecordWithTables(list(fields.items()), stored.size, stored.aligned)
 
 
-def _row_type(dtype: Any, ndim: int) -> Any:
+def _row_type(dtype: DType, ndim: int) -> types.Type:
     scalar = numba.from_dtype(dtype)
     return types.Array(scalar, ndim, "C") if ndim else scalar
 
 
-def _compile(function: Any, name: str, kinds: dict[str, Any]) -> None:
+def _compile(function: Dispatcher, name: str, kinds: dict[str, types.Type]) -> None:
     """Compile the env's function `name`, or raise a CompileError that points to the line."""
     code, arguments = function.py_func.__code__, arguments_of(function.py_func, name)
     signature = tuple(kinds[argument] for argument in arguments)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import traceback
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -14,11 +14,12 @@ from gymnasium.vector import AutoresetMode
 
 from shmvec._engine import needs_reset
 from shmvec._rollout import NO_MASKS
+from shmvec._types import Array, Function, Space
 from shmvec.compiled._definition import Env, info_dtype, lane_dtype, mask_size, tables_of
 from shmvec.compiled._division import DIVISION_FILES
 from shmvec.compiled._kernels import entry_point, loops_for
 from shmvec.compiled._loops import BACKUP_LANES, LOST, RESET_DUE, Loops
-from shmvec.compiled._params import Params
+from shmvec.compiled._params import Columns, Params
 from shmvec.compiled._python import python_loops
 from shmvec.compiled._random import scramble
 from shmvec.errors import EnvError
@@ -30,15 +31,15 @@ class LaneResults(NamedTuple):
     """What one step gave. Each array has a row for each lane."""
 
     obs: Any
-    rewards: Any
-    terminated: Any
-    truncated: Any
+    rewards: Array
+    terminated: Array
+    truncated: Array
     final: Any
     """The last observations of the lanes that were reset within the step, or None if none was.
 
     The rows of all other lanes hold nothing meaningful.
     """
-    infos: Any
+    infos: Array | None
     """A record for each lane, if the env has infos."""
     failures: list[tuple[int, str]]
     """The lanes whose episodes were lost, and why."""
@@ -64,7 +65,7 @@ class Lanes:
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._limit = int(env.max_episode_steps or 2**62)
         self._error: EnvError | None = None
-        self._step: Any = None
+        self._step: Function | None = None
         self._why_lost: str | None = None
         self.has_masks = env.action_mask is not None
         self.first_lane = 0
@@ -74,7 +75,7 @@ class Lanes:
         params = Params(env, count, self._loops.shared_tables)
         self._allocate({name: lanes[name].copy() for name in _FIELDS}, params)
 
-    def _allocate(self, fields: dict[str, Any], params: Params) -> None:
+    def _allocate(self, fields: dict[str, Array], params: Params) -> None:
         self._fields = fields
         self.state, self._rng, self._ages, self.obs = fields.values()
         state_words = self.state.itemsize * math.prod(self.state.shape[1:]) // 8
@@ -87,17 +88,17 @@ class Lanes:
             *(self._limit, self._infos, self._final),
         )
 
-    def _for_loops(self, params: Params) -> Any:
+    def _for_loops(self, params: Params) -> Array | Params:
         return params.records if self._is_compiled else params
 
-    def copy_of(self, lanes: Any) -> Lanes:
+    def copy_of(self, lanes: Array) -> Lanes:
         """Return independent copies of the lanes with these numbers."""
         other = copy.copy(self)
         fields = {name: array[lanes] for name, array in self._fields.items()}
         other._allocate(fields, self.params.copy_of(lanes))
         return other
 
-    def snapshot(self, with_tables: bool = False) -> Any:
+    def snapshot(self, with_tables: bool = False) -> Array:
         """Return a record for each lane, from which `restore` goes on exactly."""
         self.check()
         lanes = np.zeros(len(self.obs), lane_dtype(self._env, with_tables=with_tables))
@@ -107,26 +108,26 @@ class Lanes:
             lanes["params"][name] = self.params.get(name)
         return lanes
 
-    def restore(self, snapshot: Any) -> Any:
+    def restore(self, snapshot: Array) -> object:
         """Load a snapshot, and return the observations. Tables that it lacks stay as they are."""
         for name, array in self._fields.items():
             array[...] = snapshot[name]
-        for name in self._names.intersection(snapshot.dtype["params"].names):
+        for name in self._names.intersection(snapshot.dtype["params"].names or ()):
             self.params.set(name, snapshot["params"][name])
         self._error = None
         return self.present(self.obs)
 
     @property
-    def are_due(self) -> Any:
+    def are_due(self) -> object:
         """A mask of the lanes whose episode has ended, and whose next step resets them."""
         return self._ages == RESET_DUE
 
     @property
-    def starts(self) -> Any:
+    def starts(self) -> Array:
         """For each lane, whether its observation is the first of an episode."""
-        return self._ages == 0
+        return cast("Array", self._ages == 0)
 
-    def keywords(self, wanted: dict[str, bool]) -> dict[str, Any]:
+    def keywords(self, wanted: dict[str, bool]) -> dict[str, Array]:
         """Return the `starts` and `masks` for a policy, as far as `keywords_of` found it to ask."""
         keywords = {"starts": self.starts} if "starts" in wanted else {}
         if "masks" in wanted and self.has_masks:
@@ -135,13 +136,13 @@ class Lanes:
             raise ValueError(NO_MASKS)
         return keywords
 
-    def set_params(self, name: str, column: Any) -> None:
+    def set_params(self, name: str, column: Array) -> None:
         self.params.set(name, column)
 
-    def get_params(self, *names: str) -> dict[str, Any]:
+    def get_params(self, *names: str) -> Columns:
         return {name: self.params.get(name) for name in names}
 
-    def checkpoint(self) -> tuple[Any, dict[str, Any]]:
+    def checkpoint(self) -> tuple[Array, Columns]:
         """Return a snapshot without the tables, and the tables as columns."""
         return self.snapshot(), self.get_params(*tables_of(self._env))
 
@@ -150,7 +151,9 @@ class Lanes:
         if self._error is not None:
             raise needs_reset(self._error)
 
-    def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
+    def reset(
+        self, lanes: Array, seeds: Array, seeded: Array, options: Columns | None = None
+    ) -> object:
         """Reset the lanes in the mask `lanes`, and return all observations.
 
         Lanes in the mask `seeded` use their item of `seeds`. `options` has columns that replace
@@ -171,7 +174,7 @@ class Lanes:
             self._fail(error, "reset", params, lambda lane: lane.reset(*_ONE_UNSEEDED))
         return self.present(self.obs)
 
-    def lose(self, obs: Any, ended: Any, why: str | None) -> None:
+    def lose(self, obs: Any, ended: Sequence[bool], why: str | None) -> None:
         """Take over from the lanes of a lost worker, whose last observations were `obs`.
 
         The next step truncates their episodes and gives `why` as the failure. In NextStep mode, it
@@ -185,7 +188,7 @@ class Lanes:
         self._ages[:] = np.where(is_due, RESET_DUE, LOST)
         self._why_lost = why
 
-    def step(self, actions: Any) -> LaneResults:
+    def step(self, actions: Array) -> LaneResults:
         if self._error is not None:
             raise needs_reset(self._error)
         count, failures = len(actions), []
@@ -206,7 +209,7 @@ class Lanes:
         obs = self.present(self.obs)
         return LaneResults(obs, rewards, terminated, truncated, final, infos, failures)
 
-    def action_masks(self) -> Any:
+    def action_masks(self) -> Array:
         self.check()
         masks = np.ones((len(self.obs), mask_size(self._env.action_space)), bool)
         params = self._for_loops(self.params)
@@ -216,9 +219,7 @@ class Lanes:
             self._fail(error, "action_mask", self.params, Lanes.action_masks)
         return masks
 
-    def _fail(
-        self, error: Exception, call: str, params: Any, again: Callable[..., Any]
-    ) -> NoReturn:
+    def _fail(self, error: Exception, call: str, params: Params, again: Function) -> NoReturn:
         """Raise the env's error with its lane and line. `again(twin)` repeats the failed call."""
         lane = int(self._backup[0])
         if self._is_compiled:
@@ -238,7 +239,7 @@ class Lanes:
             error.args = (f"{error}, in lane {lane} at\n{stack}",)
         raise error from self._error
 
-    def _twin(self, lane: int, params: Any) -> Lanes:
+    def _twin(self, lane: int, params: Params) -> Lanes:
         """Return a twin that has the state and generator which `lane` had before its call."""
         twin = Lanes(self._env, 1, self._mode, python_loops(self._env, self._mode))
         twin._is_twin = True
@@ -263,7 +264,7 @@ def _env_line(error: Exception) -> str:
     return traceback.format_list(own[-1:])[0].rstrip()
 
 
-def _presenter(space: Any) -> Callable[[Any], Any]:
+def _presenter(space: Space) -> Function:
     """Return a function that copies the lanes' observations into a batch of the space."""
     if isinstance(space, spaces.Dict):
         return lambda obs: {key: obs[key].copy() for key in space}

@@ -5,13 +5,15 @@ They are written once, and either compiled by `_kernels.py` or run as they are b
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple, cast
 
 from gymnasium.vector import AutoresetMode
 
 from shmvec._isolation.code import parameters_of
+from shmvec._types import Array, Function
 from shmvec.compiled._definition import Env, info_dtype, lane_dtype
+from shmvec.compiled._params import Params
 
 RESET_DUE, LOST = -1, -2
 """Special values of a lane's age, which otherwise counts the steps of its episode.
@@ -32,30 +34,30 @@ ARGUMENTS = {
 
 
 class Loops(NamedTuple):
-    reset: Callable[..., Any]
-    step: Callable[..., Any]
-    mask: Callable[..., Any]
+    reset: Function
+    step: Function
+    mask: Function
     shared_tables: tuple[str, ...]
     """The parameters that these loops expect outside the lanes' records. See `Params`."""
 
 
-def arguments_of(function: Any, name: str) -> tuple[str, ...]:
+def arguments_of(function: Function, name: str) -> tuple[str, ...]:
     """Return the arguments that `function` takes, in its role as the env's function `name`."""
     fixed, optional = ARGUMENTS[name]
     further = list(parameters_of(function))[len(fixed) :]
     return (*fixed, *(x for x in further if x in optional))
 
 
-def taking_all(function: Any, name: str) -> Any:
+def taking_all(function: Function, name: str) -> Function:
     """Return a wrapper that takes every possible argument, and passes on those that are wanted."""
     offered = ", ".join(sum(ARGUMENTS[name], ()))
     taken = ", ".join(arguments_of(getattr(function, "py_func", function), name))
-    return eval(f"lambda {offered}: function({taken})", {"function": function})
+    return cast("Function", eval(f"lambda {offered}: function({taken})", {"function": function}))
 
 
 def make_loops(
-    env: Env, mode: AutoresetMode, functions: dict[str, Any], tools: Any
-) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    env: Env, mode: AutoresetMode, functions: dict[str, Function], tools: SimpleNamespace
+) -> tuple[Function, Function, Function]:
     """Return the loops for reset, step and action_mask. `tools` has their operations on memory.
 
     An error in compiled code has no traceback. So each loop backs up a lane's generator and state
@@ -74,7 +76,7 @@ def make_loops(
     param_rows = tools.param_rows
 
     @tools.inline  # type: ignore[untyped-decorator]
-    def back_up(backup: Any, state: Any, rng: Any, first: int, count: int) -> None:
+    def back_up(backup: Array, state: Array, rng: Array, first: int, count: int) -> None:
         place, states_start = first % BACKUP_LANES, 8 * (1 + BACKUP_LANES)
         backup[0] = first
         move(raw(backup), 8 * (1 + place), raw(rng), 8 * first, 8 * count)
@@ -82,7 +84,13 @@ def make_loops(
         move(raw(backup), to, raw(state), first * state_bytes, size)
 
     def reset_lanes(
-        backup: Any, state: Any, rng: Any, params: Any, ages: Any, obs: Any, chosen: Any
+        backup: Array,
+        state: Array,
+        rng: Array,
+        params: Array | Params,
+        ages: Array,
+        obs: Array,
+        chosen: Array,
     ) -> None:
         raw_obs, states, seen, given = raw(obs), rows(state), rows(obs), param_rows(params)
         for i in chosen:
@@ -92,8 +100,9 @@ def make_loops(
             ages[i] = 0
 
     def step_lanes(
-        backup: Any, state: Any, rng: Any, params: Any, ages: Any, obs: Any, limit: int,
-        infos: Any, final: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any,
+        backup: Array, state: Array, rng: Array, params: Array | Params, ages: Array, obs: Array,
+        limit: int, infos: Array, final: Array, actions: Array,
+        rewards: Array, terminated: Array, truncated: Array,
     ) -> int:  # fmt: skip
         """Return how many episodes ended."""
         raw_obs, raw_infos, raw_final = raw(obs), raw(infos), raw(final)
@@ -141,7 +150,9 @@ def make_loops(
             ages[i] = RESET_DUE if next_step and (over or cut) else age
         return ended
 
-    def mask_lanes(backup: Any, state: Any, rng: Any, params: Any, masks: Any) -> None:
+    def mask_lanes(
+        backup: Array, state: Array, rng: Array, params: Array | Params, masks: Array
+    ) -> None:
         states, given = rows(state), param_rows(params)
         for i in range(len(masks)):
             back_up(backup, state, rng, i, 1)

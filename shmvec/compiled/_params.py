@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from shmvec._types import Array, DType
 from shmvec.compiled._definition import Env
+
+Columns = dict[str, Array]
+"""Parameters by name. A column has a row for each lane, or one row for all lanes."""
 
 
 class Params:
@@ -17,17 +20,16 @@ class Params:
     The `shared_tables` are large arrays that the env only reads. They are kept outside the records,
     once for all lanes unless the lanes were given different values, and the records point to them.
 
-    Values come and go as columns. A column has a row for each lane, or one row for all lanes.
     """
 
     def __init__(self, env: Env, count: int, shared_tables: Sequence[str]) -> None:
         self.records = np.zeros(count, record_dtype(env, shared_tables))
-        self._tables: dict[str, Any] = dict.fromkeys(shared_tables)
+        self._tables = dict.fromkeys(shared_tables, (np.zeros(0), np.zeros(0, int)))
         """For each shared table: its column, and the row of that column that each lane uses."""
         for name, default in (env.params or {}).items():
             self.set(name, np.asarray(default)[None])
 
-    def set(self, name: str, column: Any) -> None:
+    def set(self, name: str, column: Array) -> None:
         if name not in self._tables:
             self.records[name] = column
             return
@@ -42,16 +44,16 @@ class Params:
         # Both change in one statement, so that Ctrl-C can't leave the address of a freed table.
         self._tables[name], self.records[name] = (column, rows), headers
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str) -> Array:
         if name not in self._tables:
             return self.records[name].copy()
         column, rows = self._tables[name]
         return column.copy() if len(column) == 1 else column[rows]
 
-    def tables_of_lane(self, lane: int) -> dict[str, Any]:
+    def tables_of_lane(self, lane: int) -> dict[str, Array]:
         return {name: column[rows[lane]] for name, (column, rows) in self._tables.items()}
 
-    def copy_of(self, lanes: Any) -> Params:
+    def copy_of(self, lanes: Array | list[int]) -> Params:
         """Return a copy of these lanes' parameters. Shared tables stay shared."""
         other = copy.copy(self)
         other.records = self.records[lanes]
@@ -59,7 +61,7 @@ class Params:
         return other
 
 
-def record_dtype(env: Env, shared_tables: Sequence[str]) -> np.dtype[Any]:
+def record_dtype(env: Env, shared_tables: Sequence[str]) -> DType:
     """Return the dtype of a lane's parameters, with an array header for each shared table."""
     fields = []
     for name, default in (env.params or {"_": False}).items():
@@ -69,15 +71,13 @@ def record_dtype(env: Env, shared_tables: Sequence[str]) -> np.dtype[Any]:
     return np.dtype(fields, align=True)
 
 
-def shortened(column: Any) -> Any:
+def shortened(column: Array) -> Array:
     """Return only the column's first row if all rows are equal, and otherwise the column."""
     first = column[0].tobytes()
     return column[:1] if all(row.tobytes() == first for row in column[1:]) else column
 
 
-def columns(
-    env: Env, given: Mapping[str, Any], count: int, unknown: type[Exception]
-) -> dict[str, Any]:
+def columns(env: Env, given: Mapping[str, object], count: int, unknown: type[Exception]) -> Columns:
     """Check the user's values, and return each as a column. A wrong name raises `unknown`."""
     defaults, found = env.params or {}, {}
     for name, value in given.items():
@@ -96,7 +96,7 @@ def columns(
     return found
 
 
-def _fits(array: Any, dtype: Any) -> bool:
+def _fits(array: Array, dtype: DType) -> bool:
     if array.dtype.kind not in "biuf" + dtype.kind:
         return False
     with np.errstate(invalid="ignore"):

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from numpy.typing import ArrayLike
 
+from shmvec._types import Array
 from shmvec.compiled._copying import Copier
 from shmvec.compiled._definition import Env
 from shmvec.compiled._division import use_compiled_division
@@ -24,16 +26,16 @@ class Fields:
     A single number is read as a Python number, which widens in arithmetic as it does in numba.
     """
 
-    def __init__(self, record: Any, tables: dict[str, Any] | None = None) -> None:
+    def __init__(self, record: np.void, tables: dict[str, Array] | None = None) -> None:
         vars(self).update(__record__=record, __tables__=tables or {})
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         if name in self.__tables__:
             return self.__tables__[name]
         value = self.__record__[name]
         return value if value.ndim else value.item()
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: ArrayLike) -> None:
         if name in self.__tables__:
             self.__tables__[name][...] = value
         else:
@@ -50,7 +52,7 @@ class Fields:
         return repr({name: self[name] for name in self.__record__.dtype.names})
 
 
-def rows(array: Any) -> Any:
+def rows(array: Array) -> Array | list[Fields]:
     """Return a sequence with each lane's row, as the env's functions get it."""
     return list(map(Fields, array)) if array.dtype.names else array
 
@@ -65,11 +67,11 @@ def _param_rows(params: Params) -> list[Fields]:
     return lanes
 
 
-def _clear(raw: Any, start: int, size: int) -> None:
+def _clear(raw: Array, start: int, size: int) -> None:
     raw[start : start + size] = 0
 
 
-def _move(target: Any, start: int, source: Any, origin: int, size: int) -> None:
+def _move(target: Array, start: int, source: Array, origin: int, size: int) -> None:
     target[start : start + size] = source[origin : origin + size]
 
 

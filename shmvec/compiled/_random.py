@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from shmvec._types import Array, Function
+
+_Function = TypeVar("_Function", bound=Function)
 _GAMMA, _MIX_1, _MIX_2 = map(
     np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 )
 
 
-def jit(function: _Function, **options: Any) -> _Function:
+def jit(function: _Function, **options: object) -> _Function:
     """Compile one of shmvec's own functions. No disk cache is used, as it could be stale."""
     return cast(_Function, numba.njit(function, error_model="numpy", **options))
 
@@ -29,27 +30,27 @@ def scramble(x: Any) -> Any:
 
 
 @jit
-def uniform(rng: Any, low: float = 0.0, high: float = 1.0) -> float:
+def uniform(rng: Array, low: float = 0.0, high: float = 1.0) -> float:
     """A float in [low, high)."""
     rng[0] += _GAMMA
     return low + (high - low) * float(scramble(rng[0]) >> np.uint64(11)) * 2.0**-53
 
 
 @jit
-def normal(rng: Any, mean: float = 0.0, deviation: float = 1.0) -> float:
+def normal(rng: Array, mean: float = 0.0, deviation: float = 1.0) -> float:
     """A float from a normal distribution."""
     radius = math.sqrt(-2 * math.log(1 - uniform(rng, 0.0, 1.0)))
     return mean + deviation * radius * math.cos(uniform(rng, 0.0, math.tau))
 
 
 @jit
-def integers(rng: Any, low: int, high: int) -> int:
+def integers(rng: Array, low: int, high: int) -> int:
     """An int in [low, high)."""
     return low + int(uniform(rng, 0.0, 1.0) * (high - low))
 
 
 @jit
-def poisson(rng: Any, rate: float) -> int:
+def poisson(rng: Array, rate: float) -> int:
     """An int from a Poisson distribution whose mean is `rate`, from 0 to 1e12."""
     mean = float(rate)
     if not 0 <= mean <= 1e12:  # Beyond that, rounding would distort the distribution.
@@ -65,7 +66,7 @@ def poisson(rng: Any, rate: float) -> int:
 
 
 @jit
-def _poisson_by_rejection(rng: Any, mean: float) -> int:
+def _poisson_by_rejection(rng: Array, mean: float) -> int:
     """Hörmann's transformed rejection (PTRS, 1993), whose time doesn't grow with the mean."""
     b = 0.931 + 2.53 * math.sqrt(mean)
     a = -0.059 + 0.02483 * b

@@ -8,8 +8,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from numpy.typing import ArrayLike
 
 from shmvec._engine import each_array
+from shmvec._types import Array, EnvStep, GymEnv, Keywords, ResetResult
 from shmvec.compiled import _params
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._classic import definition_of
@@ -27,8 +29,8 @@ def make(
     *,
     max_episode_steps: int | None = None,
     render_mode: str | None = None,
-    **params: Any,
-) -> gymnasium.Env[Any, Any]:
+    **params: ArrayLike,
+) -> GymEnv:
     """One lane as a `gymnasium.Env` that is not compiled: for debuggers, `check_env` and rendering.
 
     With seed `s + i` it gives the results of lane `i` of `make_vec` with seed `s`. Its `state` and
@@ -43,8 +45,8 @@ def make(
     return _OneLane(definition_of(env, max_episode_steps), render_mode, params)
 
 
-class _OneLane(gymnasium.Env[Any, Any]):
-    def __init__(self, env: Env, render_mode: str | None, params: dict[str, Any]) -> None:
+class _OneLane(GymEnv):
+    def __init__(self, env: Env, render_mode: str | None, params: dict[str, ArrayLike]) -> None:
         if render_mode is not None and env.render is None:
             raise ValueError("this env has no render function")
         self.observation_space = copy.deepcopy(env.observation_space)
@@ -69,7 +71,7 @@ class _OneLane(gymnasium.Env[Any, Any]):
         params = self._lanes.params
         return Fields(params.records[0], params.tables_of_lane(0))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Keywords | None = None) -> ResetResult:
         super().reset(seed=seed)
         if seed is None and self._is_new:
             seed = int(self.np_random.integers(2**63))
@@ -78,25 +80,25 @@ class _OneLane(gymnasium.Env[Any, Any]):
         seeds, seeded = np.array([(seed or 0) % 2**64], np.uint64), np.array([seed is not None])
         return _first(self._lanes.reset(np.ones(1, bool), seeds, seeded, given)), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: ArrayLike) -> EnvStep:
         if self._is_new:
             raise gymnasium.error.ResetNeeded("call reset() before step()")
-        step = self._lanes.step(self._checked([action]))
+        step = self._lanes.step(self._checked(np.asarray(action)[None]))
         reward, terminated, truncated = (array.item() for array in step[1:4])
         return _first(step.obs), reward, terminated, truncated, info_of(step, 0)
 
     def render(self) -> Any:
-        if self.render_mode is None:
+        if self.render_mode is None or self._definition.render is None:
             return None
         return taking_all(self._definition.render, "render")(self.state, self.params)
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> Array:
         return self._lanes.snapshot(with_tables=True)
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: Array) -> None:
         self._lanes.restore(state)
         self._is_new = False
 
 
-def _first(obs: Any) -> Any:
+def _first(obs: Any) -> object:
     return each_array(lambda array: array[0], obs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -22,10 +22,12 @@ from shmvec._engine import (
     reentered,
 )
 from shmvec._rollout import Lazy, Rollout, check_request, decide, keywords_of
+from shmvec._types import Array, Policy, Stats
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._definition import Env
 from shmvec.compiled._infos import batched_infos
 from shmvec.compiled._lanes import LaneResults, Lanes
+from shmvec.compiled._params import Columns
 from shmvec.errors import ShmVecError
 
 _Result = TypeVar("_Result")
@@ -49,7 +51,7 @@ class TrainerLanes:
         self._steps = 0
         self._pending: Rollout | Exception | None = None
 
-    def _run(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
+    def _run(self, action: Callable[..., _Result], *arguments: object) -> _Result:
         """Return `action(*arguments)`. Threads take turns, and a call within a call is refused."""
         with self._turn:
             if self._closed_at is not None:
@@ -65,7 +67,7 @@ class TrainerLanes:
             return reentered()
         return ShmVecError("wait for the pending rollout with rollout_wait() first")
 
-    def _run_between_steps(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
+    def _run_between_steps(self, action: Callable[..., _Result], *arguments: object) -> _Result:
         """Like `_run`, but a rollout's policy may make this call too, since no step is running."""
         with self._turn:
             return action(*arguments) if self._is_in_policy else self._run(action, *arguments)
@@ -74,10 +76,12 @@ class TrainerLanes:
         if self._closed_at is not None:
             raise closed(self._closed_at)
 
-    def reset(self, lanes: Any, seeds: Any, seeded: Any, options: Any = None) -> Any:
+    def reset(
+        self, lanes: Array, seeds: Array, seeded: Array, options: Columns | None = None
+    ) -> object:
         return self._run(self._lanes.reset, lanes, seeds, seeded, options)
 
-    def step(self, actions: Any) -> LaneResults:
+    def step(self, actions: Array) -> LaneResults:
         # This is `_run`, written out for speed. The vector env has checked that it is open.
         with self._turn:
             if self._in_call.locked():
@@ -85,7 +89,7 @@ class TrainerLanes:
             with self._in_call:
                 return self._timed_step(actions)
 
-    def _timed_step(self, actions: Any) -> LaneResults:
+    def _timed_step(self, actions: Array) -> LaneResults:
         start = perf_counter()
         results = self._lanes.step(actions)
         self._usage.waited += perf_counter() - start
@@ -93,10 +97,10 @@ class TrainerLanes:
         self._steps += 1
         return results
 
-    def rollout(self, policy: Any, steps: int) -> Rollout:
+    def rollout(self, policy: Policy, steps: int) -> Rollout:
         return self._run(self._rollout, policy, steps)
 
-    def rollout_async(self, policy: Any, steps: int) -> None:
+    def rollout_async(self, policy: Policy, steps: int) -> None:
         """There is nobody to play it meanwhile, so this plays it, and keeps the outcome."""
         check_request(policy, steps, 0)
 
@@ -124,7 +128,7 @@ class TrainerLanes:
         self._in_call = threading.Lock()
         self._pending = None
 
-    def _rollout(self, policy: Any, steps: int) -> Rollout:
+    def _rollout(self, policy: Policy, steps: int) -> Rollout:
         lanes, count, layout = self._lanes, self._count, Layout.of(self._action_space)
         step_bytes = lanes.obs.nbytes + count * (layout.leaves[0].size * 8 + 10)
         check_request(policy, steps, 3 * step_bytes)
@@ -151,20 +155,20 @@ class TrainerLanes:
         infos = Lazy(lambda t: batched_infos(rest[t]), steps)
         return Rollout(obs, actions, rewards, terminated, truncated, infos, named)
 
-    def action_masks(self) -> Any:
+    def action_masks(self) -> Array:
         return self._run_between_steps(self._lanes.action_masks)
 
-    def set_params(self, name: str, column: Any) -> None:
+    def set_params(self, name: str, column: Array) -> None:
         self._run_between_steps(self._lanes.set_params, name, column)
 
-    def get_params(self, *names: str) -> dict[str, Any]:
+    def get_params(self, *names: str) -> Columns:
         return self._run_between_steps(self._lanes.get_params, *names)
 
-    def checkpoint(self) -> tuple[Any, dict[str, Any]]:
+    def checkpoint(self) -> tuple[Array, Columns]:
         return self._run(self._lanes.checkpoint)
 
-    def restore(self, snapshot: Any, params: dict[str, Any]) -> Any:
-        def load() -> Any:
+    def restore(self, snapshot: Array, params: Columns) -> object:
+        def load() -> object:
             for name, column in params.items():
                 self._lanes.set_params(name, column)
             return self._lanes.restore(snapshot)
@@ -172,10 +176,10 @@ class TrainerLanes:
         return self._run(load)
 
     @property
-    def state(self) -> Any:
+    def state(self) -> Array:
         return self._lanes.state
 
-    def stats(self) -> dict[str, list[dict[str, Any]]]:
+    def stats(self) -> Stats:
         return {"envs": [], "workers": []}
 
     def report(self) -> Report:

@@ -10,13 +10,24 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike
 
 from shmvec import _checkpoint
 from shmvec._advice.report import Report, counted
 from shmvec._face import Closing, Indices, Seed, as_policy, some, split_reset_mask, spread_seed
 from shmvec._rollout import EpisodeOptions, Episodes, Rollout, check_episodes, options_by_episode
+from shmvec._types import (
+    Array,
+    Keywords,
+    Policy,
+    ResetResult,
+    StateDict,
+    Stats,
+    StepResult,
+    VectorEnv,
+)
 from shmvec.compiled import _params
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._classic import definition_of
@@ -25,6 +36,7 @@ from shmvec.compiled._evaluation import Plan, evaluate_here
 from shmvec.compiled._infos import batched_infos
 from shmvec.compiled._kernels import frozen
 from shmvec.compiled._lanes import Lanes
+from shmvec.compiled._params import Columns
 from shmvec.compiled._trainer import TrainerLanes
 from shmvec.compiled._workers import WorkerLanes
 
@@ -36,7 +48,7 @@ def make_vec(
     autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
     max_episode_steps: int | None = None,
     copy: bool = True,
-    **options: Any,
+    **options: object,
 ) -> CompiledVectorEnv:
     """Step `num_envs` copies of a compiled env, called lanes, as a Gymnasium vector env.
 
@@ -70,12 +82,10 @@ def make_vec(
     return made
 
 
-class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
+class CompiledVectorEnv(Closing, VectorEnv):
     """The vector env that `make_vec` returns. After an error, it needs a reset of all lanes."""
 
-    def __init__(
-        self, env: Env, count: int, mode: AutoresetMode, options: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, env: Env, count: int, mode: AutoresetMode, options: Keywords | None) -> None:
         self.num_envs = count
         self.autoreset_mode = mode
         self.metadata = {"autoreset_mode": mode, "render_modes": []}
@@ -92,9 +102,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         else:
             self._lanes = WorkerLanes(env, count, mode, options)
 
-    def reset(
-        self, *, seed: Seed = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Keywords | None = None) -> ResetResult:
         """Reset all lanes, or those in `options["reset_mask"]`, and return (obs, infos).
 
         Lane `i` gets `seed + i`. Other options replace parameters, for this reset alone.
@@ -116,19 +124,19 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         self._is_ready = True
         return obs, {}
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: ArrayLike) -> StepResult:
         """Step every lane, and return (obs, rewards, terminated, truncated, infos)."""
         if not self._is_ready:  # This is tested here to save a call in each step.
             self._check_ready("step")
         step = self._lanes.step(self._checked(actions))
         return step[0], step[1], step[2], step[3], batched_infos(step)
 
-    def rollout(self, policy: Callable[..., Any], steps: int) -> Rollout:
+    def rollout(self, policy: Policy, steps: int) -> Rollout:
         """Take `steps` steps with `policy(obs)`. Workers, if any, run it on their own lanes."""
         self._check_ready("rollout")
         return self._lanes.rollout(policy, steps)
 
-    def rollout_async(self, policy: Callable[..., Any], steps: int) -> None:
+    def rollout_async(self, policy: Policy, steps: int) -> None:
         """Start a `rollout`, whose result `rollout_wait` returns. Without workers, it runs now."""
         self._check_ready("rollout_async")
         self._lanes.rollout_async(policy, steps)
@@ -163,13 +171,13 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         for name, column in params.items():
             lanes.set_params(name, column)
         for_resets = [
-            each and _params.columns(self._definition, each, 1, ValueError)
+            _params.columns(self._definition, each or {}, 1, ValueError)
             for each in options_by_episode(options, len(given))
         ]
         episodes = Plan(given, for_resets, int(max_steps), progress)
         return evaluate_here(lanes, self.single_action_space, policy, episodes)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: ArrayLike) -> None:
         """Change a parameter, to one value for all lanes or one for each. Nothing is recompiled."""
         column = _params.columns(self._definition, {name: values}, self.num_envs, AttributeError)
         self._lanes.set_params(name, column[name])
@@ -182,7 +190,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         return tuple(column) if len(column) > 1 else (column[0],) * self.num_envs
 
     @property
-    def action_masks(self) -> Callable[[], Any]:
+    def action_masks(self) -> Callable[[], Array]:
         """If the env has an `action_mask`, calling this gives a row of bools for each lane."""
         if self._definition.action_mask is None:
             raise AttributeError("this env has no action_mask")
@@ -193,7 +201,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         """Every lane's state, as a writable array. It is an error if the lanes are in workers."""
         return self._lanes.state
 
-    def _facts(self) -> dict[str, Any]:
+    def _facts(self) -> dict[str, object]:
         """Return what must be equal in the env that saves a checkpoint and one that loads it."""
         env = self._definition
         return {
@@ -205,9 +213,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
             "lane": lane_dtype(env).descr,
         }
 
-    def state_dict(
-        self, indices: Indices = None, *, allow_new_episodes: bool = False
-    ) -> dict[str, Any]:
+    def state_dict(self, indices: Indices = None, *, allow_new_episodes: bool = False) -> StateDict:
         """A picklable checkpoint of these lanes or of all, with their parameters."""
         self._check_ready("state_dict")
         lanes, tables = self._lanes.checkpoint()
@@ -217,7 +223,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         content = {"lanes": lanes.tobytes(), "tables": tables, "is_whole": rows is None}
         return _checkpoint.pack(self._facts(), **content)
 
-    def load_state_dict(self, state: dict[str, Any], indices: Indices = None) -> Any:
+    def load_state_dict(self, state: StateDict, indices: Indices = None) -> Any:
         """Load a `state_dict()` into these lanes, or all, and return every lane's observation.
 
         The state has as many lanes as are loaded, or one lane, which is then copied into each.
@@ -235,8 +241,8 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
         return obs
 
     def _among_the_others(
-        self, saved: Any, params: dict[str, Any], rows: Sequence[int] | None
-    ) -> tuple[Any, dict[str, Any]]:
+        self, saved: Array, params: Columns, rows: Sequence[int] | None
+    ) -> tuple[Array, Columns]:
         """Return the records and the parameters of all lanes, with the saved ones in these rows."""
         count = self.num_envs
         sources = _checkpoint.sources(len(saved), rows or range(count))
@@ -252,7 +258,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
                 columns[name][targets] = params[name][np.array(chosen) % len(params[name])]
         return lanes, columns
 
-    def stats(self) -> dict[str, list[dict[str, Any]]]:
+    def stats(self) -> Stats:
         """Return counters, in which a worker's lanes are one env. Without workers, it has none."""
         return self._lanes.stats()
 
@@ -263,7 +269,7 @@ class CompiledVectorEnv(Closing, VectorEnv[Any, Any, Any]):
     def __repr__(self) -> str:
         return f"CompiledVectorEnv({counted(self.num_envs, 'lane')} in {self._lanes.place})"
 
-    def close_extras(self, timeout: float | None = None, **_: Any) -> None:
+    def close_extras(self, timeout: float | None = None, **_: object) -> None:
         """End the workers, if any. `close` calls this, and `timeout` overrides `close_timeout`."""
         self._is_ready = False
         self._lanes.close(timeout)

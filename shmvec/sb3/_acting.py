@@ -5,15 +5,18 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
 
 from shmvec._engine import each_array
 from shmvec._isolation.generators import put_back
+from shmvec._types import Array
 from shmvec._worker.sb3.actors import NOT_FINITE, Normalizer, NumpyActor, count_rows
 from shmvec.sb3._networks import Networks, NotPlain
 from shmvec.sb3._stock import Snapshot, has_own_method
@@ -36,7 +39,7 @@ def tile_for(num_envs: int) -> int:
     return max(x for x in range(1, _LARGEST_TILE + 1) if num_envs % x == 0)
 
 
-def draw_noise(actor: NumpyActor, steps: int, rows: int) -> Any:
+def draw_noise(actor: NumpyActor, steps: int, rows: int) -> Array:
     """Draw the random numbers for these steps, as torch would in a call of the policy for each.
 
     What torch draws depends on the size of each request, so this makes the same requests.
@@ -46,13 +49,13 @@ def draw_noise(actor: NumpyActor, steps: int, rows: int) -> Any:
         return _draw(torch.Tensor.normal_, steps, rows, [width])
     if isinstance(space, spaces.MultiBinary):  # A bit is set if this is below its probability.
         uniform = _draw(torch.Tensor.uniform_, steps, rows, [width]).clip(1e-30)
-        return np.log1p(-uniform) - np.log(uniform)
+        return cast("Array", np.log1p(-uniform) - np.log(uniform))
     # torch takes the action whose probability, divided by such a number, is largest.
     widths = space.nvec.tolist() if isinstance(space, spaces.MultiDiscrete) else [width]
     return -np.log(_draw(torch.Tensor.exponential_, steps, rows, widths))
 
 
-def _draw(fill: Callable[[Any], Any], steps: int, rows: int, widths: list[int]) -> Any:
+def _draw(fill: Callable[[Tensor], object], steps: int, rows: int, widths: list[int]) -> Array:
     parts = [np.empty((steps, rows, width), np.float32) for width in widths]
     for step in range(steps):
         for part in parts:
@@ -67,7 +70,7 @@ class NumpyPolicy:
         NotPlain: The policy is not a default one, or numpy and torch disagree on it.
     """
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: ActorCriticPolicy) -> None:
         self.policy = policy
         self.networks = Networks(policy)
         # sb3-contrib's masked policies use another name if they make several choices.
@@ -77,7 +80,7 @@ class NumpyPolicy:
         self._snapshot = Snapshot(list(policy.modules()))
         self._dist_size = len(vars(policy.action_dist))
 
-    def is_current(self, policy: Any) -> bool:
+    def is_current(self, policy: BasePolicy) -> bool:
         """Whether this still stands for the policy, which a callback may change at any step."""
         if policy is not self.policy or not self._snapshot.holds():
             return False
@@ -94,7 +97,7 @@ class NumpyPolicy:
         space, tile = networks.action_space, tile_for(num_envs)
         return NumpyActor(space, None, is_masked, networks.actor, deviation, tile)
 
-    def act(self, obs: Any, action_masks: Any = None) -> tuple[Any, Any, Any]:
+    def act(self, obs: Any, action_masks: Array | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Take and return tensors, as a call of the policy does."""
         with np.errstate(all="ignore"):  # torch doesn't heed `np.seterr` either.
             features = self.networks.actor.features(_arrays(obs))
@@ -105,34 +108,34 @@ class NumpyPolicy:
             actions = actor.choose(output, draw_noise(actor, 1, rows)[0])
             self.note_output(output, masks, self.networks.log_std)
             return (
-                torch.from_numpy(actions.reshape(rows, *actor.action_space.shape)),
+                torch.from_numpy(actions.reshape(rows, *actor.action_space.shape or ())),
                 torch.from_numpy(self.networks.critic(features, actor.tile)),
                 torch.from_numpy(actor.log_probs(output, actions)),
             )
 
-    def predict_values(self, obs: Any) -> Any:
+    def predict_values(self, obs: object) -> Tensor:
         obs = _arrays(obs)
         return torch.from_numpy(self.values(obs, tile_for(count_rows(obs))))
 
-    def values(self, obs: Any, tile: int) -> Any:
+    def values(self, obs: Any, tile: int) -> Array:
         with np.errstate(all="ignore"):
-            return self.networks.critic(self.networks.critic.features(obs), tile)
+            return cast("Array", self.networks.critic(self.networks.critic.features(obs), tile))
 
-    def note_output(self, output: Any, masks: Any, log_std: Any) -> None:
+    def note_output(self, output: Array, masks: Array | None, log_std: Array | None) -> None:
         """Leave the distribution in the policy that torch would have left after this output."""
         latest = _Distribution(self, output, masks, log_std)
         setattr(self.policy.action_dist, self._latest_name, latest)
 
-    def _torch_dist(self, output: Any, masks: Any, log_std: Any) -> Any:
+    def _torch_dist(self, output: Array, masks: Array | None, log_std: Array | None) -> Any:
         """Return a copy of the policy's `action_dist`, set to this output of the network."""
-        dist = copy.copy(self.policy.action_dist)
+        dist: Any = copy.copy(self.policy.action_dist)
         arrays = [output] if self.networks.log_std is None else [output, log_std]
         dist.proba_distribution(*map(torch.from_numpy, arrays))
         if masks is not None:
             dist.apply_masking(masks)
         return dist
 
-    def distribution(self, *arguments: Any) -> Any:
+    def distribution(self, *arguments: Any) -> object:
         return getattr(self._torch_dist(*arguments), self._latest_name)
 
     def _check_against_torch(self) -> None:
@@ -141,16 +144,19 @@ class NumpyPolicy:
         A new policy is nearly uniform, which would hide a difference in how actions are drawn. So
         both also draw from made-up outputs.
         """
-        rng, shape = np.random.default_rng(0), (_CHECKED_ROWS, self.policy.action_net.out_features)
+        rng, shape = (
+            np.random.default_rng(0),
+            (_CHECKED_ROWS, len(self.networks.actor.layers[-1][1])),
+        )
         obs = each_array(torch.from_numpy, _made_up(self.policy.observation_space))
         output = rng.standard_normal(shape, np.float32)
         masks = {"action_masks": rng.random(shape) < 0.7} if self.networks.is_maskable else {}
 
-        def in_torch() -> Any:
+        def in_torch() -> tuple[Tensor, ...]:
             dist = self._torch_dist(output, None, self.networks.log_std)
             return *self.policy(obs, **masks), dist.get_actions()
 
-        def in_numpy() -> Any:
+        def in_numpy() -> tuple[Tensor, ...]:
             acted, actor = self.act(obs, **masks), self.actor(_CHECKED_ROWS, is_masked=False)
             drawn = actor.choose(output, draw_noise(actor, 1, _CHECKED_ROWS)[0])
             return *acted, torch.from_numpy(drawn)
@@ -162,7 +168,7 @@ class NumpyPolicy:
                 raise NotPlain("this policy gives other results in numpy than in torch")
 
 
-def _tried(act: Callable[[], Any]) -> tuple[Any, ...]:
+def _tried(act: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
     """Return the results and the state of torch's generator afterwards. Then restore that."""
     try:
         with put_back(), torch.no_grad():
@@ -171,11 +177,11 @@ def _tried(act: Callable[[], Any]) -> tuple[Any, ...]:
         raise NotPlain(f"a trial of the policy raised {error!r:.200}") from None
 
 
-def _arrays(obs: Any) -> Any:
+def _arrays(obs: Any) -> object:
     return {key: x.numpy() for key, x in obs.items()} if isinstance(obs, dict) else obs.numpy()
 
 
-def _made_up(space: Any) -> Any:
+def _made_up(space: Any) -> object:
     """Return a batch of observations for the comparison with torch."""
     if isinstance(space, spaces.Dict):
         return {key: _made_up(part) for key, part in space.items()}
@@ -201,10 +207,10 @@ class _Distribution:
     def __class__(self) -> type:
         return type(self._real)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._real, name)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self._real[index]
 
     def __len__(self) -> int:
@@ -213,5 +219,5 @@ class _Distribution:
     def __bool__(self) -> bool:
         return True
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self._real.__reduce_ex__(protocol)

@@ -8,20 +8,21 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
+from shmvec._advice.report import Report
 from shmvec._face import Indices, chosen
 from shmvec._rollout import Lazy, Rollout
+from shmvec._types import Array, Info, Policy, VectorEnv
 from shmvec.errors import ShmVecError
 from shmvec.sb3._wrapped import _Innermost, chain
 
 
-def as_vec_env(env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> VecEnv:
+def as_vec_env(env: VectorEnv) -> VecEnv:
     """Turn a multi-agent or compiled env into a vec env that SB3 can train on.
 
     Finished episodes get Monitor's `info["episode"]`. Closing the result closes `env`.
@@ -41,14 +42,14 @@ class Adapter(_Innermost):
         self.vector_env = env
         self._start = time.time()
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
-        self._acting: Any = True
+        self._acting: Array | bool = True
         self._skips_absent_rows = False
         self.has_agents = hasattr(env, "possible_agents")
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.metadata = dict(env.metadata)
 
     @property
-    def acting(self) -> Any:
+    def acting(self) -> Array:
         """The rows whose next action counts. The others are those of absent agents."""
         return np.broadcast_to(self._acting, self.num_envs)
 
@@ -82,7 +83,7 @@ class Adapter(_Innermost):
         self.reset_infos = _by_row(infos, np.arange(self.num_envs))
         return obs
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: Array) -> None:
         if self.has_agents and not (self._skips_absent_rows or self.acting.all()):
             self._refuse_to_train_absent_rows()
         self._actions = actions
@@ -96,10 +97,10 @@ class Adapter(_Innermost):
             infos[row] = info
         return obs, rewards, terminated | truncated, infos
 
-    def rollout(self, policy: Any, steps: int) -> Rollout:
+    def rollout(self, policy: Policy, steps: int) -> Rollout:
         return self._with_sb3s_infos(self.vector_env.rollout(policy, steps))
 
-    def rollout_async(self, policy: Any, steps: int) -> None:
+    def rollout_async(self, policy: Policy, steps: int) -> None:
         self.vector_env.rollout_async(policy, steps)
 
     def rollout_wait(self, timeout: float | None = None) -> Rollout:
@@ -115,7 +116,7 @@ class Adapter(_Innermost):
                 raw.rewards[step], raw.terminated[step], raw.truncated[step], batched
             )
 
-            def info(row: int) -> Any:
+            def info(row: int) -> Info:
                 return ended.get(row) or {
                     **_by_row(batched, [row])[0],
                     "TimeLimit.truncated": False,
@@ -130,7 +131,9 @@ class Adapter(_Innermost):
         extras = {**raw.extras, "_acting": np.array(acting)} if self.has_agents else raw.extras
         return dataclasses.replace(raw, infos=Lazy(counted.__getitem__, steps), extras=extras)
 
-    def _endings(self, rewards: Any, terminated: Any, truncated: Any, batched: Any) -> Any:
+    def _endings(
+        self, rewards: Array, terminated: Array, truncated: Array, batched: Info
+    ) -> dict[int, Info]:
         """Count the step, and return the infos of the rows that it ended."""
         self._returns += rewards
         self._lengths += self._acting
@@ -157,10 +160,10 @@ class Adapter(_Innermost):
     def close(self) -> None:
         self.vector_env.close()
 
-    def report(self) -> Any:
-        return self.vector_env.report()
+    def report(self) -> Report:
+        return cast("Report", self.vector_env.report())
 
-    def get_images(self) -> Sequence[Any]:
+    def get_images(self) -> Sequence[Array | None]:
         return self.vector_env.render() or []
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
@@ -170,14 +173,14 @@ class Adapter(_Innermost):
         values = self.vector_env.get_attr(attr_name)
         return [values[row * len(values) // self.num_envs] for row in rows]
 
-    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
         values = list(self.vector_env.get_attr(attr_name))
         for row in chosen(indices, self.num_envs):
             values[row * len(values) // self.num_envs] = value
         self.vector_env.set_attr(attr_name, values)
 
     def env_method(
-        self, method_name: str, *args: Any, indices: Indices = None, **kwargs: Any
+        self, method_name: str, *args: object, indices: Indices = None, **kwargs: object
     ) -> Any:
         if method_name != "action_masks" or not self.has_attr(method_name):
             raise NotImplementedError(
@@ -192,13 +195,13 @@ class Adapter(_Innermost):
             return bool(self.vector_env._has_masks())
         return super().has_attr(attr_name)
 
-    def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         """Report a Monitor, whose work this class does, so that `evaluate_policy` trusts it."""
         return [wrapper_class.__name__ == "Monitor"] * len(chosen(indices, self.num_envs))
 
 
-def _by_row(batched: dict[str, Any], rows: Any) -> list[dict[str, Any]]:
-    infos: list[dict[str, Any]] = [{} for _ in range(len(rows))]
+def _by_row(batched: Info, rows: Array | list[int]) -> list[Info]:
+    infos: list[Info] = [{} for _ in range(len(rows))]
     for key, column in batched.items():
         if (mask := batched.get(f"_{key}")) is not None:
             values = _by_row(column, rows) if isinstance(column, dict) else column[rows]

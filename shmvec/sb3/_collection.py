@@ -9,16 +9,18 @@ import math
 import types
 from collections.abc import Iterator
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+from torch import Tensor
 
 from shmvec._engine import each_array
 from shmvec._rollout import Rollout
+from shmvec._types import Arguments, Array
 from shmvec._worker.sb3.actors import Actor, NumpyActor, TorchActor, count_rows
 from shmvec.sb3._acting import NumpyPolicy, draw_noise, frozen, tile_for
 from shmvec.sb3._lookahead import Lookahead, warn_once
@@ -138,10 +140,10 @@ class _Stretch:
     raw: Rollout
     obs: Any
     """The observations as the policy saw them. Like `values`, they have one step more."""
-    values: Any
-    actions: Any
-    log_probs: Any
-    dones: Any
+    values: Array
+    actions: Array
+    log_probs: Array
+    dones: Array
 
     @classmethod
     def of(cls, request: Request, actor: Actor, raw: Rollout) -> _Stretch:
@@ -164,11 +166,11 @@ class _Stretch:
             quick.note_output(extras["output"][step], masks, quick.networks.log_std)
 
 
-def _as_batch(array: Any) -> Any:
+def _as_batch(array: Array) -> Array:
     return array.reshape(-1, *array.shape[2:])
 
 
-def _values(request: Request, obs: Any, tile: int) -> Any:
+def _values(request: Request, obs: object, tile: int) -> Array:
     policy, quick, parts = request.model.policy, request.in_numpy, []
     size = _BATCH_ROWS // tile * tile
     for start in range(0, count_rows(obs), size):
@@ -192,7 +194,9 @@ def _fill(request: Request, stretches: Iterator[_Stretch]) -> None:
             "observations": each_array(itemgetter(slice(-1)), stretch.obs),
             "actions": stretch.actions,
             "rewards": stretch.raw.rewards,
-            "episode_starts": np.vstack([model._last_episode_starts, stretch.dones[:-1]]),
+            "episode_starts": np.vstack(
+                [np.asarray(model._last_episode_starts), stretch.dones[:-1]]
+            ),
             "values": stretch.values[:-1],
             "log_probs": stretch.log_probs,
             **({"action_masks": stretch.raw.extras["masks"]} if request.is_masked else {}),
@@ -217,7 +221,7 @@ def _store(column: Any, steps: slice, played: Any) -> None:
         column[steps] = played.reshape(column[steps].shape)
 
 
-def _read_infos(request: Request, stretch: _Stretch, rewards: Any) -> None:
+def _read_infos(request: Request, stretch: _Stretch, rewards: Array) -> None:
     """Note finished episodes, and add the value of what a time limit has cut off to `rewards`."""
     model, cut = request.model, []
     for step, dones in enumerate(stretch.dones):
@@ -255,24 +259,24 @@ class _Replay:
         return goes_on
 
     @property
-    def acting(self) -> Any:
-        return self._stretch.raw.extras["_acting"][self._step]
+    def acting(self) -> Array:
+        return cast("Array", self._stretch.raw.extras["_acting"][self._step])
 
     def _current(self) -> tuple[_Stretch, int]:
         if self._step == len(self._stretch.dones):
             self._stretch, self._step = next(self._stretches), 0
         return self._stretch, self._step
 
-    def _masks(self, _: str) -> Any:
+    def _masks(self, _: str) -> object:
         stretch, step = self._current()
         return stretch.raw.extras["masks"][step]
 
-    def decision(self) -> list[Any]:
+    def decision(self) -> list[Array]:
         stretch, step = self._current()
         stretch.note_output(self._request.in_numpy, step)
         return [stretch.actions[step], stretch.values[step, :, None], stretch.log_probs[step]]
 
-    def step(self, _: Any) -> tuple[Any, ...]:
+    def step(self, _: object) -> Arguments:
         stretch, step = self._current()
         self._step += 1
         self.steps_left -= 1
@@ -295,5 +299,5 @@ class _ReplayedPolicy(QuickPolicy):
         super().__init__(request.model, request.in_numpy)
         self._replay = replay
 
-    def __call__(self, obs: Any, **masks: Any) -> Any:
+    def __call__(self, obs: object, **masks: Array) -> list[Tensor]:
         return [torch.as_tensor(x, device=self._model.device) for x in self._replay.decision()]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class RecurrentPPO(WorkerRollouts, sb3_contrib.RecurrentPPO):  # type: ignore[mi
     collects in lock-step, so `overlap` has no effect.
     """
 
-    def _choose_update(self, own_train: Any) -> Any:
+    def _choose_update(self, own_train: MethodType) -> Callable[[], None]:
         try:
             _check_recurrent(self, own_train)
         except NotPlain as reason:
@@ -46,7 +47,7 @@ class RecurrentPPO(WorkerRollouts, sb3_contrib.RecurrentPPO):  # type: ignore[mi
         return functools.partial(own_train.__func__, StandIn(self, rollout_buffer=batches))
 
 
-def _check_recurrent(model: Any, own_train: Any) -> None:
+def _check_recurrent(model: sb3_contrib.RecurrentPPO, own_train: MethodType) -> None:
     if not is_stock_function(own_train):
         raise NotPlain("the algorithm has a train() of its own")
     policy = model.policy
@@ -56,7 +57,7 @@ def _check_recurrent(model: Any, own_train: Any) -> None:
         raise NotPlain("an LSTM has dropout, or is of another kind")
 
 
-def _batches(buffer: Any, size: int | None) -> Iterator[Any]:
+def _batches(buffer: Any, size: int | None) -> Iterator[object]:
     """Yield the buffer's batches in a form for which the policy makes one call of each LSTM.
 
     The policy loops over time if any episode starts within the batch, to clear the state there. But

@@ -8,14 +8,24 @@ import gc
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._isolation.code import parameters_of
 from shmvec._rollout import keywords_of
-from shmvec._worker.sb3.actors import ChannelsFirst, FrameStack, Normalizer, Predictor, Wrapped
+from shmvec._types import Policy, Space
+from shmvec._worker.sb3.actors import (
+    ChannelsFirst,
+    FrameStack,
+    Normalizer,
+    ObsStep,
+    Predictor,
+    Wrapped,
+)
 from shmvec.sb3._acting import NumpyPolicy, frozen
 from shmvec.sb3._networks import NotPlain, for_travel
 from shmvec.sb3._wrapped import chain
@@ -24,7 +34,7 @@ from shmvec.sb3._wrapped import chain
 _ONLOOKERS = vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder
 
 
-def evaluator_for(model: Any, env: Any) -> Any:
+def evaluator_for(model: object, env: VecEnv) -> Policy:
     """`model` is an algorithm, a policy, anything else that has a `predict`, or a function.
 
     `env` is what `evaluate` was called on, with its vec wrappers.
@@ -44,11 +54,12 @@ def evaluator_for(model: Any, env: Any) -> Any:
         model = model.policy
     if not isinstance(model, torch.nn.Module):
         return Predictor(model, wrappers, needs_masks)
-    policy = for_travel(model)
-    if [type(x) for x in wrappers] in ([], [Normalizer]):
+    policy: Any = for_travel(model)
+    normalizers = [x for x in wrappers if isinstance(x, Normalizer)][:1]
+    if len(normalizers) == len(wrappers):
         with contextlib.suppress(NotPlain):
             actor = NumpyPolicy(policy).actor(1, is_masked=needs_masks)
-            actor.normalize = wrappers[0] if wrappers else None
+            actor.normalize = next(iter(normalizers), None)
             return actor
     return Predictor(policy, wrappers, needs_masks)
 
@@ -59,7 +70,7 @@ def _has_own_predict(model: BaseAlgorithm) -> bool:
     return "predict" in vars(model) or package not in ("stable_baselines3", "sb3_contrib")
 
 
-def _without_training_state(model: Any) -> Any:
+def _without_training_state(model: BaseAlgorithm) -> BaseAlgorithm:
     """A copy that has only its policy and what `save` would keep."""
     if "predict" in vars(model):  # A replaced method may be bound to the whole model.
         raise ValueError(
@@ -80,19 +91,19 @@ def _frame_stack(stacked: Any) -> FrameStack:
     return FrameStack(stacked.n_stack, parts)
 
 
-def _holders_of(value: Any, kind: type, attribute: str) -> list[Any]:
+def _holders_of(value: object, kind: type, attribute: str) -> list[Any]:
     """Return the live objects of this class that have the value under this attribute."""
     referrers = gc.get_referrers(value)  # Each is a holder itself, or the dict of its attributes.
     referrers += gc.get_referrers(*(x for x in referrers if type(x) is dict))
     return [x for x in referrers if issubclass(type(x), kind) and vars(x).get(attribute) is value]
 
 
-def _wrappers_for(given: Any, env: Any) -> list[Any]:
+def _wrappers_for(given: object, env: VecEnv) -> list[ObsStep]:
     """Return the steps of the env's own vec wrappers, or else those of the model's env."""
     owners = _holders_of(given, BaseAlgorithm, "policy") if isinstance(given, BasePolicy) else []
     model = given if isinstance(given, BaseAlgorithm) else next(iter(owners), None)
-    own_env: Any = model and model.get_env()
-    used = env if _steps_of(env) or vec_env.unwrap_vec_normalize(env) else own_env
+    own_env = model.get_env() if model else None
+    used = env if _steps_of(env) or vec_env.unwrap_vec_normalize(env) else own_env or env
     steps = _steps_of(used)
     if _lacks_statistics(model, own_env, env, used):
         raise ValueError(
@@ -105,9 +116,11 @@ def _wrappers_for(given: Any, env: Any) -> list[Any]:
     return steps
 
 
-def _lacks_statistics(model: Any, own_env: Any, env: Any, used: Any) -> bool:
+def _lacks_statistics(
+    model: BaseAlgorithm | None, own_env: VecEnv | None, env: VecEnv, used: VecEnv
+) -> bool:
     """`used` is the one of the two envs whose vec wrappers apply."""
-    if own_env is not None and _normalizes(own_env):
+    if model is not None and own_env is not None and _normalizes(own_env):
         return not _normalizes(used) or (model.num_timesteps > 0 and _is_new(used))
     if vec_env.unwrap_vec_normalize(used) is not None:
         return _is_new(used) and (model is None or model.num_timesteps > 0)
@@ -115,11 +128,11 @@ def _lacks_statistics(model: Any, own_env: Any, env: Any, used: Any) -> bool:
     return _was_normalized_before(model) or (own_env is None and _is_under_normalizer(env))
 
 
-def _normalizes(env: Any) -> bool:
+def _normalizes(env: VecEnv) -> bool:
     return any(isinstance(x, vec_env.VecNormalize) and x.norm_obs for x in chain(env))
 
 
-def _is_new(env: Any) -> bool:
+def _is_new(env: VecEnv) -> bool:
     """Whether the env is under a `VecNormalize` that has seen no observation."""
     normalizers = (x for x in chain(env) if isinstance(x, vec_env.VecNormalize) and x.norm_obs)
     held = (x.obs_rms for x in normalizers)
@@ -127,20 +140,35 @@ def _is_new(env: Any) -> bool:
     return any(part.count < 1 for part in parts)
 
 
-def _was_normalized_before(model: Any) -> bool:
-    """Whether a model has lost the `VecNormalize` that it had. Only on-policy ones keep a trace."""
-    has_trace = isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None
-    return has_trace and model.get_vec_normalize_env() is None
+def _was_normalized_before(model: BaseAlgorithm | None) -> bool:
+    """Whether a model has lost the `VecNormalize` that it had, by what its file still shows."""
+    if model is None or model._last_original_obs is None or model.get_vec_normalize_env():
+        return False
+    if isinstance(model, OnPolicyAlgorithm):
+        return True
+    # An off-policy algorithm keeps an "original" observation with or without that wrapper.
+    if (is_noted := vars(model).get("_was_normalized")) is not None:
+        return bool(is_noted)
+    space = model.observation_space
+    return _is_within(space, model._last_original_obs) and not _is_within(space, model._last_obs)
 
 
-def _is_under_normalizer(env: Any) -> bool:
+def _is_within(space: Space, batch: Any) -> bool:
+    if isinstance(space, spaces.Dict):
+        return all(_is_within(part, batch[key]) for key, part in space.items())
+    return not isinstance(space, spaces.Box) or bool(
+        ((space.low <= batch) & (batch <= space.high)).all()
+    )
+
+
+def _is_under_normalizer(env: VecEnv) -> bool:
     outer = _holders_of(env, vec_env.VecEnvWrapper, "venv")
     return any(_normalizes(x) or _is_under_normalizer(x) for x in outer)
 
 
-def _steps_of(env: Any) -> list[Any]:
+def _steps_of(env: VecEnv) -> list[ObsStep]:
     """Return what the env's vec wrappers do to observations, from the inside out."""
-    steps: list[Any] = []
+    steps: list[ObsStep] = []
     for wrapper in chain(env)[1:]:
         kind = type(wrapper)
         if kind is vec_env.VecNormalize:

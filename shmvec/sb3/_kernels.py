@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numba
 import numpy as np
 import scipy.linalg.cython_blas  # noqa: F401  # numba's matrix products are SciPy's.
+
+from shmvec._types import Array
 
 ACTIVATIONS = "Identity", "Tanh", "ReLU", "LeakyReLU", "ELU"
 _IDENTITY, _TANH, _RELU, _LEAKY_RELU, _ELU = range(5)
@@ -31,14 +33,14 @@ _compiled: Callable[[_Function], _Function] = numba.njit(
 
 
 class Network(NamedTuple):
-    actor: Any
-    critic: Any
+    actor: Array
+    critic: Array
     distribution: int
-    choices: Any
+    choices: Array
     """For `CATEGORICAL`, how many logits each choice has."""
-    weights: Any
+    weights: Array
     """For `GAUSSIAN`, `log_std` is at the end."""
-    gradients: Any
+    gradients: Array
 
 
 class Loss(NamedTuple):
@@ -60,27 +62,27 @@ class Optimizer(NamedTuple):
     beta2: float
     eps: float
     max_grad_norm: float
-    steps: Any
+    steps: Array
     """An array whose one item counts the steps."""
-    mean: Any
-    square: Any
+    mean: Array
+    square: Array
 
 
 class Samples(NamedTuple):
-    features: Any
-    actions: Any
-    masks: Any
+    features: Array
+    actions: Array
+    masks: Array
     """It has no columns if there are no masks."""
-    old_values: Any
-    old_log_probs: Any
-    advantages: Any
-    returns: Any
+    old_values: Array
+    old_log_probs: Array
+    advantages: Array
+    returns: Array
 
 
 @_compiled
 def train(
-    network: Network, loss: Loss, optimizer: Optimizer, data: Samples, size: int, figures: Any
-) -> tuple[int, int, Any, Any]:
+    network: Network, loss: Loss, optimizer: Optimizer, data: Samples, size: int, figures: Array
+) -> tuple[int, int, Array, Array]:
     """Take a step for each batch of `size` rows, and give each a row of `figures`.
 
     Return why it ended, how many batches it saw, and the last one's actor output and `log_std`.
@@ -117,7 +119,7 @@ def train(
 
 
 @_compiled
-def _is_valid(output: Any, log_std: Any, distribution: int) -> bool:
+def _is_valid(output: Array, log_std: Array, distribution: int) -> bool:
     is_valid = True
     for x in output.ravel():
         is_valid &= x < math.inf
@@ -130,14 +132,14 @@ def _is_valid(output: Any, log_std: Any, distribution: int) -> bool:
 
 
 @_compiled
-def _layer(layer: Any, flat: Any) -> tuple[Any, Any]:
+def _layer(layer: Array, flat: Array) -> tuple[Array, Array]:
     start, outputs, inputs = layer[0], layer[1], layer[2]
     end = start + outputs * inputs
     return flat[start:end].reshape(outputs, inputs), flat[end : end + outputs]
 
 
 @_compiled
-def _forward(layers: Any, flat: Any, x: Any) -> list[Any]:
+def _forward(layers: Array, flat: Array, x: Array) -> list[Array]:
     """Return the input, and then the output of each layer."""
     outputs = [x]
     for layer in layers:
@@ -152,7 +154,7 @@ def _forward(layers: Any, flat: Any, x: Any) -> list[Any]:
 
 
 @_compiled
-def _backward(layers: Any, network: Network, outputs: list[Any], delta: Any) -> None:
+def _backward(layers: Array, network: Network, outputs: list[Array], delta: Array) -> None:
     """Fill in the layers' gradients. `delta` is the loss's gradient by the last output."""
     for depth in range(len(layers) - 1, -1, -1):
         by_weights, by_bias = _layer(layers[depth], network.gradients)
@@ -167,7 +169,7 @@ def _backward(layers: Any, network: Network, outputs: list[Any], delta: Any) -> 
 
 
 @_compiled
-def _activate(activation: int, x: Any) -> None:
+def _activate(activation: int, x: Array) -> None:
     if activation == _TANH:
         for i in range(len(x)):
             x[i] = _tanh(x[i])
@@ -181,7 +183,7 @@ def _activate(activation: int, x: Any) -> None:
 
 
 @_compiled
-def _apply_slope(activation: int, y: Any, delta: Any) -> None:
+def _apply_slope(activation: int, y: Array, delta: Array) -> None:
     """Multiply `delta` by the activation's slope, which follows from its output `y`."""
     if activation == _TANH:
         for i in range(len(y)):
@@ -196,7 +198,7 @@ def _apply_slope(activation: int, y: Any, delta: Any) -> None:
 
 
 @_compiled
-def _tanh(x: Any) -> Any:
+def _tanh(x: np.float32) -> float | np.float32:
     """The C library's tanh takes one number at a time, and would be half of the whole update.
 
     This is Lambert's continued fraction, cut after 14 terms and multiplied out. It is within 4e-7
@@ -211,13 +213,13 @@ def _tanh(x: Any) -> Any:
     return math.copysign(_f(1), x) if abs(x) > _f(9) or abs(y) > _f(1) else y
 
 
-def _lambert(terms: int) -> tuple[Any, Any]:
+def _lambert(terms: int) -> tuple[Array, Array]:
     """Return the polynomials in x² whose quotient is tanh(x) / x, highest power first."""
     above, below = np.poly1d([2.0 * terms - 1]), np.poly1d([1.0])
     for odd in range(2 * terms - 3, 0, -2):
         above, below = odd * above + np.poly1d([1, 0]) * below, above
     padded = np.pad(below.coeffs, (above.order - below.order, 0))
-    return _f(padded / above(0)), _f(above.coeffs / above(0))
+    return np.asarray(padded / above(0), _f), np.asarray(above.coeffs / above(0), _f)
 
 
 _ABOVE, _BELOW = _lambert(14)
@@ -227,7 +229,7 @@ _ABOVE, _BELOW = _lambert(14)
 
 
 @_compiled
-def _gaussian(means: Any, log_std: Any, actions: Any, scores: Any, slopes: Any) -> None:
+def _gaussian(means: Array, log_std: Array, actions: Array, scores: Array, slopes: Array) -> None:
     for j in range(len(log_std)):
         deviation = math.exp(log_std[j])
         for i in range(len(means)):
@@ -238,7 +240,7 @@ def _gaussian(means: Any, log_std: Any, actions: Any, scores: Any, slopes: Any) 
 
 
 @_compiled
-def _bernoulli(logits: Any, actions: Any, scores: Any, slopes: Any) -> None:
+def _bernoulli(logits: Array, actions: Array, scores: Array, slopes: Array) -> None:
     for i in range(len(logits)):
         for j in range(logits.shape[1]):
             x = logits[i, j]
@@ -252,7 +254,7 @@ def _bernoulli(logits: Any, actions: Any, scores: Any, slopes: Any) -> None:
 
 @_compiled
 def _categorical(
-    logits: Any, choices: Any, actions: Any, masks: Any, scores: Any, slopes: Any
+    logits: Array, choices: Array, actions: Array, masks: Array, scores: Array, slopes: Array
 ) -> None:
     is_masked = masks.shape[1] > 0
     x, p = np.empty(logits.shape[1], _f), np.empty(logits.shape[1], _f)
@@ -290,7 +292,7 @@ def _categorical(
 
 
 @_compiled
-def _policy_loss(loss: Loss, scores: Any, old: Any, advantages: Any, figures: Any) -> Any:
+def _policy_loss(loss: Loss, scores: Array, old: Array, advantages: Array, figures: Array) -> Array:
     rows, mean, scale = len(old), 0.0, 1.0
     if loss.normalize_advantage and rows > 1:
         squares = 0.0
@@ -320,7 +322,7 @@ def _policy_loss(loss: Loss, scores: Any, old: Any, advantages: Any, figures: An
 
 
 @_compiled
-def _value_loss(loss: Loss, values: Any, old: Any, returns: Any, figures: Any) -> Any:
+def _value_loss(loss: Loss, values: Array, old: Array, returns: Array, figures: Array) -> Array:
     rows = len(values)
     by_value = np.empty((rows, 1), _f)
     for i in range(rows):
@@ -335,8 +337,8 @@ def _value_loss(loss: Loss, values: Any, old: Any, returns: Any, figures: Any) -
 
 @_compiled
 def _actor_gradient(
-    network: Network, ent_coef: float, by_log_prob: Any, slopes: Any, log_std: Any
-) -> Any:
+    network: Network, ent_coef: float, by_log_prob: Array, slopes: Array, log_std: Array
+) -> Array:
     """Return the loss's gradient by the actor's output, and fill in that of `log_std`."""
     rows, width = slopes.shape[1:]
     by_output, by_entropy = np.empty((rows, width), _f), _f(-ent_coef / rows)
@@ -353,7 +355,7 @@ def _actor_gradient(
 
 
 @_compiled
-def _step(optimizer: Optimizer, weights: Any, gradients: Any) -> None:
+def _step(optimizer: Optimizer, weights: Array, gradients: Array) -> None:
     """Clip the gradients' norm, and take one step of Adam or RMSprop."""
     scale = _f(optimizer.max_grad_norm / (math.sqrt(np.dot(gradients, gradients)) + 1e-6))
     scale = _f(1) if scale > 1 else scale

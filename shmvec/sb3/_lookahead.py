@@ -13,13 +13,16 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
 from shmvec._engine import caller
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 # What each model's user has been told. It isn't kept on the model, which is saved whole.
-_told: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_told: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -39,10 +42,11 @@ class Lookahead:
 class LooksAhead:
     """The base of the algorithms whose envs may work during `train`."""
 
+    env: VecEnv | None
     _lookahead: Lookahead | None = None
     """None outside `learn`, where nothing may be left running."""
 
-    def learn(self, total_timesteps: int, *arguments: Any, **keywords: Any) -> Self:
+    def learn(self, total_timesteps: int, *arguments: object, **keywords: object) -> Self:
         """Train as SB3's `learn` does. Nothing is left running when this returns or raises."""
         ahead = self._lookahead = self._lookahead or Lookahead()
         try:
@@ -53,7 +57,7 @@ class LooksAhead:
                 self._end_early(ahead)
         return self
 
-    def _looks_ahead_on(self: Any, env: Any) -> bool:
+    def _looks_ahead_on(self, env: VecEnv) -> bool:
         """Work is sent ahead only within `learn`, and not after a callback's `set_env`."""
         return self._lookahead is not None and self.env is env
 
@@ -65,7 +69,7 @@ class LooksAhead:
         return [*super()._excluded_save_params(), "_lookahead"]  # type: ignore[misc]
 
 
-def is_news(model: Any, topic: str) -> bool:
+def is_news(model: BaseAlgorithm, topic: str) -> bool:
     """Return True the first time that it is asked for this model and topic."""
     told = _told.setdefault(model, set())
     is_new = topic not in told
@@ -73,6 +77,6 @@ def is_news(model: Any, topic: str) -> bool:
     return is_new
 
 
-def warn_once(model: Any, message: str) -> None:
+def warn_once(model: BaseAlgorithm, message: str) -> None:
     if is_news(model, message):
         warnings.warn(message, stacklevel=caller()[1])

@@ -5,23 +5,27 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import distributions
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shmvec._foreign.gymnasium import drop_generator
 from shmvec._foreign.torch import hooks_of
+from shmvec._types import Arguments, Array, Function, Keywords
 from shmvec._worker.sb3.actors import ACTIVATIONS, Mlp
 from shmvec.sb3._stock import is_stock
 
+_Module = TypeVar("_Module", bound=nn.Module)
 _ACTIVATION_NAMES = {getattr(nn, name): name for name in ACTIVATIONS}
 _DEFAULT_SETTINGS = {nn.ELU: ("alpha", 1.0), nn.LeakyReLU: ("negative_slope", 0.01)}
 
@@ -45,7 +49,7 @@ class Networks:
         NotPlain: numpy is not known to compute what this policy does.
     """
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: ActorCriticPolicy) -> None:
         self.is_maskable = _is_maskable(policy)
         _check_classes(policy, is_maskable=self.is_maskable)
         trunk = policy.mlp_extractor
@@ -61,7 +65,7 @@ class Networks:
         self.log_std = self._view(policy.log_std) if isinstance(space, spaces.Box) else None
         check_stock([policy.action_dist, *policy.modules()])
 
-    def _layers(self, hidden: Any, last: Any) -> list[tuple[Any, Any, str]]:
+    def _layers(self, hidden: nn.Module, last: nn.Module) -> list[tuple[Array, Array, str]]:
         if type(hidden) is not nn.Sequential or len(hidden) % 2:
             raise NotPlain("the policy's layers are not SB3's")
         modules, layers = [*hidden, last, nn.Identity()], []
@@ -72,7 +76,7 @@ class Networks:
             layers.append((weights.T, bias, _activation_name(activation)))
         return layers
 
-    def _view(self, weights: Any) -> Any:
+    def _view(self, weights: Tensor) -> Array:
         if type(weights) is not nn.Parameter or weights.dtype != torch.float32:
             raise NotPlain("the policy's weights are not plain float32 parameters")
         if weights.device.type != "cpu":
@@ -81,10 +85,10 @@ class Networks:
         return weights.detach().numpy()
 
 
-def _check_classes(policy: Any, *, is_maskable: bool) -> None:
+def _check_classes(policy: ActorCriticPolicy, *, is_maskable: bool) -> None:
     if is_maskable:
         module = sys.modules["sb3_contrib.common.maskable.distributions"]
-        default: Any = module.make_masked_proba_distribution(policy.action_space)
+        default: Distribution = module.make_masked_proba_distribution(policy.action_space)
     elif type(policy) in (ActorCriticPolicy, MultiInputActorCriticPolicy):
         default = distributions.make_proba_distribution(policy.action_space)
     else:
@@ -97,7 +101,7 @@ def _check_classes(policy: Any, *, is_maskable: bool) -> None:
         raise NotPlain(f"the policy has a {type(policy.mlp_extractor).__name__}")
 
 
-def check_stock(parts: list[Any]) -> None:
+def check_stock(parts: Sequence[object]) -> None:
     """Raise `NotPlain` unless these modules and other objects are all stock."""
     if any(hooks_of(nn.modules.module)):
         raise NotPlain("torch has a global hook")
@@ -106,7 +110,7 @@ def check_stock(parts: list[Any]) -> None:
             raise NotPlain(f"a {type(part).__name__} has a hook, or code that is not the library's")
 
 
-def _is_maskable(policy: Any) -> bool:
+def _is_maskable(policy: ActorCriticPolicy) -> bool:
     """Whether the policy has one of sb3-contrib's own masked classes, and not a subclass."""
     if (module := sys.modules.get("sb3_contrib.common.maskable.policies")) is None:
         return False
@@ -114,13 +118,13 @@ def _is_maskable(policy: Any) -> bool:
     return type(policy) in kinds
 
 
-def _inputs(policy: Any) -> dict[str | None, Any]:
+def _inputs(policy: Any) -> dict[str | None, Array | None]:
     """Return `Mlp.inputs`, if the policy's extractors only flatten and join vectors."""
     extractors = [getattr(policy, f"{x}features_extractor") for x in ("", "pi_", "vf_")]
     parts, *others = map(_parts, extractors)
     if any(other != parts for other in others):
         raise NotPlain("the actor and the critic have different features")
-    inputs: dict[str | None, Any] = {}
+    inputs: dict[str | None, Array | None] = {}
     for key in parts:
         space = policy.observation_space if key is None else policy.observation_space[key]
         if isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space):
@@ -134,8 +138,8 @@ def _inputs(policy: Any) -> dict[str | None, Any]:
     return inputs
 
 
-def _parts(extractor: Any) -> list[str | None]:
-    parts: dict[Any, Any]
+def _parts(extractor: nn.Module) -> list[str | None]:
+    parts: dict[str | None, nn.Module]
     if type(extractor) is FlattenExtractor:
         parts = {None: extractor.flatten}
     elif type(extractor) is CombinedExtractor:
@@ -148,7 +152,7 @@ def _parts(extractor: Any) -> list[str | None]:
     return list(parts)
 
 
-def _activation_name(module: Any) -> str:
+def _activation_name(module: nn.Module) -> str:
     """Return its key in `ACTIVATIONS`."""
     setting, default = _DEFAULT_SETTINGS.get(type(module), ("", None))
     if type(module) not in _ACTIVATION_NAMES or getattr(module, setting, None) != default:
@@ -159,16 +163,18 @@ def _activation_name(module: Any) -> str:
 class _WithoutGraphs(TorchFunctionMode):
     """Lets `deepcopy` take tensors that were computed from weights, as gSDE's are."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().cpu().clone()
         return func(*args, **(kwargs or {}))
 
 
-def for_travel(policy: Any, *, with_optimizer: bool = False) -> Any:
+def for_travel(policy: _Module, *, with_optimizer: bool = False) -> _Module:
     """Return a copy on the CPU, without the distribution that the policy last computed."""
     names = ["distribution", "distributions"] + ["optimizer"] * (not with_optimizer)
-    left_out: dict[int, Any] = {}
+    left_out: dict[int, object] = {}
     for module in policy.modules():
         holders = [module, *(x for x in vars(module).values() if hasattr(x, "proba_distribution"))]
         for holder in holders:

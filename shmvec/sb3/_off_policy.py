@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import stable_baselines3
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
+from shmvec._types import Arguments, Array, Function
 from shmvec.sb3._lookahead import Lookahead, LooksAhead, warn_once
 from shmvec.sb3._stand_in import StandIn
 from shmvec.sb3._vec_env import ShmVecEnv
 from shmvec.sb3._watch import has_callback, watching
 from shmvec.sb3._wrapped import chain, note_training
+
+if TYPE_CHECKING:  # The mixin is used only beside such a class.
+    _Algorithm = OffPolicyAlgorithm
+else:
+    _Algorithm = object
 
 _LATE_CALLBACK = (
     "a callback used the training env in on_rollout_start, but the envs have already taken the "
@@ -24,17 +31,19 @@ _LATE_CALLBACK = (
 )
 
 
-class _StepsAhead(LooksAhead):
+class _StepsAhead(LooksAhead, _Algorithm):
     """SB3's own loop runs, but each rollout's first step begins before the previous update."""
 
     def collect_rollouts(
-        self: Any, env: VecEnv, callback: BaseCallback, *arguments: Any, **keywords: Any
+        self, env: VecEnv, callback: BaseCallback, *arguments: object, **keywords: object
     ) -> RolloutReturn:
         """Collect as SB3 does, and then begin the next step if an update follows."""
-        own_loop: Any = super().collect_rollouts  # type: ignore[misc]
+        own_loop: Function = super().collect_rollouts
         ahead = self._lookahead or Lookahead()
+        normalizer = self.get_vec_normalize_env()
+        self._was_normalized = normalizer is not None and normalizer.norm_obs  # For `evaluate`.
         with contextlib.ExitStack() as watch:
-            stepped: Any = env
+            stepped: object = env
             if ahead.plan is not None:
                 if (
                     not ahead.is_sent
@@ -53,7 +62,7 @@ class _StepsAhead(LooksAhead):
             self._begin_step(env, ahead)
         return result
 
-    def _begin_step(self: Any, env: VecEnv, ahead: Lookahead) -> None:
+    def _begin_step(self, env: VecEnv, ahead: Lookahead) -> None:
         if (obstacle := _obstacle(env)) is not None:
             note_training(env, "collecting", f"between the updates, because {obstacle}")
             warn_once(self, f"the envs wait during gradient steps, as in SB3, because {obstacle}")
@@ -67,32 +76,34 @@ class _StepsAhead(LooksAhead):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_sample_action"]
 
-    def _end_early(self: Any, ahead: Lookahead) -> None:
+    def _end_early(self, ahead: Lookahead) -> None:
         """Store the step that was begun, so that the buffer has no gap if training goes on."""
+        assert self.env is not None and self.replay_buffer is not None
         if chain(self.env)[0].waiting:
-            obs, rewards, dones, infos = self.env.step_wait()
+            result: Arguments = self.env.step_wait()
+            obs, rewards, dones, infos = result
             self.num_timesteps += self.env.num_envs
             self._update_info_buffer(infos, dones)
             self._store_transition(self.replay_buffer, ahead.plan[1], obs, rewards, dones, infos)
 
 
 @contextlib.contextmanager
-def _choosing(model: Any, plan: Any) -> Iterator[None]:
+def _choosing(model: OffPolicyAlgorithm, plan: tuple[Array, Array]) -> Iterator[None]:
     """Have `_sample_action` return the planned actions, so that it doesn't draw them again."""
     patched = vars(model).get("_sample_action")
-    model._sample_action = lambda *_, **__: plan
+    vars(model)["_sample_action"] = lambda *_, **__: plan
     try:
         yield
     finally:
         del model._sample_action
         if patched is not None:
-            model._sample_action = patched
+            vars(model)["_sample_action"] = patched
 
 
 def _first_step_begun(env: VecEnv, ahead: Lookahead, watch: contextlib.ExitStack) -> StandIn:
     """Stand in for the vec env in SB3's loop, and answer its first `step` with the plan's."""
 
-    def step(actions: Any) -> Any:
+    def step(actions: Array) -> object:
         watch.close()
         was_sent = ahead.is_sent
         ahead.plan = None

@@ -6,8 +6,9 @@ import contextlib
 import inspect
 import logging
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import TYPE_CHECKING, Any, cast
 
 import stable_baselines3
 import torch
@@ -15,6 +16,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv
 
 from shmvec._isolation.generators import put_back
@@ -29,6 +31,11 @@ from shmvec.sb3._stock import Snapshot, is_stock_function
 from shmvec.sb3._update import Update
 from shmvec.sb3._wrapped import chain, note_training
 
+if TYPE_CHECKING:  # The mixin is used only beside such a class.
+    _Algorithm = OnPolicyAlgorithm
+else:
+    _Algorithm = object
+
 LOG = logging.getLogger("shmvec")
 
 
@@ -40,11 +47,11 @@ class _FastPaths:
         self.has_lag = False
         """Whether the latest rollout was played by the policy from before the last update."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy of the model has other weights, so its fast paths are checked again."""
         return type(self), ()
 
-    def of(self, policy: Any) -> tuple[NumpyPolicy, Update]:
+    def of(self, policy: ActorCriticPolicy) -> tuple[NumpyPolicy, Update]:
         """Raise `NotPlain` if the policy has no fast paths."""
         known, self._checked = self._checked, None
         if known is None or not (known[0].is_current(policy) and known[2].holds()):
@@ -55,7 +62,7 @@ class _FastPaths:
         return known[:2]
 
 
-class WorkerRollouts(LooksAhead):
+class WorkerRollouts(LooksAhead, _Algorithm):
     """A mixin for on-policy algorithms: `class TRPO(WorkerRollouts, sb3_contrib.TRPO)`.
 
     The run is that of the algorithm without the mixin, up to rounding. A default MLP policy acts in
@@ -77,7 +84,7 @@ class WorkerRollouts(LooksAhead):
         super().__init__(*arguments, **keywords)
 
     def collect_rollouts(
-        self: Any,
+        self,
         env: VecEnv,
         callback: BaseCallback,
         rollout_buffer: RolloutBuffer,
@@ -86,7 +93,7 @@ class WorkerRollouts(LooksAhead):
         **keywords: Any,
     ) -> bool:
         """Fill `rollout_buffer`, as `learn` asks. Return False if a callback stopped training."""
-        own_loop: Any = super().collect_rollouts  # type: ignore[misc]
+        own_loop = cast(MethodType, super().collect_rollouts)
         arguments = env, callback, rollout_buffer, n_rollout_steps
         restore_size(rollout_buffer)
         ahead = self._lookahead or Lookahead()
@@ -106,7 +113,7 @@ class WorkerRollouts(LooksAhead):
             _collection.begin(request, ahead)
         return bool(goes_on)
 
-    def _collect(self: Any, request: Request, ahead: Lookahead, obstacle: str | None) -> bool:
+    def _collect(self, request: Request, ahead: Lookahead, obstacle: str | None) -> bool:
         self.policy.set_training_mode(False)
         try:
             request.in_numpy = self._fast_paths.of(self.policy)[0]
@@ -125,13 +132,13 @@ class WorkerRollouts(LooksAhead):
         self._tell("collecting", f"in lock-step and {reason}")
         return request.run_in_lock_step()
 
-    def train(self: Any) -> None:
+    def train(self) -> None:
         """Update the policy from the rollout buffer, as the algorithm's own `train` does."""
-        train: Any = super().train  # type: ignore[misc]
+        train = cast(MethodType, super().train)
         with _allowing_for_lag(self) if self._fast_paths.has_lag else contextlib.nullcontext():
             self._choose_update(train)()
 
-    def _choose_update(self: Any, own_train: Any) -> Any:
+    def _choose_update(self, own_train: MethodType) -> Callable[[], None]:
         try:
             fast = self._fast_paths.of(self.policy)[1].prepare(self, own_train)
         except NotPlain as reason:
@@ -140,12 +147,12 @@ class WorkerRollouts(LooksAhead):
         self._tell("updates", "compiled with numba")
         return fast
 
-    def _tell(self: Any, part: str, how: str) -> None:
+    def _tell(self, part: str, how: str) -> None:
         note_training(self.env, part, how)
         if is_news(self, f"{part} {how}"):
             LOG.info("%s: %s", part, how)
 
-    def _tell_of_overlap(self: Any, obstacle: str | None) -> None:
+    def _tell_of_overlap(self, obstacle: str | None) -> None:
         if obstacle is None:
             note_training(self.env, "overlap", "on" if self.overlap else "off")
             return
@@ -153,7 +160,7 @@ class WorkerRollouts(LooksAhead):
         if self.overlap:
             warn_once(self, f"collecting with SB3's own loop and no overlap, because {obstacle}")
 
-    def _end_early(self: Any, ahead: Lookahead) -> None:
+    def _end_early(self, ahead: Lookahead) -> None:
         self._last_obs = None  # The next `learn` then begins with a reset.
         chain(self.env)[0]._cancel_rollout()
 
@@ -175,7 +182,7 @@ class A2C(WorkerRollouts, stable_baselines3.A2C):  # type: ignore[misc,unused-ig
     """
 
 
-def _why_unknown(own_loop: Any, buffer: Any) -> str | None:
+def _why_unknown(own_loop: MethodType, buffer: RolloutBuffer) -> str | None:
     """Return None if the loop and the buffer are SB3's or MaskablePPO's."""
     contrib = sys.modules.get("sb3_contrib")
     known = OnPolicyAlgorithm.collect_rollouts, contrib and contrib.MaskablePPO.collect_rollouts

@@ -10,7 +10,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from shmvec.sb3._absent import Presence, drop_absent_rows
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from shmvec._types import Array, Keywords, Namespace
+from shmvec.sb3._absent import Acting, Presence, drop_absent_rows
 from shmvec.sb3._acting import NumpyPolicy
 from shmvec.sb3._networks import blas
 from shmvec.sb3._stand_in import StandIn
@@ -20,18 +26,18 @@ from shmvec.sb3._wrapped import chain
 class QuickPolicy:
     """The model's policy, which is computed in numpy for as long as that is known to be right."""
 
-    def __init__(self, model: Any, in_numpy: NumpyPolicy | None) -> None:
+    def __init__(self, model: OnPolicyAlgorithm, in_numpy: NumpyPolicy | None) -> None:
         self._model = model
         self._in_numpy = in_numpy
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._model.policy, name)
 
-    def __call__(self, obs: Any, **masks: Any) -> Any:
+    def __call__(self, obs: object, **masks: Array) -> object:
         policy, quick = self._model.policy, self._in_numpy
         return (quick.act if quick and quick.is_current(policy) else policy)(obs, **masks)
 
-    def predict_values(self, obs: Any) -> Any:
+    def predict_values(self, obs: Any) -> object:
         policy, quick = self._model.policy, self._in_numpy
         return (quick if quick and quick.is_current(policy) else policy).predict_values(obs)
 
@@ -40,14 +46,14 @@ class QuickPolicy:
 class Request:
     """One call of `collect_rollouts`, on a model whose loop is SB3's or MaskablePPO's."""
 
-    model: Any
+    model: OnPolicyAlgorithm
     loop: Callable[..., bool]
     """The function, not bound to the model."""
-    env: Any
-    callback: Any
-    buffer: Any
+    env: VecEnv
+    callback: BaseCallback
+    buffer: RolloutBuffer
     steps: int
-    keywords: dict[str, Any]
+    keywords: Keywords
     in_numpy: NumpyPolicy | None
 
     @property
@@ -65,7 +71,7 @@ class Request:
         with blas().limit(limits=1):
             return self.run(QuickPolicy(self.model, self.in_numpy), self.env, self.inner)
 
-    def run(self, policy: Any, env: Any, source: Any) -> bool:
+    def run(self, policy: QuickPolicy, env: Any, source: Acting) -> bool:
         """Run the loop with these for the policy and the env. `source` is as for `Presence`."""
         if not getattr(self.inner, "has_agents", False):
             return self._run(policy, env)
@@ -76,10 +82,10 @@ class Request:
             drop_absent_rows(self.buffer, presence.acted, getattr(self.model, "batch_size", None))
         return goes_on
 
-    def _run(self, policy: Any, env: Any) -> bool:
+    def _run(self, policy: QuickPolicy, env: VecEnv | StandIn) -> bool:
         real = {"self": self.model, "env": self.env, "callback": self.callback}
 
-        def update_locals(variables: dict[str, Any]) -> None:
+        def update_locals(variables: Namespace) -> None:
             self.callback.update_locals({**variables, **real})
 
         model = StandIn(self.model, policy=policy)

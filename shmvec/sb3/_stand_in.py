@@ -8,7 +8,7 @@ from typing import Any
 class StandIn:
     """Has the attributes that it is given. All others are read and written on the real object."""
 
-    def __init__(self, real: Any, /, **own: Any) -> None:
+    def __init__(self, real: object, /, **own: object) -> None:
         vars(self).update(own, _real=real)
 
     @property  # type: ignore[misc]
@@ -19,7 +19,7 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in vars(self):
             vars(self)[name] = value
         else:

@@ -28,12 +28,12 @@ def is_stock_function(function: Any) -> bool:
     return module.partition(".")[0] in _PACKAGES
 
 
-def has_own_method(value: Any) -> bool:
+def has_own_method(value: object) -> bool:
     """Whether a method of its class has been replaced on the object."""
     return any(callable(getattr(type(value), name, None)) for name in vars(value))
 
 
-def is_stock(value: Any) -> bool:
+def is_stock(value: object) -> bool:
     """Whether its class is the library's own, with no patch, no replaced method and no hook."""
     for kind in type(value).__mro__:
         if kind.__module__.partition(".")[0] not in _PACKAGES:

@@ -11,24 +11,34 @@ import importlib
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType, ModuleType
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import stable_baselines3
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import explained_variance
+from torch import Tensor, nn
 
 from shmvec._foreign.torch import has_hooks, hooks_of
 from shmvec._isolation.generators import put_back
+from shmvec._types import Array
 from shmvec._worker.sb3.actors import NOT_FINITE
 from shmvec.sb3._acting import NumpyPolicy
 from shmvec.sb3._buffers import is_plain, with_rows
+from shmvec.sb3._kernels import Network
 from shmvec.sb3._networks import Networks, NotPlain, blas, check_stock, for_travel
 from shmvec.sb3._stand_in import StandIn
 from shmvec.sb3._stock import is_stock_function
+
+if TYPE_CHECKING:
+    from shmvec.sb3._kernels import Loss, Samples
 
 # With more multiply-adds than this in a batch's forward pass, torch's overhead no longer matters,
 # and its threads do. The limit is fixed, so that no result depends on the machine.
@@ -41,7 +51,7 @@ _KNOWN_SETTINGS = {"params", "lr", "initial_lr", "betas", "alpha", "eps", "forea
 
 
 @functools.cache
-def _kernels() -> Any:
+def _kernels() -> ModuleType:
     """numba is slow to import, so only a training that uses it pays for that."""
     try:
         kernels = importlib.import_module("shmvec.sb3._kernels")
@@ -56,13 +66,13 @@ def _kernels() -> Any:
     return kernels
 
 
-def _kind_of(own_train: Any) -> Any:
+def _kind_of(own_train: MethodType) -> type[OnPolicyAlgorithm]:
     """Return the class whose `train` this is."""
     contrib = sys.modules.get("sb3_contrib")
     kinds: Any = stable_baselines3.PPO, stable_baselines3.A2C, contrib and contrib.MaskablePPO
     for kind in filter(None, kinds):
         if getattr(own_train, "__func__", None) is kind.train and is_stock_function(own_train):
-            return kind
+            return cast("type[OnPolicyAlgorithm]", kind)
     raise NotPlain("the algorithm has a train() of its own")
 
 
@@ -72,9 +82,9 @@ class Update:
     def __init__(self, in_numpy: NumpyPolicy) -> None:
         self._in_numpy = in_numpy
         self._networks = in_numpy.networks
-        self._checked: dict[Any, bool] = {}
+        self._checked: dict[tuple[object, ...], bool] = {}
 
-    def prepare(self, model: Any, own_train: Any) -> Callable[[], None]:
+    def prepare(self, model: Any, own_train: MethodType) -> Callable[[], None]:
         """Return the function that does what `own_train` does, or raise `NotPlain`."""
         kind, policy, buffer = _kind_of(own_train), model.policy, model.rollout_buffer
         for step in (model._update_learning_rate, torch.nn.utils.clip_grad_norm_):
@@ -101,7 +111,7 @@ class Update:
         return functools.partial(_train, model, kind, self._in_numpy, size)
 
 
-def _check_optimizer(policy: Any, parameters: list[Any]) -> None:
+def _check_optimizer(policy: ActorCriticPolicy, parameters: list[nn.Parameter]) -> None:
     optimizer = policy.optimizer
     if type(optimizer) not in _AVERAGES:
         raise NotPlain(f"the optimizer is {type(optimizer).__name__}")
@@ -125,7 +135,7 @@ def _check_optimizer(policy: Any, parameters: list[Any]) -> None:
         raise NotPlain("the optimizer has taken more steps on some weights than on others")
 
 
-def _setup_of(model: Any, kind: type) -> tuple[Any, ...]:
+def _setup_of(model: OnPolicyAlgorithm, kind: type) -> tuple[object, ...]:
     """Return what decides which code an update runs. A change calls for a new trial batch."""
     switches = ("normalize_advantage", "ent_coef", "vf_coef", "clip_range_vf", "target_kl")
     return (
@@ -160,7 +170,7 @@ def _train(model: Any, kind: type, in_numpy: NumpyPolicy, size: int) -> None:
     _record(model, loss, epochs)
 
 
-def _loss_of(model: Any, *, is_ppo: bool) -> Any:
+def _loss_of(model: Any, *, is_ppo: bool) -> Loss:
     clip_range = clip_range_vf = max_kl = math.inf
     if is_ppo:
         clip_range = model.clip_range(model._current_progress_remaining)
@@ -169,12 +179,14 @@ def _loss_of(model: Any, *, is_ppo: bool) -> Any:
         if model.target_kl is not None:
             max_kl = 1.5 * model.target_kl
     numbers = clip_range, clip_range_vf, max_kl, model.ent_coef, model.vf_coef
-    return _kernels().Loss(is_ppo, bool(model.normalize_advantage), *map(float, numbers))
+    return cast(
+        "Loss", _kernels().Loss(is_ppo, bool(model.normalize_advantage), *map(float, numbers))
+    )
 
 
 def _run_epoch(
-    buffer: Any, in_numpy: NumpyPolicy, state: _FlatState, loss: Any, size: int
-) -> tuple[int, Any]:
+    buffer: RolloutBuffer, in_numpy: NumpyPolicy, state: _FlatState, loss: Loss, size: int
+) -> tuple[int, Array]:
     """Return why the epoch ended, and the figures of each of its batches."""
     kernels, parts = _kernels(), []
     for samples in _chunks(buffer, in_numpy.networks, size):
@@ -191,7 +203,7 @@ def _run_epoch(
     return ending, np.concatenate(parts)
 
 
-def _chunks(buffer: Any, networks: Networks, size: int) -> Iterator[Any]:
+def _chunks(buffer: RolloutBuffer, networks: Networks, size: int) -> Iterator[Samples]:
     """Yield the buffer's rows as its own `get` shuffles them, many batches at a time."""
     layers = networks.actor.layers
     batches = max(_CHUNK_ITEMS // (size * (len(layers[0][0]) + len(layers[-1][1]))), 1)
@@ -203,7 +215,7 @@ def _chunks(buffer: Any, networks: Networks, size: int) -> Iterator[Any]:
         yield _kernels().Samples(features, *(np.ascontiguousarray(x, np.float32) for x in arrays))
 
 
-def _record(model: Any, loss: Any, epochs: list[Any]) -> None:
+def _record(model: Any, loss: Loss, epochs: list[Array]) -> None:
     """Log what SB3's `train` logs."""
     kernels, buffer, every = _kernels(), model.rollout_buffer, np.concatenate(epochs)
     means, last = every.mean(0), every[-1]
@@ -234,13 +246,15 @@ def _record(model: Any, loss: Any, epochs: list[Any]) -> None:
 class _FlatState:
     """The weights and the optimizer's state, copied into the form that the kernel takes."""
 
-    def __init__(self, networks: Networks, optimizer: Any, max_grad_norm: float) -> None:
+    def __init__(
+        self, networks: Networks, optimizer: torch.optim.Optimizer, max_grad_norm: float
+    ) -> None:
         kernels, parameters, group = _kernels(), networks.parameters, optimizer.param_groups[0]
         self._parameters = parameters
         self._optimizer = optimizer
         weights = _joined(parameters)
         self.network = _network(networks, weights)
-        states = [optimizer.state.get(x) for x in parameters]
+        states = [optimizer.state.get(x, {}) for x in parameters]
         self._first_step = float(states[0]["step"]) if states[0] else 0.0
         self._averages = {
             name: _joined([x[name] for x in states]) if all(states) else np.zeros_like(weights)
@@ -278,11 +292,11 @@ class _FlatState:
                 state[name].numpy()[...] = flat[span].reshape(own.shape)
 
 
-def _joined(tensors: list[Any]) -> Any:
+def _joined(tensors: Sequence[Tensor]) -> Array:
     return np.concatenate([x.detach().numpy().ravel() for x in tensors])
 
 
-def _network(networks: Networks, weights: Any) -> Any:
+def _network(networks: Networks, weights: Array) -> Network:
     kernels, space, tables, start = _kernels(), networks.action_space, [], 0
     for mlp in (networks.actor, networks.critic):
         table = []
@@ -294,10 +308,13 @@ def _network(networks: Networks, weights: Any) -> Any:
     distribution = next((x for k, x in kinds.items() if isinstance(space, k)), kernels.CATEGORICAL)
     choices = [space.n] if isinstance(space, spaces.Discrete) else getattr(space, "nvec", [])
     gradients = np.zeros_like(weights)
-    return kernels.Network(*tables, distribution, np.array(choices, np.int64), weights, gradients)
+    return cast(
+        "Network",
+        kernels.Network(*tables, distribution, np.array(choices, np.int64), weights, gradients),
+    )
 
 
-def _agrees_with_torch(model: Any, kind: Any) -> bool:
+def _agrees_with_torch(model: OnPolicyAlgorithm, kind: type[OnPolicyAlgorithm]) -> bool:
     """Train two copies of the policy on one batch, in both ways, and compare all that changes."""
     try:
         with put_back():
@@ -311,7 +328,7 @@ def _agrees_with_torch(model: Any, kind: Any) -> bool:
         )
 
 
-def _trial(model: Any, kind: Any, *, is_fast: bool) -> dict[str, Any]:
+def _trial(model: Any, kind: type[OnPolicyAlgorithm], *, is_fast: bool) -> dict[str, Array]:
     """The model stays as it is, and none of the user's schedules or methods is called."""
     rng, real = np.random.default_rng(0), model.policy
     policy = for_travel(real, with_optimizer=True)

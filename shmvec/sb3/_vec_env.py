@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
@@ -28,6 +27,7 @@ from shmvec._engine import (
 )
 from shmvec._face import Evaluations, Indices, chosen
 from shmvec._rollout import Rollout, SentRollout
+from shmvec._types import Array, GymEnv, Info
 from shmvec._worker.sb3 import SB3Hook
 from shmvec.options import _lists_options
 from shmvec.sb3._wrapped import ThroughWrappers, _Innermost
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 else:
     _Base = VecEnv
 
-_Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], list[dict[str, Any]]]
+_Step = tuple[Any, Array, Array, list[Info]]
 
 
 @_lists_options
@@ -59,7 +59,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        env_fns: Sequence[Callable[[], GymEnv]],
         start_method: str | None = None,
         *,
         copy: bool = True,
@@ -107,7 +107,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
         self._reset_seeds()
         self._reset_options()
 
-    def _reset_result(self, batch: Batch) -> Any:
+    def _reset_result(self, batch: Batch) -> object:
         self.reset_infos = [batch.info(env) for env in batch.rows]
         return batch.obs
 
@@ -139,7 +139,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
             self.reset_infos[env] = batch.reset_info(env)
         return batch.obs, batch.rewards, dones, infos
 
-    def _infos(self, batch: Batch) -> Any:
+    def _infos(self, batch: Batch) -> list[Info]:
         return _infos_and_endings(batch)[0]
 
     def _take_rollout(self, sent: SentRollout) -> Rollout:
@@ -158,7 +158,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
         """
         self._engine.close(timeout)
 
-    def get_images(self) -> Sequence[np.ndarray[Any, Any] | None]:
+    def get_images(self) -> Sequence[Array | None]:
         """Return each env's frame. Unless `render_mode` is "rgb_array", warn and return Nones."""
         if self.render_mode != "rgb_array":
             warnings.warn(
@@ -168,7 +168,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
             return [None] * self.num_envs
         return self.env_method("render")
 
-    def _call(self, envs: Sequence[int], *call: Any, keep_as: str | None = None) -> list[Any]:
+    def _call(self, envs: Sequence[int], *call: object, keep_as: str | None = None) -> list[Any]:
         """SB3's wrappers and callbacks may call the envs while a step is pending."""
         return self._engine.call("call", [(env, call) for env in envs], keep_as, IfPending.ALLOW)
 
@@ -183,7 +183,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
             return [self.render_mode] * len(envs)  # The reset that reopens this env is yet to come.
         return self._call(envs, calls.get, attr_name)
 
-    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: Indices = None) -> None:
         """Set an attribute on the outermost wrapper of the envs in `indices`, or of all.
 
         It is set again after a restart.
@@ -199,7 +199,11 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
             )
 
     def env_method(
-        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+        self,
+        method_name: str,
+        *method_args: object,
+        indices: Indices = None,
+        **method_kwargs: object,
     ) -> list[Any]:
         """Call a method of the envs in `indices`, or of all, and list the results."""
         is_plain = indices is None and not (method_args or method_kwargs)
@@ -208,7 +212,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
         envs = chosen(indices, self.num_envs)
         return self._call(envs, calls.method, method_name, method_args, method_kwargs)
 
-    def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         """For the envs in `indices`, or all: whether each has a wrapper of this class."""
         name = wrapper_class.__module__, wrapper_class.__qualname__
         return self._call(chosen(indices, self.num_envs), calls.is_wrapped, *name)
@@ -224,7 +228,7 @@ class ShmVecEnv(Evaluations, _Innermost, _Base):  # type: ignore[override]
         return self._engine.is_closed
 
 
-def _infos_and_endings(batch: Batch) -> tuple[list[dict[str, Any]], list[int]]:
+def _infos_and_endings(batch: Batch) -> tuple[list[Info], list[int]]:
     marks, ended = batch.marks, []
     has_all = 0 not in marks.translate(WITH_INFO)
     if has_all:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.vec_env import VecEnv
 
+from shmvec._types import Function, Info
 from shmvec.sb3._adapter import Adapter
 
 # The methods that read or change the state of envs, in SB3's classes and in Gymnasium's.
@@ -24,23 +26,23 @@ def has_callback(callback: BaseCallback) -> bool:
     return type(callback) is not ConvertCallback or callback.callback is not None
 
 
-class _WatchedInfos(list[Any]):
+class _WatchedInfos(list[Info]):
     tell: Callable[[str], None]
 
     def __getitem__(self, index: Any) -> Any:
         self.tell("reset_infos")
         return super().__getitem__(index)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Info]:
         self.tell("reset_infos")
         return super().__iter__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
 
 @contextlib.contextmanager
-def watching(env: Any, tell: Callable[[str], None]) -> Iterator[None]:
+def watching(env: VecEnv, tell: Callable[[str], None]) -> Iterator[None]:
     """In this block, call `tell` with the name of each method of the bare `env` that is used."""
     infos = _WatchedInfos(env.reset_infos)
     infos.tell = tell
@@ -62,6 +64,8 @@ def watching(env: Any, tell: Callable[[str], None]) -> Iterator[None]:
                 env.reset_infos = infos.copy()
 
 
-def _use(tell: Callable[[str], None], name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _use(
+    tell: Callable[[str], None], name: str, method: Function, /, *args: object, **kwargs: object
+) -> object:
     tell(f"{name}()")
     return method(*args, **kwargs)

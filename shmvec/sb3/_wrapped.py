@@ -6,34 +6,36 @@ import functools
 import importlib
 import sys
 import traceback
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from shmvec._engine.engine import Engine
+from shmvec._types import Function
 
-def chain(env: Any) -> list[Any]:
+
+def chain(env: object) -> list[Any]:
     """Return the env, then its wrappers from the inside out."""
     return [*chain(env.venv), env] if isinstance(env, VecEnvWrapper) else [env]
 
 
-def face_of(inner: Any) -> Any:
+def face_of(inner: VecEnv) -> Any:
     """Return the shmvec env that `as_vec_env` has adapted, or else the env itself."""
     return vars(inner).get("vector_env", inner)
 
 
-def engine_of(inner: Any) -> Any:
+def engine_of(inner: VecEnv) -> Engine | None:
     """Return None for compiled lanes in the trainer, and for an env that is not shmvec's."""
     face = face_of(inner)
-    return vars(vars(face).get("_lanes", face)).get("_engine")
+    return cast("Engine | None", vars(vars(face).get("_lanes", face)).get("_engine"))
 
 
-def has_workers(inner: Any) -> bool:
+def has_workers(inner: VecEnv) -> bool:
     engine = engine_of(inner)
     return engine is not None and engine.options.workers != 0
 
 
-def note_training(env: Any, part: str, how: str) -> None:
+def note_training(env: object, part: str, how: str) -> None:
     """Tell the report of one of shmvec's envs how a part of the training is done."""
     inner = chain(env)[0]
     if not isinstance(inner, _Innermost):
@@ -50,10 +52,10 @@ class ThroughWrappers:
     SB3 hands out the inner env's method, and doesn't say which wrapper was asked. The stack does.
     """
 
-    def __init__(self, method: Callable[..., Any]) -> None:
+    def __init__(self, method: Function) -> None:
         self.__func__ = method
 
-    def __get__(self, env: Any, kind: type) -> Any:
+    def __get__(self, env: object, kind: type) -> Any:
         outer = env
         for frame, _ in traceback.walk_stack(sys._getframe(1)):
             if frame.f_code.co_name not in ("getattr_recursive", "__getattr__"):
@@ -64,7 +66,7 @@ class ThroughWrappers:
             return self.__func__.__get__(env, kind)
 
         @functools.wraps(self.__func__)
-        def evaluate(policy: Any, *arguments: Any, **keywords: Any) -> Any:
+        def evaluate(policy: object, *arguments: object, **keywords: object) -> object:
             evaluators = importlib.import_module("shmvec.sb3._evaluators")
             return self.__func__(
                 env, evaluators.evaluator_for(policy, outer), *arguments, **keywords

@@ -183,6 +183,23 @@ def test_what_is_wrong_with_a_models_env_is_said(tmp_path):
             env.evaluate(PPO.load(tmp_path / "model"), [0])
 
 
+@pytest.mark.parametrize("algorithm", [SAC, shmvec.sb3.SAC])
+@pytest.mark.parametrize("is_normalized", [False, True])
+def test_an_off_policy_model_that_has_lost_its_statistics_is_refused(
+    algorithm, is_normalized, tmp_path
+):
+    venv = make_vec_env("Pendulum-v1", 4, seed=0)
+    venv = vec_env.VecNormalize(venv) if is_normalized else venv
+    algorithm("MlpPolicy", venv, buffer_size=99, seed=0).learn(40).save(tmp_path / "model")
+    model = algorithm.load(tmp_path / "model")
+    with shmvec.make_vec("Pendulum-v1", workers=0) as env:
+        if is_normalized:
+            with pytest.raises(ValueError, match="trained under VecNormalize"):
+                env.evaluate(model, [0])
+        else:
+            assert env.evaluate(model, [0]).lengths.tolist() == [200]
+
+
 def test_envs_take_turns_and_results_do_not_depend_on_the_workers():
     rng, other = np.random.default_rng(0), np.random.default_rng(1)
 

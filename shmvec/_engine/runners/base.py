@@ -5,10 +5,11 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 from shmvec._isolation import context
-from shmvec._os import SharedFile
+from shmvec._os import Process, SharedFile
+from shmvec._types import Figures
 from shmvec._wire.counters import Counters
 from shmvec._wire.jobs import Cause, Failure, Job, Outcome, failure_of
 from shmvec._wire.logs import LogEntry
@@ -19,6 +20,15 @@ from shmvec._worker.building import kept_envs
 from shmvec.options import _Options
 
 LOOK_INTERVAL = 0.05
+
+
+class WorkerStats(TypedDict):
+    envs: list[Figures]
+    """The counters of each of its envs, as `stats()` shows them."""
+    restarts: int
+    pid: int | None
+    node: str | None
+    memory: int
 
 
 class Runner(abc.ABC):
@@ -113,14 +123,14 @@ class Backend(abc.ABC):
         """Sleep until a poll may succeed. In a pool, other threads may send meanwhile."""
 
     @abc.abstractmethod
-    def stats(self) -> list[dict[str, Any]]:
+    def stats(self) -> list[WorkerStats]:
         """Return one dict of statistics per worker, with its envs' counters under "envs"."""
 
     def check_room(self, workers: int) -> None:  # noqa: B027
         """Raise MemoryError if this many more workers would not fit in memory."""
 
     @property
-    def processes(self) -> list[Any]:
+    def processes(self) -> list[Process]:
         return []
 
     @abc.abstractmethod
@@ -144,7 +154,7 @@ def failures_in(
     return failures
 
 
-def env_stats(counters: Counters, envs: range) -> list[dict[str, Any]]:
+def env_stats(counters: Counters, envs: range) -> list[dict[str, object]]:
     step_times = counters.step_times(len(envs))
     return [
         {

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any
 
 import numpy as np
 
 from shmvec import _os
-from shmvec._engine.runners.base import Backend, Busy, Runner, env_stats, failures_in
+from shmvec._engine.runners.base import Backend, Busy, Runner, WorkerStats, env_stats, failures_in
 from shmvec._wire.counters import Counters
 from shmvec._wire.jobs import SUCCESS, Cause, Failure, Job, Outcome
 from shmvec._wire.messages import Reply
@@ -101,7 +100,7 @@ class InlineBackend(Backend):
         if not busy:  # No job is running, so wait briefly for another thread to send one.
             time.sleep(min(timeout, 0.001))
 
-    def stats(self) -> list[dict[str, Any]]:
+    def stats(self) -> list[WorkerStats]:
         assert self._runner is not None
         pid = os.getpid()
         envs = env_stats(self._runner.counters, self._runner.envs)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
 
 from shmvec import _os
 from shmvec._engine.runners.base import LOOK_INTERVAL
@@ -21,9 +20,10 @@ _SOON = 150e-6
 _LATE = 300e-6
 _SPIN_SECONDS = 10e-3  # After a wait this long, the cost of sleeping and waking no longer matters.
 _CROWDED_SPIN_SECONDS = 1e-3
-_SLOW_STEPS = 3
+_MOST_LOST = 5e-3  # Workers gather on one core once being apart has cost this many seconds.
 _SHORTEST_REST, _LONGEST_REST = 0.05, 10.0
 _MISSES = 4
+_CLOSE_TOGETHER, _STRAIGHT_AFTER = 8, 128  # These count waits.
 
 
 class Lockstep:
@@ -49,7 +49,7 @@ class Lockstep:
             for i, runner in enumerate(runners)
             if runner.home is not None
         }
-        self._slow_steps = 0
+        self._lost = 0.0
         if self._wake_orders:
             self._choose_cores(is_resting=False)
         self._is_crowded = len(runners) > _os.usable_cores()
@@ -69,7 +69,7 @@ class Lockstep:
             self._spinner.last_rested = word // NUMBER
         if self._wake_orders:
             word |= STAY_HOME
-            if self._slow_steps:
+            if self._lost >= _MOST_LOST:
                 self._choose_cores(is_resting=is_resting)
         if policy_seconds < _SOON and not is_resting:
             self._spin_until = now + self._patience
@@ -95,18 +95,16 @@ class Lockstep:
         resumes.
         """
         if not is_resting:
-            self._slow_steps = 0
-        gathers = self._slow_steps >= _SLOW_STEPS
+            self._lost = 0.0
+        gathers = self._lost >= _MOST_LOST
         for (words, _), home in zip(self._requests, self._wake_orders, strict=True):
             words[CORE] = _os.current_core() if gathers else home
 
-    def _count_slow_step(self, now: float) -> None:
-        """Count this step as slow if it took longer than all the envs' steps added together."""
-        work = sum([handle.counters.last_step_time(len(handle.envs)) for handle in self.handles])
-        if now - self._posted_at > work + _LATE:
-            self._slow_steps += 1
-        elif self._slow_steps < _SLOW_STEPS:
-            self._slow_steps //= 2
+    def _count_lost_time(self, now: float) -> None:
+        """Add how much longer this step took than the envs would have taken one after another."""
+        if self._lost < _MOST_LOST:
+            work = sum([x.counters.last_step_time(len(x.envs)) for x in self.handles])
+            self._lost = max(self._lost + now - self._posted_at - work - _LATE, 0.0)
 
     def wait(self, number: int) -> bool:
         """Return True if every worker replied promptly and sent no message.
@@ -137,7 +135,7 @@ class Lockstep:
             if max([x.counters.last_step_began() for x in self.handles]) > self._posted_at + _LATE:
                 self._workers_spinner.miss(now, number // NUMBER)
         elif not spin_until and self._wake_orders:
-            self._count_slow_step(now)
+            self._count_lost_time(now)
         return True
 
     def _sleep_for(self, handle: WorkerHandle, number: int) -> bool:
@@ -161,7 +159,11 @@ class Lockstep:
         self._returned_at = perf_counter()
 
 
-def _wake(requests: Sequence[Any], word: int, flag_for_all_but_the_last: int) -> None:
+def _wake(
+    requests: Sequence[tuple[memoryview, Callable[[], object]]],
+    word: int,
+    flag_for_all_but_the_last: int,
+) -> None:
     """Write the request word to each worker's channel and post its semaphore, in order."""
     last = requests[-1][0]
     for words, post in requests:
@@ -190,10 +192,10 @@ class Spinner:
 
     def miss(self, now: float, wait: int) -> None:
         """Record that spinning didn't pay in the wait with the serial number `wait`."""
-        self._misses = self._misses + 1 if wait - self._last_miss <= _MISSES else 1
+        self._misses = self._misses + 1 if wait - self._last_miss <= _CLOSE_TOGETHER else 1
         self._last_miss = wait
         if self._misses == _MISSES:
-            came_straight_back = wait - self.last_rested <= _MISSES * _MISSES
+            came_straight_back = wait - self.last_rested <= _STRAIGHT_AFTER
             self._rest = (
                 min(self._rest * 4, _LONGEST_REST) if came_straight_back else _SHORTEST_REST
             )

@@ -10,7 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec import _os
-from shmvec._engine.runners.base import Backend, Busy, Runner, Settings, env_stats, failures_in
+from shmvec._engine.runners.base import (
+    Backend,
+    Busy,
+    Runner,
+    Settings,
+    WorkerStats,
+    env_stats,
+    failures_in,
+)
 from shmvec._engine.runners.closing import close_workers
 from shmvec._engine.runners.handle import WorkerHandle
 from shmvec._engine.runners.watch import Absences, Watch
@@ -173,7 +181,7 @@ class ProcessRunner(Runner):
         self._outcome = job.number, Outcome(None, [failure], lost=True, output=output)
         self._backend.read_journal(handle)
 
-    def stats(self) -> dict[str, Any] | None:
+    def stats(self) -> WorkerStats | None:
         if (handle := self.handle) is None:
             return None
         process, inherited = handle.process, self._trainer.inherited_bytes
@@ -257,11 +265,11 @@ class ProcessBackend(Backend):
             for entry in handle.channel.journal.take():
                 self.tell(entry)
 
-    def stats(self) -> list[dict[str, Any]]:
+    def stats(self) -> list[WorkerStats]:
         return [stats for runner in self.runners if (stats := runner.stats())]
 
     @property
-    def processes(self) -> list[Any]:
+    def processes(self) -> list[_os.Process]:
         return [runner.handle.process for runner in self.runners if runner.handle is not None]
 
     def stop(self, handles: list[WorkerHandle], timeout: float | None) -> None:

@@ -15,10 +15,10 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shmvec import _os
-from shmvec._engine.runners.base import Busy, Runner, Settings
+from shmvec._engine.runners.base import Busy, Runner, Settings, WorkerStats
 from shmvec._engine.runners.process import ProcessBackend, ProcessRunner
 from shmvec._wire.channel import NUMBER, RING_BELL
 from shmvec._wire.counters import Phase
@@ -277,7 +277,7 @@ class SpareRunner(Runner):
         elif reply.wants_spare:
             plan.swap_due = True
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> WorkerStats:
         """Return the playing copy's statistics, with the spares' counts and memory added."""
         playing, *spares = filter(None, (copy.runner.stats() for copy in self.plan.copies))
         for spare in spares:
@@ -337,7 +337,7 @@ class SpareBackend(ProcessBackend):
     def sleep(self, busy: Busy, timeout: float) -> None:
         super().sleep(self._of_copies(busy), timeout)
 
-    def stats(self) -> list[dict[str, Any]]:
+    def stats(self) -> list[WorkerStats]:
         return [runner.stats() for runner in self._spare_runners]
 
 

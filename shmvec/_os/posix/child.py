@@ -28,7 +28,7 @@ def status_words(file: SharedFile) -> memoryview:
     return file.map(STATUS_BYTES).data.cast("q")
 
 
-def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -> None:
+def run(main: Main, token: str, descriptors: list[Any], inherited: object = None) -> None:
     """Set up a worker process, run `main`, and clean up. It is a `multiprocessing` target."""
     gc.freeze()  # A fork must not finalize the objects that it has inherited from the trainer.
     # In its own process group the worker gets no Ctrl-C, and one signal can kill all that its envs
@@ -52,7 +52,7 @@ def run(main: Main, token: str, descriptors: list[Any], inherited: Any = None) -
     _kept.append(files)  # faulthandler needs one of these files until the process ends.
 
 
-_kept: list[Any] = []
+_kept: list[object] = []
 
 
 class Descriptor:
@@ -66,11 +66,11 @@ class Descriptor:
     def detach(self) -> int:
         return os.dup(self._fd) if self._borrowed else self._fd
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return _same, (multiprocessing.reduction.DupFd(self._fd),)
 
 
-def _same(value: Any) -> Any:
+def _same(value: object) -> object:
     return value
 
 

@@ -116,7 +116,7 @@ def fork(kept: Collection[int] | None) -> int:
     return 0
 
 
-def _open_files() -> list[Any]:
+def _open_files() -> list[io.IOBase]:
     """Search all objects within one call of C code, so that no other thread runs meanwhile.
 
     Their list has tuples that other threads are still filling, which fails while it holds them.
@@ -161,7 +161,7 @@ def _let_go_of_signals() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _let_go_of_streams(files: list[Any]) -> None:
+def _let_go_of_streams(files: list[io.IOBase]) -> None:
     """Drop what the trainer has yet to write, so that it isn't written twice."""
     null = os.open(os.devnull, os.O_RDWR)
     for file in sorted(files, key=lambda x: type(x) is io.TextIOWrapper):
@@ -179,11 +179,11 @@ def _let_go_of_streams(files: list[Any]) -> None:
             setattr(sys, name, open(fd, "w", 1, errors="backslashreplace", closefd=False))  # noqa: SIM115
 
 
-def _buffer_of(file: Any) -> Any:
+def _buffer_of(file: object) -> Any:
     return file.buffer if type(file) is io.TextIOWrapper else file
 
 
-def _is_real(file: Any) -> bool:
+def _is_real(file: object) -> bool:
     return type(_buffer_of(file)) in _FILES and type(_buffer_of(file).raw) is io.FileIO
 
 
@@ -201,7 +201,7 @@ def _discard(file: Any, null: int) -> None:
     _buffer_of(file).__init__(_buffer_of(file).raw)
 
 
-def inherited_files() -> list[Any]:
+def inherited_files() -> list[io.IOBase]:
     """Return the trainer's files. An env may write to them, so a worker flushes them as it ends."""
     return [x for x in _kept[0] if _is_open(x)] if _kept else []
 

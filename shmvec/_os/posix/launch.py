@@ -95,7 +95,7 @@ class Template:
 
 
 def copy_trainer(
-    inherited: Any, kept: set[int] | None, prepare: Callable[[], None], timeout: float | None
+    inherited: object, kept: set[int] | None, prepare: Callable[[], None], timeout: float | None
 ) -> Template | str:
     """Fork a template from this process, or return why that may not be safe.
 

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shmvec._types import Function
+
 PORTABLE = sys.platform != "linux" or os.environ.get("SHMVEC_PORTABLE") == "1"
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -26,14 +28,12 @@ class Owned:
     """
 
     # This default does nothing. It is used if construction was interrupted.
-    release: Callable[[], Any] = int
+    release: Callable[[], object] = int
     __del__ = property(operator.attrgetter("release"))
 
-    def __init__(
-        self, release: Callable[..., Any], make: Callable[..., Any], *given: Any, more: Any = ()
-    ) -> None:
+    def __init__(self, release: Function, make: Function, *given: object, more: Any = ()) -> None:
         """Call `make(*given)` now, and arrange for `release(result, *more)` to be called once."""
-        self._held: list[Any] = []
+        self._held: list[object] = []
         once = map(list.pop, filter(None, [self._held]))
         self.release = functools.partial(next, map(release, once, *([x] for x in more)), None)
         self._held.extend(itertools.starmap(make, [given]))

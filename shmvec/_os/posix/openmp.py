@@ -43,7 +43,7 @@ _brief_spinners: set[int] = set()  # The threads that are inside `brief_spinning
 class _Runtime(NamedTuple):
     """GNU's OpenMP library, as torch has loaded it."""
 
-    library: Any
+    library: ctypes.CDLL
     spins: Any
     """A view of the word that says how often an idle thread spins before it sleeps."""
 
@@ -61,7 +61,7 @@ class IdleThreads:
         """Whether this process's other threads leave the cores free, being idle or parked."""
         self._others_time = _time_of_other_threads()
 
-    def park(self, now: float, then: Callable[..., None], *arguments: Any) -> None:
+    def park(self, now: float, then: Callable[..., None], *arguments: object) -> None:
         """Park the threads if they need it, and call `then(*arguments)` in any case.
 
         `then` wakes the workers. The spin count stays low meanwhile, so the threads have time to
@@ -132,7 +132,7 @@ def end_idle_threads() -> None:
             library.omp_pause_resource_all(_SOFT_PAUSE)
 
 
-def _libraries() -> list[Any]:
+def _libraries() -> list[ctypes.PyDLL]:
     """Return each copy of GNU's OpenMP that has been loaded."""
     paths = {line.split(maxsplit=5)[-1] for line in kernel_file("/proc/self/maps").splitlines()}
     found = []
@@ -156,7 +156,7 @@ def _time_of_other_threads() -> float:
     return time.process_time() - time.thread_time()
 
 
-def _has_threads(library: Any) -> bool:
+def _has_threads(library: ctypes.CDLL) -> bool:
     """Whether the calling thread already has OpenMP threads, which an empty region shows.
 
     If the region has to start them, they are ended again, as they would make torch hang in a later

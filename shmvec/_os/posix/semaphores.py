@@ -8,12 +8,12 @@ import errno
 import secrets
 import time
 from collections.abc import Callable
-from typing import Any
 
 import posix_ipc
 
 from shmvec._os.common import poll
 from shmvec._os.posix.libc import PORTABLE, Owned, libc
+from shmvec._types import Array
 
 Busy: type[Exception] = posix_ipc.BusyError
 Interrupted: type[Exception] = posix_ipc.SignalError
@@ -103,7 +103,7 @@ class Bell:
 
     SIZE = 128
 
-    def __init__(self, memory: Any, *, create: bool) -> None:
+    def __init__(self, memory: Array, *, create: bool) -> None:
         self._memory = memory
         self._handle = ctypes.c_void_p(memory.ctypes.data)
         if create and not PORTABLE:

@@ -10,12 +10,12 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import psutil
 
 from shmvec._os.posix.files import SharedFile
 from shmvec._os.posix.libc import PORTABLE, kernel_file
+from shmvec._types import Function
 
 # On macOS setproctitle calls CoreFoundation, from its import on, which can crash after a fork.
 if sys.platform != "darwin":
@@ -76,13 +76,13 @@ def set_title(envs: range) -> None:
 
 
 around_forks = os.register_at_fork
-_in_forks: dict[Any, dict[int, Any]] = {}
+_in_forks: dict[object, dict[int, Function | int]] = {}
 """For each handler that a fork must not keep: what it gets instead, by the signal's number."""
-_masks: dict[int, Any] = {}  # These are by thread.
+_masks: dict[int, set[int | signal.Signals]] = {}  # These are by thread.
 
 
 @contextlib.contextmanager
-def not_in_forks(handler: Any, instead: dict[int, Any]) -> Iterator[None]:
+def not_in_forks(handler: object, instead: dict[int, Function | int]) -> Iterator[None]:
     """Meanwhile, a child that is forked doesn't inherit this handler, and so can be terminated."""
     _in_forks[handler] = instead
     try:

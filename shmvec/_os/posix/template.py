@@ -38,6 +38,7 @@ from shmvec._os.posix.child import (
 from shmvec._os.posix.files import SharedFile, move_high
 from shmvec._os.posix.libc import PORTABLE, libc
 from shmvec._os.posix.semaphores import Semaphores
+from shmvec._types import Keywords
 
 REQUEST_BYTES = 1024
 _TICK_MS = 250
@@ -57,7 +58,7 @@ class WorkerRequest:
     token: str
     main: Main | None = None
     """The worker's main function, or None if multiprocessing starts the worker."""
-    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
+    identity: Keywords = dataclasses.field(default_factory=dict)
     """The attributes that the worker would have as a `multiprocessing.Process` of the trainer."""
     authkey: bytes = b""
     files: int = 0
@@ -65,7 +66,7 @@ class WorkerRequest:
 
 
 class _Template:
-    def __init__(self, connection: socket.socket, trainer: int, inherited: Any) -> None:
+    def __init__(self, connection: socket.socket, trainer: int, inherited: object) -> None:
         self._inherited = inherited
         self._socket = connection
         self._trainer = trainer
@@ -217,7 +218,7 @@ def after_execution(reader: str) -> NoReturn:
     _work(request, fds)
 
 
-def _work(request: WorkerRequest, fds: list[int], inherited: Any = None) -> NoReturn:
+def _work(request: WorkerRequest, fds: list[int], inherited: object = None) -> NoReturn:
     """Run the worker as a `multiprocessing.Process`, so that envs see what they would in one."""
     files, (*trackers, sentinel) = fds[: request.files], fds[request.files :]
     flush_each_line()
@@ -242,7 +243,7 @@ def main(connection: str, trainer: str) -> NoReturn:
     serve(socket.socket(fileno=int(connection)), int(trainer), None)
 
 
-def serve(connection: socket.socket, trainer: int, inherited: Any) -> NoReturn:
+def serve(connection: socket.socket, trainer: int, inherited: object) -> NoReturn:
     """In a copy of the trainer, `inherited` is what each worker's main function gets."""
     try:
         os.setpgid(0, 0)

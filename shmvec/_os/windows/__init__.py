@@ -19,6 +19,7 @@ from shmvec._os.windows.child import prepare_worker
 from shmvec._os.windows.files import SharedFile, lock
 from shmvec._os.windows.launch import Launcher, Process, copy_trainer, inherited_files
 from shmvec._os.windows.semaphores import Bell, Busy, Semaphores
+from shmvec._types import Function
 
 PORTABLE = True
 Interrupted = InterruptedError
@@ -64,7 +65,7 @@ class IdleThreads:
 
     cores_are_free = False
 
-    def park(self, now: float, then: Callable[..., None], *arguments: Any) -> None:
+    def park(self, now: float, then: Callable[..., None], *arguments: object) -> None:
         then(*arguments)
 
 
@@ -107,11 +108,13 @@ def current_core() -> int:
     return 0
 
 
-def not_in_forks(handler: Any, instead: dict[int, Any]) -> contextlib.nullcontext[None]:
+def not_in_forks(
+    handler: object, instead: dict[int, Function | int]
+) -> contextlib.nullcontext[None]:
     return contextlib.nullcontext()
 
 
-def _do_nothing(*_: Any, **__: Any) -> None:
+def _do_nothing(*_: object, **__: object) -> None:
     pass
 
 

@@ -21,7 +21,7 @@ def _function(name: str, result: Any, *arguments: Any, checked: bool = True) -> 
     return function
 
 
-def _check(result: Any, *_: Any) -> Any:
+def _check(result: Any, *_: object) -> Any:
     if not result:
         raise ctypes.WinError(ctypes.get_last_error())
     return result

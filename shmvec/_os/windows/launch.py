@@ -14,7 +14,6 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
-from typing import Any
 
 from shmvec._os import fresh
 from shmvec._os.common import Main, poll
@@ -24,7 +23,7 @@ from shmvec._os.windows.files import SharedFile
 _KILLED = 1
 
 
-def copy_trainer(*_: Any) -> str:
+def copy_trainer(*_: object) -> str:
     return "Windows has no fork"
 
 

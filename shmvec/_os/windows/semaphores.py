@@ -9,9 +9,9 @@ import functools
 import math
 import secrets
 from collections.abc import Callable
-from typing import Any
 
 from shmvec._os.windows import api
+from shmvec._types import Array
 
 _NAME_BYTES = 32
 
@@ -58,7 +58,7 @@ class Bell:
 
     SIZE = 128
 
-    def __init__(self, memory: Any, *, create: bool) -> None:
+    def __init__(self, memory: Array, *, create: bool) -> None:
         name = memory[:_NAME_BYTES].data
         if create:
             name[:] = secrets.token_hex(_NAME_BYTES // 2).encode()

@@ -14,7 +14,6 @@ from __future__ import annotations
 import numbers
 import os
 from pathlib import Path
-from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
@@ -28,7 +27,7 @@ def learn_or_resume(
     total_timesteps: int,
     path: str | os.PathLike[str],
     every: float = 600,
-    **learn_keywords: Any,
+    **learn_keywords: object,
 ) -> bool:
     """Train as `model.learn` does, or go on from the file at `path` if there is one.
 
@@ -58,7 +57,7 @@ def learn_or_resume(
         return run is None or run.train()
 
 
-def _check_arguments(model: Any, total: Any, every: Any) -> None:
+def _check_arguments(model: object, total: object, every: object) -> None:
     if not isinstance(model, BaseAlgorithm) or not hasattr(model, "collect_rollouts"):
         raise TypeError(f"expected an on-policy or off-policy SB3 model, not {model!r:.80}")
     if type(model.policy).__module__.startswith("sbx."):

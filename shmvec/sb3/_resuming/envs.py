@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,14 +11,15 @@ import gymnasium
 from shmvec import _checkpoint
 from shmvec._face import Face
 from shmvec._saving import changes, envs, settings
-from shmvec._saving.inventory import WHOLE, Inventory, name_of
+from shmvec._saving.inventory import WHOLE, Inventory, Place, name_of
 from shmvec._saving.tables import Chunks
-from shmvec.errors import CheckpointError, SerializationError, ShmVecError
+from shmvec._types import Array, Function, Namespace
+from shmvec.errors import CheckpointError, ShmVecError
 
 Read = Callable[[str], bytes]
 
 
-def keeper_for(value: Any) -> type[Keeper] | None:
+def keeper_for(value: object) -> type[Keeper] | None:
     """Return None for anything but an env. A `DummyVecEnv` is a plain object that holds envs."""
     attributes = vars(value) if isinstance(value, gymnasium.vector.VectorEnv) else {}
     if isinstance(value, Face) or "_lanes" in attributes:
@@ -36,12 +37,12 @@ class Keeper:
         self._first = self._marks()
         self._inputs = self._inputs_now()
         # A slot may come back to its first value by chance. So a change in any env counts for all.
-        self._changed: set[Any] = set()
+        self._changed: set[Place] = set()
 
-    def envs_in_trainer(self) -> list[Any]:
+    def envs_in_trainer(self) -> list[object]:
         return []
 
-    def _each(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
+    def _each(self, function: Function, *columns: Sequence[object]) -> list[Any]:
         """Return `function(env, *its items)` for each single env."""
         return []
 
@@ -52,18 +53,18 @@ class Keeper:
         """Return the marks of what the script has given to the factories."""
         return {}
 
-    def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[Any, str | None]:
+    def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[object, str | None]:
         """Return the state, and the reason why new episodes have to begin, if there is one."""
         return None, f"a {type(self.env).__name__} can't save its envs"
 
-    def _load(self, state: Any, own_settings: list[list[Any]], read: Read) -> None:
+    def _load(self, state: object, own_settings: list[list[Place]], read: Read) -> None:
         pass
 
     def note_changes(self) -> None:
         for first, now in zip(self._first, self._marks(), strict=False):
             self._changed.update(changes.differing(first, now))
 
-    def save(self, chunks: Chunks, *, may_fail: bool) -> dict[str, Any]:
+    def save(self, chunks: Chunks, *, may_fail: bool) -> Namespace:
         """With `may_fail`, an env that needs a reset is no error."""
         state, obstacle = self._save(chunks, may_fail=may_fail)
         saved = {"kind": type(self).__name__, "state": state, "obstacle": obstacle, "logs": []}
@@ -75,7 +76,7 @@ class Keeper:
                 raise
         return saved | {"first": self._first, "inputs": self._inputs, "changed": self._changed}
 
-    def own_settings(self, saved: dict[str, Any]) -> list[list[Any]]:
+    def own_settings(self, saved: Namespace) -> list[list[Place]]:
         """Return each env's slots that training has left alone, and that differ in this run.
 
         One that training has changed can't keep the script's value. If the script has given the
@@ -93,7 +94,7 @@ class Keeper:
                     raise changes.other_setting(name_of(*place), was[place], now[place])
         return found
 
-    def load(self, saved: dict[str, Any], own_settings: list[list[Any]], read: Read) -> list[str]:
+    def load(self, saved: Namespace, own_settings: list[list[Place]], read: Read) -> list[str]:
         """Return the names of the env's arrays and lists that differ from the saving run's."""
         self._load(saved["state"], own_settings, read)
         if saved["logs"]:
@@ -106,13 +107,13 @@ class Keeper:
 class _InEngine(Keeper):
     """One of shmvec's vector envs."""
 
-    def envs_in_trainer(self) -> list[Any]:
-        found: list[Any] = []
+    def envs_in_trainer(self) -> list[object]:
+        found: list[object] = []
         if self.env._engine.options.workers == 0:
             self._each(found.append)
         return found
 
-    def _each(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
+    def _each(self, function: Function, *columns: Sequence[object]) -> list[object]:
         engine = self.env._engine
         count = 0 if engine.is_closed else engine.num_envs
         calls = [
@@ -124,7 +125,7 @@ class _InEngine(Keeper):
         inventory = _OfFactories({"factories": self.env._engine.factories})
         return changes.settings_in(changes.marks_of(inventory))
 
-    def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[Any, str | None]:
+    def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[object, str | None]:
         engine, is_pool = self.env._engine, self.env._kind == "pool"
         if engine.is_closed:
             return None, None
@@ -138,7 +139,7 @@ class _InEngine(Keeper):
             obstacle = str(error) if has_begun else None
         return state, obstacle
 
-    def _load(self, state: Any, own_settings: list[list[Any]], read: Read) -> None:
+    def _load(self, state: object, own_settings: list[list[Place]], read: Read) -> None:
         engine, is_pool = self.env._engine, self.env._kind == "pool"
         if isinstance(state, list):
             engine.run("load_state_dict", _checkpoint.load_calls, state)
@@ -150,7 +151,7 @@ class _InEngine(Keeper):
 class _OfFactories(Inventory):
     """It is searched only for numbers and texts, so it leaves the content of arrays out."""
 
-    def part_in_use(self, array: Any) -> Any:
+    def part_in_use(self, array: Array) -> Array:
         return array[:0] if getattr(array, "ndim", 0) else array
 
 
@@ -161,15 +162,15 @@ class _Lanes(Keeper):
         params = self.env._lanes.get_params(*self.env._definition.params or {})
         return [{(("params",), ("[", k)): zlib.crc32(x.tobytes()) for k, x in params.items()}]
 
-    def own_settings(self, saved: dict[str, Any]) -> list[list[Any]]:
+    def own_settings(self, saved: Namespace) -> list[list[Place]]:
         for place in changes.differing(saved["first"][0], self._first[0]):
             raise CheckpointError(f"its env has other {name_of(*place)}")
         return []
 
-    def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[Any, str | None]:
+    def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[object, str | None]:
         return self.env.state_dict() if self.env._is_ready else None, None
 
-    def _load(self, state: Any, own_settings: list[list[Any]], read: Read) -> None:
+    def _load(self, state: object, own_settings: list[list[Place]], read: Read) -> None:
         if state is not None:
             self.env.load_state_dict(state)
 
@@ -177,21 +178,18 @@ class _Lanes(Keeper):
 class _InTrainer(Keeper):
     """A single env, such as one of a `DummyVecEnv`."""
 
-    def envs_in_trainer(self) -> list[Any]:
+    def envs_in_trainer(self) -> list[object]:
         return [self.env]
 
-    def _each(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
+    def _each(self, function: Function, *columns: Sequence[object]) -> list[object]:
         return [function(self.env, *(column[0] for column in columns))]
 
-    def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[Any, str | None]:
-        try:
-            saved, obstacle = envs.save(self.env), None
-        except SerializationError as error:
-            saved, obstacle = envs.save_wrappers(self.env, None, with_box2d=True), str(error)
+    def _save(self, chunks: Chunks, *, may_fail: bool) -> tuple[object, str | None]:
+        saved, obstacle = envs.save_or_wrappers(self.env)
         chunks.update(saved.chunks)
         return (envs.describe(self.env), saved.data), obstacle
 
-    def _load(self, state: Any, own_settings: list[list[Any]], read: Read) -> None:
+    def _load(self, state: Any, own_settings: list[list[Place]], read: Read) -> None:
         layers, data = state
         if (objection := envs.other_layers(self.env, layers)) is not None:
             raise CheckpointError(f"an env can't be loaded: {objection}")

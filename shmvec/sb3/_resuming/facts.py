@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import numbers
-from typing import Any
 
 import torch
 from gymnasium.envs.registration import EnvSpec
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from shmvec._isolation.code import parameters_of
 from shmvec.sb3._wrapped import chain
@@ -18,7 +18,7 @@ _OF_THE_RUN = {"verbose", "tensorboard_log", "device"}
 _OF_A_NORMALIZER = "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon"
 
 
-def facts_of(model: Any) -> dict[str, str]:
+def facts_of(model: BaseAlgorithm) -> dict[str, str]:
     inner, *wrappers = chain(model.env)
     facts = {
         "algorithm": type(model).__name__,
@@ -49,12 +49,12 @@ def difference(own: dict[str, str], accepted: list[dict[str, str]]) -> str | Non
     return f"its {name} is {accepted[0][name]:.400}, and this one's is {own[name]:.400}"
 
 
-def fingerprint_of(model: Any) -> str:
+def fingerprint_of(model: BaseAlgorithm) -> str:
     weights = hashlib.sha256(model.policy.parameters_to_vector().data)
     return f"{model.num_timesteps} {weights.hexdigest()}"
 
 
-def _settings(name: str, value: Any) -> dict[str, Any]:
+def _settings(name: str, value: object) -> dict[str, object]:
     """Return what can be compared as text. SB3's schedules and noises print their numbers."""
     if isinstance(value, dict):
         parts = (_settings(f"{name}[{key!r}]", x) for key, x in value.items())
@@ -65,7 +65,7 @@ def _settings(name: str, value: Any) -> dict[str, Any]:
     return {name: value} if (is_plain or is_printed) and " at 0x" not in str(value) else {}
 
 
-def _env_facts(inner: Any) -> dict[str, Any]:
+def _env_facts(inner: VecEnv) -> dict[str, object]:
     """Return the registered envs' ids and numeric keywords. Loading compares their classes too."""
     specs = list(filter(None, inner.get_attr("spec") if inner.has_attr("spec") else []))
     known = [spec for spec in specs if isinstance(spec, EnvSpec)]

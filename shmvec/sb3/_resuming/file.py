@@ -17,12 +17,12 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from shmvec._engine import lock
 from shmvec._formats import migration
 from shmvec._saving.tables import Chunks
 from shmvec.errors import CheckpointError
+from shmvec.sb3._resuming.logs import LogRecord
 
 _FORMAT = "shmvec-training"
 _VERSION = 2
@@ -45,7 +45,7 @@ class Stage:
     rollouts: int = 0
     fingerprint: str = ""
     """It tells whether a model that was loaded from elsewhere is at this stage's end."""
-    logger: Any = None
+    logger: LogRecord | None = None
     shared: list[str] | None = None
     """The paths of the objects that envs in the trainer share with the script."""
     version: int = _VERSION
@@ -129,7 +129,7 @@ class TrainingFile:
         message = f"{self.path} is from another training: {cause}. {_HINT}"
         return CheckpointError(message, cause=cause, hint=_HINT)
 
-    def write(self, earlier: list[Stage], stage: Stage, saved: Any, chunks: Chunks) -> None:
+    def write(self, earlier: list[Stage], stage: Stage, saved: object, chunks: Chunks) -> None:
         """Write a new file, which takes the old one's place once it is whole and on the disk."""
         content = {f"tables/{name}": chunk for name, chunk in chunks.items()}
         content[f"{stage.id}.pkl"] = pickle.dumps(saved, 4)

@@ -11,12 +11,23 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger, make_output_format
 
+from shmvec._types import Arguments
 
-def record_of(model: Any, name: str | None) -> dict[str, Any]:
+
+class LogRecord(TypedDict):
+    chosen: list[str | None]
+    """The model's `tensorboard_log`, and the `tb_log_name` of the call."""
+    folder: str | None
+    sizes: dict[str, int]
+    """The size of each file of events that this program has written."""
+
+
+def record_of(model: BaseAlgorithm, name: str | None) -> LogRecord:
     """`name` is the `tb_log_name` of the call."""
     folder = model.logger.dir
     own = Path(folder).glob(f"events.out.tfevents.*.{os.getpid()}.*") if folder else ()
@@ -27,7 +38,7 @@ def record_of(model: Any, name: str | None) -> dict[str, Any]:
     }
 
 
-def drop_later_events(record: Any) -> None:
+def drop_later_events(record: LogRecord | None) -> None:
     """A run that was killed has logged steps after its last save, which are now repeated."""
     for name, size in record["sizes"].items() if record else ():
         if os.path.exists(name) and os.path.getsize(name) > size:
@@ -35,7 +46,9 @@ def drop_later_events(record: Any) -> None:
 
 
 @contextlib.contextmanager
-def going_on(model: Any, record: Any, name: str | None, *, writes: bool) -> Iterator[None]:
+def going_on(
+    model: BaseAlgorithm, record: LogRecord | None, name: str | None, *, writes: bool
+) -> Iterator[None]:
     """Meanwhile, `learn` uses a logger in the recorded folder, and doesn't make its own.
 
     SB3 would number a new folder, or else take the latest one, which may be another job's.
@@ -46,7 +59,9 @@ def going_on(model: Any, record: Any, name: str | None, *, writes: bool) -> Iter
         return
     folder = record and record["folder"]
     formats = ["stdout"] * (model.verbose > 0 and bool(folder)) + ["tensorboard"] * writes
-    model.set_logger(logger := Logger(folder, [make_output_format(x, folder) for x in formats]))
+    model.set_logger(
+        logger := Logger(folder, [make_output_format(x, str(folder)) for x in formats])
+    )
     try:
         yield
     finally:
@@ -80,7 +95,7 @@ def _watch_opening() -> None:
     sys.addaudithook(_back_up)
 
 
-def _back_up(event: str, arguments: tuple[Any, ...]) -> None:
+def _back_up(event: str, arguments: Arguments) -> None:
     if _backups and event == "open" and threading.get_ident() in _backups:
         folder, copies = _backups[threading.get_ident()]
         file, _, flags = arguments

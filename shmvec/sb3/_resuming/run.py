@@ -14,10 +14,11 @@ import secrets
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
@@ -26,6 +27,8 @@ from shmvec._engine import caller
 from shmvec._formats.migration import TrainingOfVersion1
 from shmvec._isolation import generators
 from shmvec._saving import contents
+from shmvec._saving.tables import Chunks
+from shmvec._types import Arguments, Function, Keywords, Namespace
 from shmvec.sb3._lookahead import Lookahead, LooksAhead
 from shmvec.sb3._on_policy import WorkerRollouts
 from shmvec.sb3._resuming import facts, logs, state
@@ -47,7 +50,7 @@ class Job:
     total: float
     file: TrainingFile
     every: float
-    keywords: dict[str, Any]
+    keywords: Keywords
     signals: Signals
 
 
@@ -62,7 +65,7 @@ class _Progress:
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
-_progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
+_progress: weakref.WeakKeyDictionary[BaseAlgorithm, _Progress] = weakref.WeakKeyDictionary()
 
 
 def catch_up(job: Job) -> Run | None:
@@ -129,7 +132,7 @@ class Run:
         self._due_at = 0.0  # The first save comes early, so that any trouble with it does too.
         self._is_training = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A model that was cut holds its run, but a copy of the model or its file doesn't."""
         return type(None), ()
 
@@ -188,7 +191,7 @@ class Run:
         model = self._model
         collect, init_callback = model.collect_rollouts, model._init_callback
         excluded = model._excluded_save_params
-        hooks: dict[str, Any] = {
+        hooks: Namespace = {
             "collect_rollouts": lambda *args, **kwargs: self._collect(collect, args, kwargs),
             "_init_callback": lambda *args, **kwargs: self._begin(init_callback, args, kwargs),
             "_excluded_save_params": lambda: [*excluded(), *hooks],
@@ -198,7 +201,7 @@ class Run:
         with _overriding(model, hooks), contextlib.ExitStack() as self._skipping:
             yield
 
-    def _begin(self, init_callback: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _begin(self, init_callback: Function, args: Arguments, kwargs: Keywords) -> object:
         self._first_step = self._model.num_timesteps
         self._before_callbacks = Moment(self._model, self._callback, self._keepers)
         for keeper in self._keepers.values():
@@ -208,7 +211,7 @@ class Run:
         self._whole_callback = init_callback(*args, **kwargs)
         return self._whole_callback
 
-    def _collect(self, collect: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _collect(self, collect: Function, args: Arguments, kwargs: Keywords) -> object:
         model, is_off_policy = self._model, isinstance(self._model, OffPolicyAlgorithm)
         if self._before_rollouts is None:
             self._first_locals = set(self._whole_callback.locals)
@@ -259,7 +262,7 @@ class Run:
         every = state.callbacks_in(self._whole_callback)
         return [x.pbar for x in every if isinstance(x, ProgressBarCallback)]
 
-    def _load(self, moment: Moment) -> dict[str, Any]:
+    def _load(self, moment: Moment) -> Namespace:
         stage, self._to_load = self._to_load, None
         assert stage is not None
         with self._job.file.loading() as read:
@@ -310,7 +313,7 @@ class Run:
         self._progress.stages[self._job.file.path] = [*self._passed, self._latest]
         self._is_training = False
 
-    def _write(self, saved: tuple[Any, Any], total: float, *, is_over: bool) -> None:
+    def _write(self, saved: tuple[object, Chunks], total: float, *, is_over: bool) -> None:
         stage = Stage(secrets.token_hex(8), float(total), self._steps(), is_over, [self._facts], [])
         stage.rollouts = self._rollouts
         stage.shared = list(self._keepers.shared)
@@ -321,7 +324,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def _overriding(model: Any, methods: dict[str, Any]) -> Iterator[None]:
+def _overriding(model: BaseAlgorithm, methods: Namespace) -> Iterator[None]:
     hidden = {name: vars(model)[name] for name in methods.keys() & vars(model).keys()}
     vars(model).update(methods)
     try:

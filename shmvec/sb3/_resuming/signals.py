@@ -6,9 +6,9 @@ import contextlib
 import signal
 import threading
 import warnings
-from typing import Any
 
 from shmvec._engine import caller, not_in_forks, shield_workers
+from shmvec._types import Function
 
 _SIGNALS = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGUSR1", "SIGINT")]
 
@@ -18,10 +18,10 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: list[int] = []
-        self._before: dict[int, Any] = {}
+        self._before: dict[int, Function | int] = {}
         self._undo = contextlib.ExitStack()
 
-    def _note(self, number: int, _frame: Any) -> None:
+    def _note(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT and number in self.received:
             self.received.clear()
             raise KeyboardInterrupt  # The user won't wait for the save.
@@ -46,7 +46,7 @@ class Signals:
             self._undo = undo.pop_all()
         return self
 
-    def __exit__(self, error: Any, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         self._undo.close()
         for number, handler in self._before.items():
             if error is None and number in self.received and callable(handler):
