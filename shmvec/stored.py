@@ -36,7 +36,7 @@ _HOMES = {
     "Parcel": "shmvec._wire.serial.Parcel",
     "Sealed": "shmvec._wire.serial.Sealed",
     "main_class": "shmvec._wire.picklers._main_class",
-    "cache_anew": "shmvec._wire.picklers._cache_anew",
+    "cache_anew": "shmvec._wire.picklers.cache_anew",
     "call_lanes": "shmvec.compiled._batched.call",
     "Normalizer": "shmvec._worker.sb3.actors.Normalizer",
     "Mlp": "shmvec._worker.sb3.actors.Mlp",

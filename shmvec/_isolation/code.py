@@ -218,7 +218,7 @@ def is_heap_type(kind: type) -> bool:
 def is_pythons(kind: type) -> bool:
     """Whether a class was written in Python, so that its instances hold only their attributes."""
     has_native_new = getattr(vars(kind).get("__new__"), "__self__", None) is kind
-    is_bound = type(kind).__module__.startswith(("pybind11", "nanobind"))
+    is_bound = module_of(type(kind)).startswith(("pybind11", "nanobind"))
     return is_heap_type(kind) and not has_native_new and not is_bound
 
 

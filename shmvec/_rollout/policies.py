@@ -8,7 +8,10 @@ import dataclasses
 import functools
 import os
 import pickle
+import pkgutil
+import random
 import sys
+import warnings
 import zlib
 from collections.abc import Callable
 from types import ModuleType
@@ -16,9 +19,14 @@ from typing import Any
 
 import cloudpickle
 
+from shmvec._engine import caller
 from shmvec._foreign import cloudpickle as classes
+from shmvec._isolation import libraries
+from shmvec._isolation.generators import GLOBAL_GENERATORS
 from shmvec._rollout.reach import Reach
-from shmvec._types import Policy
+from shmvec._saving import caches
+from shmvec._types import CACHED, Policy
+from shmvec._wire.picklers import cache_anew
 from shmvec._wire.serial import Parcel, Serializer
 from shmvec.errors import SerializationError
 
@@ -112,8 +120,28 @@ def _pickled(policy: Policy, serializer: Serializer, modules: list[ModuleType]) 
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        pickled = serializer.dump_policy(policy, buffers.append)
+        pickled = serializer.dump_policy(policy, buffers.append, _reduce)
     return PickledPolicy(pickled, [buffer.raw().tobytes() for buffer in buffers])
+
+
+def _reduce(value: Any) -> object:
+    """Pickle what a policy must not get as a private copy, or by its name alone."""
+    if any(value is x for x in GLOBAL_GENERATORS):  # It comes with `from random import choice`.
+        module = "random" if isinstance(value, random.Random) else "numpy.random"
+        return pkgutil.resolve_name, (f"{module}:random.__self__",)
+    if type(value) is CACHED and libraries.is_users_module(value.__module__):
+        # An entry without a pickle, such as a session of ONNX, is computed again.
+        entries = [x for x in caches.entries_of(value) if _has_pickle(x)]
+        parts = value.__wrapped__, value.cache_parameters()
+        return cache_anew, parts, entries or None, None, None, caches.refill
+    return NotImplemented
+
+
+def _has_pickle(value: object) -> bool:
+    try:
+        return bool(cloudpickle.dumps(value))
+    except Exception:
+        return False
 
 
 def checksum(policy: Policy, serializer: Serializer) -> int:
@@ -148,3 +176,13 @@ def for_episodes(
             f"carries over from one episode to the next: {error}"
         )
         return DeepCopied(policy)
+
+
+def copier(policy: Policy) -> Callable[[], Policy]:
+    """Return a function that makes a new copy of the policy in this process, with its classes."""
+
+    def warn(message: str) -> None:
+        warnings.warn(message, stacklevel=caller()[1])
+
+    parcel = for_episodes(policy, Serializer("cloudpickle"), meets_objects=False, tell=warn)
+    return classes.new_classes()(functools.partial(parcel.open, "the policy"))

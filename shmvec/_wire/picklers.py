@@ -87,6 +87,7 @@ class _Handles:
 
     met_handle = False
     shares_tensors = True
+    reduce_first: Callable[[object], object] | None = None
 
     def reduce_handle(self, value: object) -> object:
         if not self.shares_tensors and hasattr(value, "is_shared"):
@@ -107,13 +108,15 @@ def _is_importable(function: Function) -> bool:
 
 
 @stored
-def _cache_anew(function: Function, parameters: Keywords) -> Function:
+def cache_anew(function: Function, parameters: Keywords) -> Function:
     """Wrap a function of the script in `lru_cache` again. Its cache is empty, as after import."""
     return functools.lru_cache(**parameters)(function)
 
 
 class _Cloudpickler(_Handles, cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> object:
+        if self.reduce_first and (reduced := self.reduce_first(value)) is not NotImplemented:
+            return reduced
         if sys.version_info >= (3, 14) and inspect.isfunction(value):
             classes.settle_annotations(value)
         if is_handle(value):
@@ -121,7 +124,7 @@ class _Cloudpickler(_Handles, cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is types.CodeType:  # cloudpickle would drop the file name that stacks need.
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is CACHED and not _is_importable(value):
-            return _cache_anew, (value.__wrapped__, value.cache_parameters())
+            return cache_anew, (value.__wrapped__, value.cache_parameters())
         return classes.keep_qualified_name(value, super().reducer_override(value))
 
 
@@ -138,6 +141,8 @@ def _dill_pickler() -> type:
             super().__init__(file, protocol, recurse=True, **more)
 
         def reducer_override(self, value: object) -> object:
+            if self.reduce_first and (reduced := self.reduce_first(value)) is not NotImplemented:
+                return reduced
             if is_handle(value):
                 return self.reduce_handle(value)
             if isinstance(value, type | CACHED):

@@ -142,15 +142,20 @@ class Serializer:
             raise self._failure(value, what, env, phase, error) from error
 
     def dump_policy(
-        self, policy: object, take_array: Callable[[pickle.PickleBuffer], None]
+        self,
+        policy: object,
+        take_array: Callable[[pickle.PickleBuffer], None],
+        reduce: Callable[[object], object],
     ) -> bytes:
         """Pickle a policy, and give the memory of each numpy array to `take_array` instead.
 
-        Weights are always copied, even if they are in shared memory or on a GPU.
+        Weights are always copied, even if they are in shared memory or on a GPU. `reduce` is asked
+        first for each object, as a `reducer_override` is.
         """
         file = io.BytesIO()
         pickler = self._pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=take_array)
         pickler.shares_tensors = False
+        pickler.reduce_first = reduce
         try:
             pickler.dump(policy)
         except Exception as error:

@@ -1,4 +1,9 @@
-"""Plays one episode for each seed, on lanes in the trainer."""
+"""Plays one episode for each seed, on lanes in the trainer.
+
+Each episode gets what it would get alone: a new copy of the policy, a batch of one, and global
+generators that its seed has set. Only shmvec's own actors are known to treat each row by itself,
+so only they play all episodes in one batch.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shmvec._engine import Layout
-from shmvec._rollout import Episodes, keywords_of, show_progress
-from shmvec._rollout.in_trainer import Act, play_episodes
+from shmvec._rollout import Episodes, decide, keywords_of, policies, show_progress
+from shmvec._rollout.episodes import seeded_generators
 from shmvec._types import Array, Policy, Space
 from shmvec.compiled._actions import ActionCheck
 from shmvec.compiled._infos import info_of
@@ -29,7 +34,13 @@ class Plan(NamedTuple):
 def evaluate_here(lanes: Lanes, space: Space, policy: Policy, plan: Plan) -> Episodes:
     """Play episode `j` on a copy of lane `j % len(lanes)`."""
     player = _EpisodePlayer(lanes, space, keywords_of(policy), plan)
-    play_episodes(policy, Layout.of(space), plan.seeds.tolist(), player.play)
+    if policies.is_shmvecs(policy):
+        player.play(range(len(plan.seeds)), policy)
+    else:
+        new_copy = policies.copier(policy)
+        for episode, seed in enumerate(plan.seeds.tolist()):
+            with seeded_generators(None, seed):
+                player.play(range(episode, episode + 1), new_copy())
     return player.found
 
 
@@ -40,6 +51,7 @@ class _EpisodePlayer:
         """`keywords` names what the policy takes beside the observations: "starts" or "masks"."""
         self._lanes = lanes
         self._space = space
+        self._layout = Layout.of(space)
         self._keywords = keywords
         self._seeds, self._options, self._limit, self._progress = plan
         count = len(plan.seeds)
@@ -56,7 +68,7 @@ class _EpisodePlayer:
             columns[name] = np.stack(rows)
         return columns
 
-    def play(self, episodes: range, act: Act) -> None:
+    def play(self, episodes: range, policy: Policy) -> None:
         """Play these consecutive episodes together. Those that finish leave the batch."""
         found, done, playing = self.found, episodes.start, np.array(episodes)
         lanes = self._lanes.copy_of(found.envs[playing])
@@ -65,8 +77,9 @@ class _EpisodePlayer:
         everyone, check = np.ones(len(playing), bool), ActionCheck(self._space, len(playing))
         obs = lanes.reset(everyone, self._seeds[playing], everyone, self._columns(lanes, playing))
         for length in range(1, self._limit + 1):
-            inputs = {"obs": obs, **lanes.keywords(self._keywords)}
-            step = lanes.step(check.checked(act(inputs, len(playing))))
+            keywords = lanes.keywords(self._keywords)
+            decision = decide(policy, obs, self._layout, len(playing), **keywords)
+            step = lanes.step(check.checked(decision.arrays[0]))
             found.returns[playing] += step.rewards
             obs, ended = step.obs, step.terminated | step.truncated
             if not (over := ended | (length == self._limit)).any():

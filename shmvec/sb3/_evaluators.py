@@ -144,13 +144,14 @@ def _was_normalized_before(model: BaseAlgorithm | None) -> bool:
     """Whether a model has lost the `VecNormalize` that it had, by what its file still shows."""
     if model is None or model._last_original_obs is None or model.get_vec_normalize_env():
         return False
+    if (is_noted := vars(model).get("_was_normalized")) is not None:
+        return bool(is_noted)
     if isinstance(model, OnPolicyAlgorithm):
         return True
     # An off-policy algorithm keeps an "original" observation with or without that wrapper.
-    if (is_noted := vars(model).get("_was_normalized")) is not None:
-        return bool(is_noted)
+    seen, original = model._last_obs, model._last_original_obs  # `load` may have dropped the first.
     space = model.observation_space
-    return _is_within(space, model._last_original_obs) and not _is_within(space, model._last_obs)
+    return seen is not None and _is_within(space, original) and not _is_within(space, seen)
 
 
 def _is_within(space: Space, batch: Any) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from shmvec._engine import caller
 
@@ -48,6 +48,8 @@ class LooksAhead:
 
     def learn(self, total_timesteps: int, *arguments: object, **keywords: object) -> Self:
         """Train as SB3's `learn` does. Nothing is left running when this returns or raises."""
+        normalizer = unwrap_vec_normalize(self.env) if self.env else None
+        self._was_normalized = bool(normalizer and normalizer.norm_obs)  # `evaluate` asks for it.
         ahead = self._lookahead = self._lookahead or Lookahead()
         try:
             super().learn(total_timesteps, *arguments, **keywords)  # type: ignore[misc]

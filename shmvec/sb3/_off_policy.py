@@ -40,8 +40,6 @@ class _StepsAhead(LooksAhead, _Algorithm):
         """Collect as SB3 does, and then begin the next step if an update follows."""
         own_loop: Function = super().collect_rollouts
         ahead = self._lookahead or Lookahead()
-        normalizer = self.get_vec_normalize_env()
-        self._was_normalized = normalizer is not None and normalizer.norm_obs  # For `evaluate`.
         with contextlib.ExitStack() as watch:
             stepped: object = env
             if ahead.plan is not None:

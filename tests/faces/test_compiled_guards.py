@@ -312,12 +312,13 @@ def _with_a_generator():
         lambda obs: np.random.randint(2, size=len(obs)),
         lambda obs: (obs[:, 2] > obs[:, 2].mean()).astype(int),
         lambda obs: [int(obs[0, 2] > 0)],
+        lambda obs: (obs[:, 2] + 0.003 * obs[:, 1].mean() > 0).astype(int),
     ],
 )
 def test_evaluate_gives_each_episode_what_it_would_get_alone(policy):
     env, before = compiled.make_vec("CartPole-v1", 2), pickle.dumps(np.random.get_state())
-    alone = [env.evaluate(policy, [seed]).returns.item() for seed in range(6)]
-    assert env.evaluate(policy, range(6)).returns.tolist() == alone
+    alone = [env.evaluate(policy, [seed]).returns.item() for seed in range(120, 150)]
+    assert env.evaluate(policy, range(120, 150)).returns.tolist() == alone
     assert pickle.dumps(np.random.get_state()) == before
 
 

@@ -18,6 +18,7 @@ from stable_baselines3.common.monitor import Monitor
 
 import shmvec
 from shmvec import ShmVecEnv
+from tests.helpers import run_python, script
 
 torch.set_num_threads(1)
 
@@ -198,6 +199,51 @@ def test_an_off_policy_model_that_has_lost_its_statistics_is_refused(
                 env.evaluate(model, [0])
         else:
             assert env.evaluate(model, [0]).lengths.tolist() == [200]
+            with_env = algorithm.load(tmp_path / "model", env=venv)
+            assert env.evaluate(with_env, [0]).lengths.tolist() == [200]
+
+
+def test_a_model_whose_rewards_alone_were_normalized_takes_raw_observations(tmp_path):
+    venv = vec_env.VecNormalize(make_vec_env("CartPole-v1"), norm_obs=False)
+    model = shmvec.sb3.PPO("MlpPolicy", venv, n_steps=8, batch_size=8).learn(8)
+    model.save(tmp_path / "model")
+    with shmvec.make_vec("CartPole-v1", workers=0) as env:
+        expected = env.evaluate(model, [0]).returns
+        assert env.evaluate(PPO.load(tmp_path / "model"), [0]).returns == expected
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generators_function_that_is_imported_by_name_is_seeded_too(workers):
+    choice, randint = random.choice, np.random.randint
+    with shmvec.make_vec("CartPole-v1", workers=workers) as env:
+        by_module, by_name = (
+            env.evaluate(policy, range(6)).returns.tolist()
+            for policy in (
+                lambda obs: [random.choice([0, 1]) ^ np.random.randint(2)],
+                lambda obs: [choice([0, 1]) ^ randint(2)],
+            )
+        )
+    assert by_name == by_module
+
+
+def test_a_cached_function_of_the_users_module_travels_with_its_entries(tmp_path):
+    (tmp_path / "gains.py").write_text(
+        "import functools\nGAIN = 1\n@functools.cache\ndef sign():\n    return [GAIN]\n"
+    )
+    code = """
+        import gains, shmvec
+        policy = lambda obs: (gains.sign()[0] * (obs[:, 2] + obs[:, 3]) > 0).astype(int)
+        with shmvec.make_vec("CartPole-v1", 2) as env:
+            def balances():
+                return env.evaluate(policy, range(2)).returns.min() > 100
+            found = [balances()]
+            gains.GAIN = -1
+            found.append(balances())
+            gains.sign()[0] = 1
+            print(*found, balances())
+    """
+    result = run_python(script(tmp_path, code))
+    assert result.stdout == "True False True\n", result.stderr
 
 
 def test_envs_take_turns_and_results_do_not_depend_on_the_workers():
