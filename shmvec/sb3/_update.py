@@ -32,13 +32,12 @@ from shmvec._types import Array
 from shmvec._worker.sb3.actors import NOT_FINITE
 from shmvec.sb3._acting import NumpyPolicy
 from shmvec.sb3._buffers import is_plain, with_rows
-from shmvec.sb3._kernels import Network
 from shmvec.sb3._networks import Networks, NotPlain, blas, check_stock, for_travel
 from shmvec.sb3._stand_in import StandIn
 from shmvec.sb3._stock import is_stock_function
 
 if TYPE_CHECKING:
-    from shmvec.sb3._kernels import Loss, Samples
+    from shmvec.sb3._kernels import Loss, Network, Samples
 
 # With more multiply-adds than this in a batch's forward pass, torch's overhead no longer matters,
 # and its threads do. The limit is fixed, so that no result depends on the machine.
