@@ -138,7 +138,7 @@ def main(*parts: str) -> None:
         figure.legend(*labels, loc="outside upper center", ncols=3, frameon=False)
         figure.savefig(DOCS / "learning.png", dpi=80)
     if "off-policy" in parts:
-        fill_docs("off-policy", table(OFF_POLICY[0], [compare(x, 5) for x in OFF_POLICY]))
+        fill_docs("off-policy", table(OFF_POLICY[0], [compare(x, 3) for x in OFF_POLICY]))
 
 
 if __name__ == "__main__":
