@@ -7,7 +7,7 @@ from shmvec._engine.batch import ENDED, WITH_INFO, WITH_NEWS, Batch
 from shmvec._engine.engine import Engine, IfPending, shield_workers
 from shmvec._engine.pool import MisuseError, Pool
 from shmvec._engine.runners.lockstep import Usage
-from shmvec._engine.user import caller
+from shmvec._engine.user import caller, warn
 from shmvec._engine.wording import PendingErrors, closed, needs_reset, reentered
 from shmvec._os import (
     Process,
@@ -59,4 +59,5 @@ __all__ = [
     "reentered",
     "shield_workers",
     "usable_cores",
+    "warn",
 ]

@@ -57,7 +57,12 @@ class Notices:
 
     def release(self) -> None:
         while self._held:
-            warnings.warn(self._held.pop(0), stacklevel=caller()[1])
+            warn(self._held.pop(0))
+
+
+def warn(message: str) -> None:
+    """Issue a warning that points to the nearest line of the user's code."""
+    warnings.warn(message, stacklevel=caller()[1])
 
 
 def caller() -> tuple[str, int]:

@@ -11,7 +11,6 @@ import pickle
 import pkgutil
 import random
 import sys
-import warnings
 import zlib
 from collections.abc import Callable
 from types import ModuleType
@@ -19,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from shmvec._engine import caller
+from shmvec._engine import warn
 from shmvec._foreign import cloudpickle as classes
 from shmvec._isolation import libraries
 from shmvec._isolation.generators import GLOBAL_GENERATORS
@@ -180,9 +179,10 @@ def for_episodes(
 
 def copier(policy: Policy) -> Callable[[], Policy]:
     """Return a function that makes a new copy of the policy in this process, with its classes."""
-
-    def warn(message: str) -> None:
-        warnings.warn(message, stacklevel=caller()[1])
-
     parcel = for_episodes(policy, Serializer("cloudpickle"), meets_objects=False, tell=warn)
-    return classes.new_classes()(functools.partial(parcel.open, "the policy"))
+
+    def new_copy() -> Any:
+        with classes.new_classes():
+            return parcel.open("the policy")
+
+    return new_copy

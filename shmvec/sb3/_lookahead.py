@@ -8,7 +8,6 @@ result. So SB3's update runs unchanged, and what the envs do meanwhile lags by o
 from __future__ import annotations
 
 import dataclasses
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from shmvec._engine import caller
+from shmvec._engine import warn
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -81,4 +80,4 @@ def is_news(model: BaseAlgorithm, topic: str) -> bool:
 
 def warn_once(model: BaseAlgorithm, message: str) -> None:
     if is_news(model, message):
-        warnings.warn(message, stacklevel=caller()[1])
+        warn(message)

@@ -12,7 +12,6 @@ import dataclasses
 import pickle
 import secrets
 import time
-import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +22,7 @@ from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 
-from shmvec._engine import caller
+from shmvec._engine import warn
 from shmvec._formats.migration import TrainingOfVersion1
 from shmvec._isolation import generators
 from shmvec._saving import contents
@@ -160,7 +159,7 @@ class Run:
             if not self._was_signalled():
                 raise
             saved = f"from step {self._latest.steps}" if self._latest else "from the start"
-            _warn(
+            warn(
                 f"the signal has also ended something that the training needs, so it could not be "
                 f"saved ({error!r:.300}). The next run goes on {saved}."
             )
@@ -255,7 +254,7 @@ class Run:
             )
         progress.obstacle = None
         while progress.notes:
-            _warn(progress.notes.pop(0))
+            warn(progress.notes.pop(0))
         self._is_training = True
 
     def _progress_bars(self) -> list[Any]:
@@ -296,7 +295,7 @@ class Run:
             if is_cut:
                 self._job.signals.received.clear()  # So this is not taken for the signal's doing.
                 raise
-            _warn(
+            warn(
                 f"the training goes on, but could not be saved to {self._job.file.path}: {error}. "
                 "An earlier save there is still good."
             )
@@ -333,7 +332,3 @@ def _overriding(model: BaseAlgorithm, methods: Namespace) -> Iterator[None]:
         for name in methods:
             vars(model).pop(name, None)
         vars(model).update(hidden)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=caller()[1])

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-import warnings
 
-from shmvec._engine import caller, not_in_forks, shield_workers
+from shmvec._engine import not_in_forks, shield_workers, warn
 from shmvec._types import Function
 
 _SIGNALS = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGUSR1", "SIGINT")]
@@ -32,7 +31,7 @@ class Signals:
             message = (
                 "only the main thread gets signals, so this training is saved only by the clock"
             )
-            warnings.warn(message, stacklevel=caller()[1])
+            warn(message)
             return self
         with contextlib.ExitStack() as undo:
             undo.enter_context(not_in_forks(self._note, self._before))
